@@ -1,0 +1,108 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_ops LANGUAGES CXX)
+
+# pyproject.toml fills these from the environment variables of the same names.
+set(JAX_OPS_CUDA_ARCHITECTURES "" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES, or none")
+set(JAX_OPS_NVCC "" CACHE STRING "An nvcc to use instead of the one from PyPI")
+set(JAX_OPS_SANITIZE "" CACHE STRING "Value of -fsanitize for the CPU handlers")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+
+# Finds a Python package without importing it. The result is empty if there is none.
+function(find_python_package name result)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${path}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(nanobind nanobind_package)
+find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_package}/cmake")
+find_python_package(jaxlib jaxlib_package)
+if(NOT jaxlib_package)
+  message(FATAL_ERROR "jaxlib must be installed: its XLA headers are needed to build jax_ops")
+endif()
+
+add_library(binding OBJECT cuda/core/binding.cc)
+target_include_directories(binding PUBLIC cuda)
+target_include_directories(binding SYSTEM PRIVATE "${jaxlib_package}/include")
+
+file(GLOB operators CONFIGURE_DEPENDS cuda/ops/*.cc)
+
+# The same operator sources become one extension module for each backend.
+function(add_backend name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE cuda/module.cc ${ARGN})
+  target_compile_definitions(${name} PRIVATE JAX_OPS_MODULE=${name})
+  target_link_libraries(${name} PRIVATE binding)
+  install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
+endfunction()
+
+function(add_cpu_backend name)
+  add_backend(${name} ${operators})
+  target_compile_options(${name} PRIVATE -O2 -fno-math-errno -fno-trapping-math -Wall -Wno-psabi
+                                         ${ARGN})
+  if(JAX_OPS_SANITIZE)
+    target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${JAX_OPS_SANITIZE}
+                                           -fno-sanitize-recover=all)
+    target_link_options(${name} PRIVATE -fsanitize=${JAX_OPS_SANITIZE})
+  endif()
+endfunction()
+
+add_cpu_backend(_cpu)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_backend(_cpu_avx2 -mavx2 -mfma -mf16c)
+endif()
+
+if(JAX_OPS_CUDA_ARCHITECTURES STREQUAL "none")
+  return()
+endif()
+
+find_python_package(nvidia.cu13 cuda_package)
+if(JAX_OPS_NVCC)
+  set(CMAKE_CUDA_COMPILER "${JAX_OPS_NVCC}")
+elseif(cuda_package AND EXISTS "${cuda_package}/bin/nvcc")
+  set(CMAKE_CUDA_COMPILER "${cuda_package}/bin/nvcc")
+  string(APPEND CMAKE_CUDA_FLAGS " -L${cuda_package}/lib")
+else()
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  if(JAX_OPS_CUDA_ARCHITECTURES)
+    message(FATAL_ERROR "JAX_OPS_CUDA_ARCHITECTURES is set, but there is no nvcc: set JAX_OPS_NVCC")
+  endif()
+  message(WARNING "No nvcc was found, so jax_ops is built for the CPU alone")
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES 80)
+enable_language(CUDA)
+if(JAX_OPS_CUDA_ARCHITECTURES)
+  string(REPLACE "," ";" CMAKE_CUDA_ARCHITECTURES "${JAX_OPS_CUDA_ARCHITECTURES}")
+elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+else()
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
+endif()
+
+# CMake gives a source file one language, so nvcc gets each operator through a stub.
+set(stubs)
+foreach(source ${operators})
+  get_filename_component(stem "${source}" NAME_WE)
+  file(CONFIGURE OUTPUT "${stem}.cu" CONTENT "#include \"ops/${stem}.cc\"\n")
+  list(APPEND stubs "${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu")
+endforeach()
+
+add_backend(_cuda cuda/core/gpu/launch.cu ${stubs})
+string(REPLACE ";" " " architecture_list "${CMAKE_CUDA_ARCHITECTURES}")
+target_compile_definitions(_cuda PRIVATE "JAX_OPS_CUDA_ARCHITECTURES=\"${architecture_list}\"")
+target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)

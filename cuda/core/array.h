@@ -1,0 +1,133 @@
+// Typed views of a call's buffers, checked when they are made.
+#pragma once
+
+#include "core/index_map.h"
+#include "core/pack.h"
+
+namespace jax_ops {
+
+// Dense elements of one of `Types`. The choice is a run-time branch rather than another kernel.
+template <class... Types>
+struct Array {
+  void* data = nullptr;  // Null for an optional array that was left out: it reads as zeros.
+  DType dtype = DType::kOther;
+  int element_bytes = 0;
+  int plane = 0;  // Where the GPU stages it; set by plan_teams.
+
+  Array() = default;
+  explicit Array(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {
+    ((dtype == kDType<Types> ? element_bytes = sizeof(Types) : 0), ...);
+    tensor.require(element_bytes > 0, "has the wrong dtype");
+#ifdef __CUDACC__
+    tensor.require(reinterpret_cast<uintptr_t>(data) % 16 == 0, "is not aligned to 16 bytes");
+#endif
+  }
+  Array(const Tensor& tensor, int64_t size) : Array(tensor.sized(size)) {}
+
+  // A scalar in an array's place means that there is none.
+  static Array optional(const Tensor& tensor, int64_t size) {
+    return tensor.rank == 0 ? Array() : Array(tensor, size);
+  }
+
+  // Calls f with a typed pointer.
+  template <class F>
+  INLINE auto visit(F f) const {
+    return visit_among<F, Types...>(f);
+  }
+
+  template <class A>
+  INLINE A get(int64_t index) const {
+    return visit([&](auto* values) { return convert<A>(values[index]); });
+  }
+  template <class A>
+  INLINE void set(int64_t index, A value) const {
+    visit([&](auto* values) {
+      values[index] = convert<std::remove_pointer_t<decltype(values)>>(value);
+    });
+  }
+  template <class V>
+  INLINE V load(int64_t index, int count) const {
+    return visit([&](auto* values) { return jax_ops::load<V>(values + index, count); });
+  }
+  template <class V>
+  INLINE void store(const Pack& at, const V& x) const {
+    visit([&](auto* values) { jax_ops::store(values + at.index, at.count, x); });
+  }
+  template <class V>
+  INLINE V rounded(const V& x) const {
+    return visit(
+        [&](auto* values) { return rounded_to<std::remove_pointer_t<decltype(values)>>(x); });
+  }
+
+ private:
+  template <class F, class First, class... Rest>
+  INLINE auto visit_among(F& f) const {
+    if constexpr (sizeof...(Rest) == 0) {
+      return f(static_cast<First*>(data));
+    } else if constexpr ((std::is_same_v<First, Rest> || ...)) {
+      return visit_among<F, Rest...>(f);
+    } else {
+      if (dtype == kDType<First>) return f(static_cast<First*>(data));
+      return visit_among<F, Rest...>(f);
+    }
+  }
+};
+
+// An operand that broadcasts to the shape of a main one, and is read by the main one's indices.
+template <class... Types>
+struct Broadcast {
+  Array<Types...> values;
+  IndexMap map;
+
+  Broadcast(const Tensor& tensor, const Tensor& main)
+      : values(tensor), map(IndexMap::broadcasting(tensor, main)) {}
+
+  template <class A>
+  INLINE A get(int64_t index) const {
+    return values.template get<A>(map.run_at(index).start);
+  }
+
+  // The values along the last dimension, `width` long, of the row that starts at `first`.
+  INLINE Run along_row(int64_t first, int64_t width) const {
+    Run run = map.run_at(first);
+    run.step = run.step == 1 && width > 1;
+    return run;
+  }
+
+  // Loads from within `run`, which must step by 0 or 1.
+  template <class V>
+  INLINE V load(const Run& run, int offset, int count) const {
+    if (run.step == 0) return values.template get<typename V::Value>(run.start);
+    return values.template load<V>(run.start + offset, count);
+  }
+
+  template <class V>
+  INLINE V load(const Pack& at) const {
+    const Run run = map.run_at(at.index);
+    if (run.length >= at.count && run.step <= 1) return load<V>(run, 0, at.count);
+    return gather<V>(at.index, at.count);
+  }
+
+ private:
+  template <class V>
+  OUTLINE V gather(int64_t index, int count) const {
+    V out = typename V::Value(0);
+    NO_UNROLL for (int lane = 0; lane < count; ++lane) {
+      out = select(V::lanes(1u << lane), get<typename V::Value>(index + lane), out);
+    }
+    return out;
+  }
+};
+
+// Where this device's shard starts in the whole array, in units that the lowering chooses. It is
+// every target's last operand.
+struct Origin {
+  const uint32_t* words;
+
+  explicit Origin(const Tensor& tensor) : words(data_of<uint32_t>(tensor)) {
+    tensor.require(tensor.size() >= 2, "must hold two words");
+  }
+  INLINE int64_t get() const { return int64_t(uint64_t{words[1]} << 32 | words[0]); }
+};
+
+}  // namespace jax_ops

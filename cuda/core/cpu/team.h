@@ -1,0 +1,109 @@
+// team.h on the CPU, where a team is one thread and the caches do the staging.
+#pragma once
+
+namespace jax_ops {
+
+// Elements that make it worth waking another thread.
+constexpr int64_t kElementsPerJob = 1 << 15;
+
+template <class V>
+constexpr int64_t kPartLength = kElementsPerJob;
+
+struct Team {
+  static constexpr int rank = 0, size = 1;
+
+  void sync() const {}
+  template <class State>
+  State reduce(State state) const {
+    return state;
+  }
+  // Fast memory for the team, or null.
+  void* scratch() const { return nullptr; }
+};
+
+struct Plan {
+  int64_t tasks, task_cost;
+};
+
+template <class V, class... Arrays>
+Plan plan_teams(const Work& work, Arrays&...) {
+  return {work.tasks, work.length + work.side_items * V::kSize};
+}
+
+// For long tasks that are not a loop over packs.
+inline Plan plan_blocks(int64_t tasks, int64_t /*threads*/, int64_t /*scratch_bytes*/) {
+  return {tasks, kElementsPerJob};
+}
+
+// How many teams run at once. Results must not depend on the number of cores, so there is no limit.
+template <class Op>
+int64_t concurrent_teams(const Plan&) {
+  return INT64_MAX;
+}
+
+template <class Op>
+__attribute__((flatten)) void run_tasks(const Op& op, int64_t first, int64_t last) {
+  Team team;
+  for (int64_t task = first; task < last; ++task) op(team, task);
+}
+
+template <int MaxThreads = 0, class Op>
+void launch(const Call& call, const Plan& plan, const Op& op) {
+  if (plan.tasks == 0) return;
+  const int64_t per_job = ceil_div(kElementsPerJob, plan.task_cost + 32);
+  call.parallel_for(ceil_div(plan.tasks, per_job), [&](int64_t job) {
+    run_tasks(op, job * per_job, std::min(plan.tasks, (job + 1) * per_job));
+  });
+}
+
+template <class V>
+class Range {
+ public:
+  Range(const Team&, int64_t begin, int length) : begin_(begin), length_(length) {}
+
+  template <class F, class... Arrays>
+  INLINE void each(F f, const Arrays&... arrays) const {
+    for (int offset = 0; offset < length_; offset += V::kSize) {
+      const Pack at{begin_ + offset, offset, smaller(length_ - offset, V::kSize), 0};
+      f(at, (arrays.data ? arrays.template load<V>(at.index, at.count) : V(0))...);
+    }
+  }
+
+  template <class F, class... Arrays>
+  INLINE void again(F f, const Arrays&... arrays) const {
+    each(f, arrays...);
+  }
+
+  // Stores x, for `again` to read.
+  template <class Output>
+  INLINE void store_and_keep(const Output& output, const Pack& at, const V& x) const {
+    output.store(at, x);
+  }
+
+  template <class... Arrays>
+  void prefetch(const Arrays&...) const {}
+
+ private:
+  int64_t begin_;
+  int length_;
+};
+
+// Adds up ranges of one length, column by column, into a row that belongs to the team.
+template <class V>
+class ColumnSums {
+ public:
+  using A = typename V::Value;
+
+  ColumnSums(const Team&, int /*which*/, A* row, int length) : row_(row) {
+    if (row) std::fill_n(row, length, A(0));
+  }
+  INLINE void add(const Pack& at, const V& x) const {
+    if (row_) store(row_ + at.offset, at.count, load<V>(row_ + at.offset, at.count) + x);
+  }
+  void finish() const {}
+
+ private:
+  A* row_;
+};
+
+}  // namespace jax_ops

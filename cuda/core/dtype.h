@@ -1,0 +1,135 @@
+// Storage types, their conversions, and dispatch on a buffer's type.
+#pragma once
+
+#include "core/call.h"
+#include "core/math.h"
+
+namespace jax_ops {
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
+
+template <class T>
+constexpr bool kIs16BitFloat = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
+
+// The type that arithmetic on T is done in.
+template <class T>
+using Arithmetic =
+    std::conditional_t<std::is_integral_v<T>, std::conditional_t<sizeof(T) == 8, T, uint32_t>,
+                       std::conditional_t<sizeof(T) == 8, double, float>>;
+
+// A pack is what a thread handles at a time: on the GPU, at least 16 bytes or 8 values.
+#ifdef __CUDACC__
+template <class T>
+using VecOf = Vec<Arithmetic<T>, (sizeof(T) <= 2 ? 8 : 4)>;
+#else
+template <class T>
+using VecOf = Vec<Arithmetic<T>, 4 * kLanes<float>>;
+#endif
+
+template <class T>
+constexpr DType kDType = std::is_same_v<T, Half>       ? DType::kF16
+                         : std::is_same_v<T, BFloat>   ? DType::kBF16
+                         : std::is_same_v<T, float>    ? DType::kF32
+                         : std::is_same_v<T, double>   ? DType::kF64
+                         : std::is_same_v<T, uint8_t>  ? DType::kU8
+                         : std::is_same_v<T, uint16_t> ? DType::kU16
+                         : std::is_same_v<T, uint32_t> ? DType::kU32
+                         : std::is_same_v<T, uint64_t> ? DType::kU64
+                         : std::is_same_v<T, int32_t>  ? DType::kI32
+                                                       : DType::kI64;
+
+template <class T>
+T* data_of(const Tensor& tensor) {
+  tensor.require(tensor.dtype == kDType<T>, "has the wrong dtype");
+  return static_cast<T*>(tensor.data);
+}
+
+// Runs Op<T>::run(call) for the T that the first operand has. It is static because GCC would
+// otherwise merge the instances for two files' operators of one name.
+template <template <class> class Op, class... Types>
+static void dispatch(const Call& call) {
+  const DType dtype = call.operand_type(0);
+  const bool found = ((dtype == kDType<Types> && (Op<Types>::run(call), true)) || ...);
+  if (!found) throw std::invalid_argument("the first operand has the wrong dtype");
+}
+
+template <template <class> class Op>
+static constexpr Handler kForFloats = dispatch<Op, Half, BFloat, float, double>;
+
+INLINE float to_float(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+
+#ifdef __CUDACC__
+
+INLINE float to_float(Half x) {
+  float out;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(x.bits));
+  return out;
+}
+
+// Rounds two values into the halves of a word.
+template <class S>
+INLINE uint32_t round_pair(float low, float high) {
+  uint32_t out;
+  if constexpr (std::is_same_v<S, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+  }
+  return out;
+}
+
+template <class S>
+INLINE S from_float(float x) {
+  return {uint16_t(round_pair<S>(x, 0))};
+}
+
+#else
+
+INLINE float to_float(Half x) {
+  const uint32_t magnitude = x.bits & 0x7fff;
+  const float value = magnitude < 0x400     ? float(magnitude) * 0x1p-24f
+                      : magnitude >= 0x7c00 ? bit_cast<float>(magnitude << 13 | 0x7f800000)
+                                            : bit_cast<float>((magnitude << 13) + (112 << 23));
+  return x.bits >> 15 ? -value : value;
+}
+
+// To nearest, ties to even. Works on a float's bits or on a register of them.
+template <class Bits>
+INLINE Bits bfloat_bits(Bits bits) {
+  const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return (bits & 0x7fffffff) > 0x7f800000 ? (bits >> 16) | 0x40 : rounded;
+}
+
+template <class S>
+INLINE S from_float(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  if constexpr (std::is_same_v<S, BFloat>) return {uint16_t(bfloat_bits(bits))};
+  const float size = std::fabs(x);
+  const uint32_t rebiased = (bits & 0x7fffffff) - (112 << 23);
+  // Adding 0.5 lines a subnormal up with the low bits, and rounds it.
+  const uint32_t magnitude = x != x            ? 0x7e00
+                             : size >= 65520.f ? 0x7c00
+                             : size < 0x1p-14f ? bit_cast<uint32_t>(size + 0.5f) & 0x7ff
+                                               : (rebiased + 0xfff + ((rebiased >> 13) & 1)) >> 13;
+  return {uint16_t(magnitude | (bits >> 31 << 15))};
+}
+
+#endif
+
+template <class To, class From>
+INLINE To convert(From x) {
+  if constexpr (kIs16BitFloat<From>) {
+    return To(to_float(x));
+  } else if constexpr (kIs16BitFloat<To>) {
+    return from_float<To>(float(x));
+  } else {
+    return To(x);
+  }
+}
+
+}  // namespace jax_ops

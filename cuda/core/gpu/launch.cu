@@ -1,0 +1,132 @@
+#include "core/team.h"
+
+namespace jax_ops {
+namespace {
+
+// Reserved by the driver and by Team::reduce.
+constexpr int kSharedOverhead = 3072;
+constexpr int kDefaultSharedLimit = 48 * 1024;
+constexpr int kPlaneBytes = kBlock * 16;
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  std::string message = cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    message += ". Update the NVIDIA driver, or rebuild jax_ops with JAX_OPS_NVCC set to an nvcc "
+               "that is no newer than the driver (see docs/install.md)";
+  } else if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Rebuild jax_ops with this GPU in JAX_OPS_CUDA_ARCHITECTURES; it needs compute "
+               "capability 8.0 or later (see docs/install.md)";
+  }
+  throw std::runtime_error(message);
+}
+
+int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+int shared_limit() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kSharedOverhead;
+}
+
+__global__ void probe() {}
+
+// A new GPU that runs PTX made for an old one has no cluster code.
+bool has_clusters() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe));
+  return attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch);
+}
+
+// Always the same value, because threads may launch one kernel with different plans at once.
+void allow_shared_memory(const Plan& plan, const void* kernel) {
+  if (plan.shared_bytes + kSharedOverhead <= kDefaultSharedLimit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()));
+}
+
+// A power of two within a warp, or whole warps.
+int team_size(int64_t threads, int limit) {
+  if (threads > kWarp) return std::min<int64_t>(ceil_div(threads, kWarp) * kWarp, limit);
+  int size = 1;
+  while (size < threads) size *= 2;
+  return size;
+}
+
+}  // namespace
+
+Plan plan_packs(const Work& work, int64_t packs, int staged, int summed) {
+  packs = std::max<int64_t>(packs, 1);
+  const int planes = std::max(staged + summed, 1);
+  const int usual_slots = std::max(kStagedPlanes / planes, 2);
+  const int64_t items = std::max(packs, work.side_items);
+  // With few tasks, more threads a task shorten the wait.
+  const int64_t to_fill_gpu =
+      device_attribute(cudaDevAttrMultiProcessorCount) * 1024 / std::max<int64_t>(work.tasks, 1);
+
+  Plan plan{work.tasks};
+  plan.size =
+      team_size(std::max(ceil_div(items, usual_slots), std::min(items, to_fill_gpu)), kBlock);
+  plan.block = plan.size <= kWarp ? kBlock / 2 : plan.size;
+
+  const auto slots_needed = [&] { return ceil_div(packs, plan.size); };
+  if (work.revisited && slots_needed() * planes > kResidentPlanes && has_clusters()) {
+    for (; plan.cluster < kMaxCluster && slots_needed() * planes > kResidentPlanes;) {
+      plan.cluster *= 2;
+      plan.size *= 2;
+    }
+  }
+  // One block alone on a multiprocessor cannot overlap its loads with its arithmetic.
+  const int most_planes = shared_limit() / kPlaneBytes / (summed ? 1 : 2);
+  const bool resident =
+      slots_needed() <= usual_slots || (work.revisited && slots_needed() * planes <= most_planes);
+  plan.slots = resident ? slots_needed() : usual_slots;
+  plan.slot_planes = staged;
+  if (resident && summed) {
+    plan.first_sum = staged;
+    plan.slot_planes += summed;
+  }
+  plan.shared_bytes = plan.slots * plan.slot_planes * plan.block * 16;
+  return plan;
+}
+
+Plan plan_blocks(int64_t tasks, int64_t threads, int64_t scratch_bytes) {
+  const int size = team_size(std::max<int64_t>(threads, kWarp), 1024);
+  Plan plan{tasks, size, size};
+  if (scratch_bytes <= shared_limit()) plan.shared_bytes = scratch_bytes;
+  return plan;
+}
+
+int64_t concurrent_teams(const Plan& plan, const void* kernel) {
+  allow_shared_memory(plan, kernel);
+  int blocks;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, plan.block,
+                                                      plan.shared_bytes));
+  return int64_t{blocks} * device_attribute(cudaDevAttrMultiProcessorCount) * plan.block /
+         plan.size;
+}
+
+void launch(const Call& call, const Plan& plan, const void* kernel, const void* op) {
+  if (plan.tasks == 0) return;
+  const int64_t blocks = ceil_div(plan.tasks * plan.size, plan.block);
+  if (blocks > INT32_MAX) throw std::invalid_argument("too many rows for one launch");
+  allow_shared_memory(plan, kernel);
+
+  cudaLaunchAttribute cluster;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {unsigned(plan.cluster), 1, 1};
+  cudaLaunchConfig_t config = {};
+  config.gridDim = unsigned(blocks);
+  config.blockDim = plan.block;
+  config.dynamicSmemBytes = plan.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(call.stream());
+  config.attrs = &cluster;
+  config.numAttrs = plan.cluster > 1;
+  const void* arguments[] = {&plan, op};
+  check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)));
+}
+
+}  // namespace jax_ops

@@ -1,0 +1,59 @@
+// Sizes teams for the current GPU, and launches them.
+#pragma once
+
+#include "core/gpu/team.cuh"
+
+namespace jax_ops {
+
+constexpr int kBlock = 256;
+// A block stages this many planes (32 KB), so that several blocks share a multiprocessor and some
+// compute while the others wait for memory.
+constexpr int kStagedPlanes = 8;
+// What a block may take to avoid reading a range twice, before it spreads over a cluster.
+constexpr int kResidentPlanes = 18;
+constexpr int kMaxCluster = 8;
+
+template <class V>
+constexpr int64_t kPartLength = kBlock * kStagedPlanes * V::kSize;
+
+// Plan for `packs` a range, with `staged` planes a pack for its inputs and `summed` for ColumnSums.
+Plan plan_packs(const Work& work, int64_t packs, int staged, int summed);
+
+template <class V, class... Arrays>
+Plan plan_teams(const Work& work, Arrays&... arrays) {
+  const auto planes = [](int element_bytes) { return int(ceil_div(element_bytes * V::kSize, 16)); };
+  int staged = 0;
+  ((arrays.plane = staged, staged += planes(arrays.element_bytes)), ...);
+  const bool ragged = !work.aligned && work.length >= V::kSize;
+  const int64_t packs = ceil_div(work.length + (ragged ? V::kSize - 1 : 0), V::kSize);
+  const int summed = work.aligned ? work.column_sums * planes(sizeof(typename V::Value)) : 0;
+  return plan_packs(work, packs, staged, summed);
+}
+
+// For long tasks that are not a loop over packs: a block each, with scratch if it fits.
+Plan plan_blocks(int64_t tasks, int64_t threads, int64_t scratch_bytes);
+
+// Three blocks of kBlock threads leave each thread 80 registers.
+template <int MaxThreads, class Op>
+__global__ void __launch_bounds__(MaxThreads, MaxThreads == kBlock ? 3 : 1)
+    run_teams(const __grid_constant__ Plan plan, const __grid_constant__ Op op) {
+  Team team(plan);
+  if (team.task < plan.tasks) op(team, team.task);
+}
+
+int64_t concurrent_teams(const Plan& plan, const void* kernel);
+void launch(const Call& call, const Plan& plan, const void* kernel, const void* op);
+
+// How many teams run at once.
+template <class Op>
+int64_t concurrent_teams(const Plan& plan) {
+  return concurrent_teams(plan, reinterpret_cast<const void*>(run_teams<kBlock, Op>));
+}
+
+template <int MaxThreads = kBlock, class Op>
+void launch(const Call& call, const Plan& plan, const Op& op) {
+  static_assert(sizeof(Plan) + sizeof(Op) <= 4096, "too large for kernel parameters");
+  launch(call, plan, reinterpret_cast<const void*>(run_teams<MaxThreads, Op>), &op);
+}
+
+}  // namespace jax_ops

@@ -1,0 +1,39 @@
+// log(sum(exp(x))) in one pass, as a maximum and a sum taken relative to it.
+#pragma once
+
+#include "core/math.h"
+
+namespace jax_ops {
+
+template <class A>
+struct LogSumExp {
+  A max = -kInfinity<A>;
+  Total<A> sum = 0;  // Of exp(x - reference()).
+
+  // Finite, so that a stretch of -inf adds 0 and not NaN.
+  INLINE A reference() const { return larger(max, kLowest<A>); }
+
+  // Returns how far the reference moved. `new_max` is at least max.
+  INLINE A raise(A new_max) {
+    const A before = reference();
+    max = new_max;
+    const A shift = reference() - before;
+    sum *= exponential(-shift);
+    return shift;
+  }
+
+  template <int N>
+  INLINE void add(const Vec<A, N>& x) {
+    const A top = largest(x);
+    if (top > max) raise(top);
+    sum += jax_ops::sum(exponential(x - reference()));
+  }
+
+  INLINE void merge(LogSumExp other) {
+    raise(larger(max, other.max));
+    other.raise(max);
+    sum += other.sum;
+  }
+};
+
+}  // namespace jax_ops

@@ -1,0 +1,47 @@
+// The loop that every operator runs in. Work is cut into tasks, and a team of threads does each:
+// one thread on the CPU; part of a warp, a block or a cluster of blocks on the GPU.
+//
+//   plan_teams<V>(work, arrays...)     sizes the teams that will read `arrays`
+//   launch(call, plan, op)             runs op(team, task) for every task
+//   team.rank, team.size, team.sync()
+//   team.reduce(state)                 merges the threads' states in a fixed order, for all of them
+//   Range<V> range(team, begin, length)
+//   range.each(f, arrays...)           f(pack, values...), each pack on one thread of the team
+//   range.again(f, arrays...)          the same, from shared memory if the range fitted there
+#pragma once
+
+#include <algorithm>
+
+#include "core/array.h"
+
+namespace jax_ops {
+
+struct Work {
+  int64_t tasks;
+  int64_t length;          // Elements in a range, at most.
+  bool aligned;            // Every range starts at a multiple of the pack size.
+  bool revisited = false;  // Ranges are read twice.
+  int column_sums = 0;     // How many ColumnSums a team keeps.
+  int64_t side_items = 0;  // Things besides packs that a team shares out.
+};
+
+// Offsets within a range are 32-bit.
+constexpr int64_t kMaxRangeLength = (int64_t{1} << 31) - (1 << 20);
+
+template <class A, int Count>
+struct Sums {
+  Total<A> value[Count] = {};
+
+  INLINE void merge(const Sums& other) {
+    UNROLL for (int i = 0; i < Count; ++i) value[i] += other.value[i];
+  }
+};
+
+}  // namespace jax_ops
+
+#ifdef __CUDACC__
+#include "core/gpu/launch.cuh"
+#include "core/gpu/range.cuh"
+#else
+#include "core/cpu/team.h"
+#endif

@@ -1,0 +1,69 @@
+// out = kept ? x / (1 - rate) : 0, or kept ? x : 0. A row has one key and one rate.
+#include "core/dropout_mask.h"
+#include "core/rows.h"
+
+namespace jax_ops {
+namespace {
+
+template <class T>
+struct Dropout {
+  using V = VecOf<T>;
+  Rows<V> rows;
+  Array<T> x, out;
+  DropoutMask<Arithmetic<T>> mask;
+  bool upscale;
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    const Part part = rows.part(task);
+    const auto draw = mask.draw_at(part.begin);
+    const auto factor = draw.factor(upscale);
+    Range<V>(team, part.begin, part.length)
+        .each([&](const Pack& at,
+                  const V& value) { out.store(at, mask.apply(draw, at, value * factor)); },
+              x);
+  }
+
+  static void run(const Call& call) {
+    const auto [x, w0, w1, w2, w3, rate, origin] =
+        call.operands("x", "key", "key", "key", "key", "rate", "origin");
+    const auto [out] = call.results("out");
+    Dropout op{Rows<V>(call, x).split(),
+               Array<T>(x),
+               {out, x.size()},
+               {call, x, {w0, w1, w2, w3}, rate, origin},
+               call.integer("upscale") != 0};
+    launch(call, plan_teams<V>(op.rows.work(), op.x), op);
+  }
+};
+
+// The mask alone.
+struct Kept {
+  using V = VecOf<uint8_t>;
+  Rows<V> rows;
+  Array<uint8_t> out;
+  DropoutMask<float> mask;
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    const Part part = rows.part(task);
+    const auto draw = mask.draw_at(part.begin);
+    Range<V>(team, part.begin, part.length).each([&](const Pack& at) {
+      out.store(at, select(V::lanes(mask.kept<V::kSize>(draw, at)), 1u, 0u));
+    });
+  }
+
+  static void run(const Call& call) {
+    const auto [w0, w1, w2, w3, rate, origin] =
+        call.operands("key", "key", "key", "key", "rate", "origin");
+    const auto [out] = call.results("out");
+    const Kept op{Rows<V>(call, out).split(),
+                  Array<uint8_t>(out),
+                  {call, out, {w0, w1, w2, w3}, rate, origin}};
+    launch(call, plan_teams<V>(op.rows.work()), op);
+  }
+};
+
+const Target dropout("dropout", kForFloats<Dropout>);
+const Target kept("dropout_mask", Kept::run);
+
+}  // namespace
+}  // namespace jax_ops

@@ -1,0 +1,312 @@
+// With x the capped logits, and a = on * target + off the mass that each class should get, a row's
+// loss is mass * log(sum) + distance, where
+//   sum = sum_k exp(x_k - max),   mass = sum_k a_k,   distance = sum_k a_k (max - x_k).
+// Unlike sum_k a_k x_k, the distance loses nothing when all logits are large. Holding max fixed,
+//   dx_k = (dsum * exp(x_k - max) - ddistance * a_k) * (1 - tanh^2).
+#include "core/logsumexp.h"
+#include "core/rows.h"
+
+namespace jax_ops {
+namespace {
+
+// Labels below 0 match no class; this one also means that the row is not to be read.
+constexpr int32_t kSkipRow = -2;
+
+template <class A>
+struct Statistics {
+  LogSumExp<A> softmax;
+  Total<A> mass = 0, distance = 0;
+  int32_t argmax = INT32_MAX;
+
+  INLINE void raise(A new_max) {
+    distance += times_or_zero<Total<A>>(mass, softmax.raise(new_max));
+  }
+  INLINE void merge(Statistics other) {
+    const A own = softmax.max, theirs = other.softmax.max;
+    if (theirs > own || (theirs == own && other.argmax < argmax)) argmax = other.argmax;
+    raise(larger(own, theirs));
+    other.raise(softmax.max);
+    softmax.sum += other.softmax.sum;
+    mass += other.mass;
+    distance += other.distance;
+  }
+};
+
+// The operands that all three kernels start with.
+template <class T>
+struct Inputs {
+  using A = Arithmetic<T>;
+  using V = VecOf<T>;
+  Rows<V> rows;
+  Array<T> logits;
+  Broadcast<int32_t> label;
+  Array<T, A> soft_labels;
+  Broadcast<A> on, off;
+  Origin origin;
+  A softcap, inverse_softcap;  // 0 for none.
+
+  template <size_t Count>
+  Inputs(const Call& call, const std::array<Tensor, Count>& operands)
+      : rows(operands[0], std::max(operands[0].rank - 1, 0)),
+        logits(operands[0]),
+        label(operands[1], operands[0]),
+        soft_labels(Array<T, A>::optional(operands[2], operands[0].size())),
+        on(operands[3], operands[0]),
+        off(operands[4], operands[0]),
+        origin(operands.back()),
+        softcap(call.real("softcap")),
+        inverse_softcap(softcap ? 1 / softcap : 0) {
+    operands[0].require(operands[0].extent(1) > 0, "has no classes");
+  }
+
+  Plan plan(bool revisited) {
+    Work work = rows.work();
+    work.revisited = revisited;
+    return plan_teams<V>(work, logits, soft_labels);
+  }
+};
+
+// One team's view of its part of a row.
+template <class T>
+class Row {
+  using A = Arithmetic<T>;
+  using V = VecOf<T>;
+
+ public:
+  const Part part;
+  const int64_t first;  // Index of the whole row, for operands with one value a row.
+  bool skipped;
+
+  INLINE Row(const Inputs<T>& in, Team& team, int64_t task)
+      : part(in.rows.part(task)),
+        first(part.begin - part.column),
+        in_(in),
+        team_(team),
+        range_(team, part.begin, part.length) {
+    const int32_t label = in.label.template get<int32_t>(first);
+    skipped = label == kSkipRow;
+    first_class_ = uint32_t(in.origin.get() + part.column);
+    on_ = along_part(in.on);
+    off_ = along_part(in.off);
+    dense_ = in.soft_labels.data || off_.step;
+    row_off_ = in.off.values.template get<A>(off_.start);
+    const uint32_t offset = uint32_t(label) - first_class_;
+    const bool here = label >= 0 && offset < uint32_t(part.length);
+    label_offset_ = here ? int(offset) : -1;
+    label_on_ = here ? in.on.values.template get<A>(on_.start + on_.step * offset) : A(0);
+  }
+
+  INLINE Statistics<A> statistics(bool find_argmax) const {
+    Statistics<A> stats;
+    range_.each(
+        [&](const Pack& at, const V& logit, const V& soft) {
+          V x = logit;
+          if (in_.softcap) x = capped(logit, tanh(logit * in_.inverse_softcap));
+          x = inside(at, x, -kInfinity<A>);
+          const A top = largest(x);
+          if (top > stats.softmax.max) {
+            stats.raise(top);
+            if (find_argmax) stats.argmax = first_class_ + at.offset + first_lane_of(x, top);
+          }
+          const V gap = stats.softmax.reference() - x;
+          stats.softmax.sum += sum(exponential(-gap));
+          if (dense_) {
+            const V a = inside(at, dense_mass(at, soft));
+            stats.mass += sum(a);
+            stats.distance += sum(times_or_zero(a, gap));
+          } else if (row_off_ != 0) {
+            stats.mass += row_off_ * at.count;
+            stats.distance += sum(row_off_ * inside(at, gap));
+          }
+          if (has_label(at)) {
+            stats.mass += label_on_;
+            stats.distance += times_or_zero(label_on_, sum(select(label_lane(at), gap, A(0))));
+          }
+        },
+        in_.logits, in_.soft_labels);
+    return team_.reduce(stats);
+  }
+
+  template <bool kAgain>
+  INLINE void write_gradient(const Array<T>& out, A max, A dsum, A ddistance) const {
+    if (skipped || (dsum == 0 && ddistance == 0)) {
+      return range_.each([&](const Pack& at) { out.store(at, V(0)); });
+    }
+    const A reference = larger(max, kLowest<A>);
+    const auto unscaled = [&](const Pack& at, const V& x, const V& soft) {
+      V dx = dsum * exponential(x - reference);
+      dx = dense_ ? dx - ddistance * dense_mass(at, soft) : dx - ddistance * row_off_;
+      if (has_label(at)) dx = select(label_lane(at), dx - ddistance * label_on_, dx);
+      return dx;
+    };
+    const auto step = [&](const Pack& at, const V& logit, const V& soft) {
+      if (in_.softcap) {
+        const V t = tanh(logit * in_.inverse_softcap);
+        out.store(at, unscaled(at, capped(logit, t), soft) * (A(1) - t * t));
+      } else {
+        out.store(at, unscaled(at, logit, soft));
+      }
+    };
+    if constexpr (kAgain) {
+      range_.again(step, in_.logits, in_.soft_labels);
+    } else {
+      range_.each(step, in_.logits, in_.soft_labels);
+    }
+  }
+
+ private:
+  INLINE Run along_part(const Broadcast<A>& by_class) const {
+    Run run = by_class.along_row(first, in_.rows.width);
+    if (part.length > 0) run.start += run.step * part.column;
+    return run;
+  }
+  INLINE V capped(const V& logit, const V& t) const {
+    return select(logit == -kInfinity<A>, logit, in_.softcap * t);
+  }
+  // All of a but an integer label's share.
+  INLINE V dense_mass(const Pack& at, const V& soft) const {
+    const V off = off_.step ? in_.off.template load<V>(off_, at.offset, at.count) : V(row_off_);
+    if (!in_.soft_labels.data) return off;
+    return in_.on.template load<V>(on_, at.offset, at.count) * soft + off;
+  }
+  INLINE bool has_label(const Pack& at) const {
+    return uint32_t(label_offset_ - at.offset) < uint32_t(at.count);
+  }
+  INLINE auto label_lane(const Pack& at) const {
+    return V::lanes(1u << (label_offset_ - at.offset));
+  }
+  static INLINE int first_lane_of(const V& x, A value) {
+    const V countdown = V::generate([](int lane) { return A(V::kSize - lane); });
+    return V::kSize - int(largest(select(x == value, countdown, A(0))));
+  }
+
+  const Inputs<T>& in_;
+  Team& team_;
+  Range<V> range_;
+  Run on_, off_;
+  uint32_t first_class_;
+  int label_offset_;
+  A label_on_, row_off_;
+  bool dense_;
+};
+
+template <class A>
+struct StatisticsOut {
+  A *max, *sum, *mass, *distance;
+  int32_t* argmax;
+  bool find_argmax;
+
+  template <size_t Count>
+  StatisticsOut(const Call& call, const std::array<Tensor, Count>& results, int64_t tasks)
+      : max(data_of<A>(results[0].sized(tasks))),
+        sum(data_of<A>(results[1].sized(tasks))),
+        mass(data_of<A>(results[2].sized(tasks))),
+        distance(data_of<A>(results[3].sized(tasks))),
+        argmax(data_of<int32_t>(results[4].sized(tasks))),
+        find_argmax(call.integer("find_argmax")) {}
+
+  // A skipped row comes out like one with no classes.
+  template <class T>
+  INLINE Statistics<A> compute(const Row<T>& row, const Team& team, int64_t task) const {
+    const Statistics<A> stats = row.skipped ? Statistics<A>() : row.statistics(find_argmax);
+    if (team.rank == 0) {
+      max[task] = stats.softmax.max;
+      sum[task] = stats.softmax.sum;
+      mass[task] = stats.mass;
+      distance[task] = stats.distance;
+      argmax[task] = stats.argmax;
+    }
+    return stats;
+  }
+};
+
+// Statistics of each part of each row. The caller merges the parts.
+template <class T>
+struct Forward {
+  Inputs<T> in;
+  StatisticsOut<Arithmetic<T>> out;
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    out.compute(Row<T>(in, team, task), team, task);
+  }
+
+  static void run(const Call& call) {
+    Inputs<T> in(call, call.operands("logits", "label", "soft_labels", "on", "off", "origin"));
+    const auto results = call.results("max", "sum", "mass", "distance", "argmax");
+    in.rows.split_for(results[0]);
+    const Plan plan = in.plan(false);
+    launch(call, plan, Forward{in, {call, results, in.rows.tasks()}});
+  }
+};
+
+template <class T>
+struct Backward {
+  using A = Arithmetic<T>;
+  Inputs<T> in;
+  Broadcast<A> max, dsum, ddistance;
+  Array<T> gradient;
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    const Row<T> row(in, team, task);
+    row.template write_gradient<false>(gradient, max.template get<A>(row.first),
+                                       dsum.template get<A>(row.first),
+                                       ddistance.template get<A>(row.first));
+  }
+
+  static void run(const Call& call) {
+    const auto operands = call.operands("logits", "label", "soft_labels", "on", "off", "max",
+                                        "dsum", "ddistance", "origin");
+    const Tensor& logits = operands[0];
+    Backward op{{call, operands},
+                {operands[5], logits},
+                {operands[6], logits},
+                {operands[7], logits},
+                {call.results("gradient")[0], logits.size()}};
+    op.in.rows.split();
+    launch(call, op.in.plan(false), op);
+  }
+};
+
+// Statistics of whole rows, and the gradient of sum(weight * (loss + z_loss * logsumexp^2)).
+template <class T>
+struct SinglePass {
+  using A = Arithmetic<T>;
+  Inputs<T> in;
+  StatisticsOut<A> out;
+  Broadcast<A> weights;
+  Array<T> gradient;
+  A z_loss;
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    const Row<T> row(in, team, task);
+    const A weight = weights.template get<A>(row.first);
+    const Statistics<A> stats = out.compute(row, team, task);
+    const A max = stats.softmax.max, sum = stats.softmax.sum;
+    A pull = stats.mass;
+    if (z_loss != 0) pull += 2 * z_loss * (max + ::log(sum));
+    const A dsum = times_or_zero(weight, sum == 0 ? A(0) : pull / sum);
+    row.template write_gradient<true>(gradient, max, dsum, weight);
+  }
+
+  static void run(const Call& call) {
+    const auto operands =
+        call.operands("logits", "label", "soft_labels", "on", "off", "weights", "origin");
+    const auto results = call.results("max", "sum", "mass", "distance", "argmax", "gradient");
+    Inputs<T> in(call, operands);
+    const Plan plan = in.plan(true);
+    launch(call, plan,
+           SinglePass{in,
+                      {call, results, in.rows.count},
+                      {operands[5], operands[0]},
+                      {results[5], operands[0].size()},
+                      A(call.real("z_loss"))});
+  }
+};
+
+const Target forward("softmax_statistics", kForFloats<Forward>);
+const Target backward("softmax_gradient", kForFloats<Backward>);
+const Target single_pass("softmax_statistics_and_gradient",
+                         dispatch<SinglePass, BFloat, float, double>);
+
+}  // namespace
+}  // namespace jax_ops

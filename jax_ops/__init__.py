@@ -1,0 +1,33 @@
+"""Dropout, label smoothing, scaling and losses for JAX, as CUDA and CPU kernels."""
+
+from jax_ops import sparse
+from jax_ops._core.backend import export_checks
+from jax_ops._ops.ctc_loss import ctc_loss
+from jax_ops._ops.dropout import dropout, dropout_mask
+from jax_ops._ops.dropout_add import dropout_add, dropout_add_norm
+from jax_ops._ops.label_smooth import label_smooth
+from jax_ops._ops.linear_cross_entropy import linear_cross_entropy
+from jax_ops._ops.scale import scale
+from jax_ops._ops.sequence_scale import sequence_scale
+from jax_ops._ops.sigmoid_cross_entropy import sigmoid_cross_entropy
+from jax_ops._ops.softmax_cross_entropy import softmax_cross_entropy
+from jax_ops._ops.softmax_loss import SoftmaxAux
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SoftmaxAux",
+    "ctc_loss",
+    "dropout",
+    "dropout_add",
+    "dropout_add_norm",
+    "dropout_mask",
+    "export_checks",
+    "label_smooth",
+    "linear_cross_entropy",
+    "scale",
+    "sequence_scale",
+    "sigmoid_cross_entropy",
+    "softmax_cross_entropy",
+    "sparse",
+]

@@ -1,0 +1,77 @@
+"""Loads the compiled handlers and registers them with XLA."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from types import ModuleType
+
+import jax
+import jaxlib
+
+_OLDEST_JAXLIB = (0, 10, 2)
+
+
+def _require_recent_jaxlib() -> None:
+    # Handlers built for a newer XLA than the running one stop JAX's whole backend from starting.
+    if tuple(int(part) for part in jaxlib.__version__.split(".")[:3]) < _OLDEST_JAXLIB:
+        oldest = ".".join(map(str, _OLDEST_JAXLIB))
+        raise ImportError(
+            f"jax_ops needs jaxlib {oldest} or later, but {jaxlib.__version__} is installed. "
+            f"Run: pip install --upgrade 'jax>={oldest}'"
+        )
+
+
+def _load(name: str) -> ModuleType | None:
+    """The extension module, or None if it was not built. One that is broken still raises."""
+    name = f"jax_ops.{name}"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def _load_cpu() -> ModuleType:
+    baseline = _load("_cpu")
+    if baseline is None:
+        raise ImportError(
+            "jax_ops' compiled extension is missing. If this is the source tree, it hides any "
+            "installed copy: leave the directory, or install with `pip install -e .`"
+        )
+    if baseline.has_avx2 and not os.environ.get("JAX_OPS_DISABLE_AVX2"):
+        return _load("_cpu_avx2") or baseline
+    return baseline
+
+
+_require_recent_jaxlib()
+cpu = _load_cpu()
+cuda = _load("_cuda")
+TARGETS = tuple(sorted(cpu.targets()))
+
+for _platform, _module in (("cpu", cpu), ("CUDA", cuda)):
+    for _name, _handler in _module.targets().items() if _module else ():
+        jax.ffi.register_ffi_target(_name, _handler, platform=_platform)
+for _name in TARGETS:
+    jax.ffi.register_ffi_target_as_batch_partitionable(_name)
+
+
+def require_cuda() -> None:
+    """Stops a program for a GPU from being built when it would have no kernels to run."""
+    # Lowering for a GPU that is not here is how programs are exported.
+    if cuda is None and jax.default_backend() == "gpu":
+        raise RuntimeError(
+            "This jax_ops was built for the CPU alone, but the computation is on an NVIDIA GPU. "
+            "Reinstall it with JAX_OPS_CUDA_ARCHITECTURES unset: "
+            "pip install --force-reinstall --no-deps --no-cache-dir <jax_ops source>"
+        )
+
+
+@functools.cache
+def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
+    """The `disabled_checks` that let `jax.export.export` accept jax_ops' custom calls.
+
+    The calls keep their meaning in later releases. Import jax_ops before running the program.
+
+    >>> f = jax.jit(lambda x: jax_ops.scale(x, 2.0))
+    >>> exported = jax.export.export(f, disabled_checks=jax_ops.export_checks())(jnp.ones(2))
+    >>> print(exported.call(jnp.ones(2)))
+    [2. 2.]
+    """
+    return tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in TARGETS)

@@ -1,0 +1,167 @@
+"""Argument checks. Every error names the argument, what came and what was expected."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_FLOAT_NAMES = "float16, bfloat16, float32 or float64"
+
+
+def is_integer(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "iu"
+
+
+def is_float(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype in FLOATS
+
+
+def real(name: str, value: Any) -> Any:
+    """A JAX array as it is, and anything else as a NumPy array, so that no value changes."""
+    if not isinstance(value, jax.Array):
+        try:
+            value = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+    if not (is_float(value.dtype) or is_integer(value.dtype) or value.dtype == bool):
+        raise TypeError(
+            f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {value.dtype}"
+        )
+    return value
+
+
+def on_device(x: Any) -> Array:
+    # jnp.asarray would copy a tracer under eager grad.
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+def floating(name: str, value: Any) -> Array:
+    x = real(name, value)
+    if isinstance(value, int | list | tuple) and is_integer(x.dtype):
+        x = x.astype(float)
+    if not is_float(x.dtype):
+        raise TypeError(f"{name} must be {_FLOAT_NAMES}, got dtype {x.dtype}")
+    return on_device(x)
+
+
+def integers(name: str, value: Any) -> Any:
+    x = real(name, value)
+    if isinstance(value, list | tuple) and x.size == 0:
+        x = x.astype(int)
+    if not is_integer(x.dtype):
+        raise TypeError(f"{name} must have an integer dtype, got {x.dtype}")
+    return x
+
+
+def saturated(x: Any, dtype: DTypeLike = np.int32) -> Any:
+    """Integers as `dtype`. Those that do not fit become its limits rather than wrap."""
+    own, new = np.iinfo(x.dtype), np.iinfo(np.dtype(dtype))
+    if own.min < new.min or own.max > new.max:
+        x = x.clip(x.dtype.type(max(own.min, new.min)), x.dtype.type(min(own.max, new.max)))
+    return x.astype(dtype)
+
+
+def representable(value: int, dtype: Any) -> bool:
+    if dtype == bool:
+        return value in (0, 1)
+    if is_integer(dtype):
+        return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+    with np.errstate(over="ignore"):
+        return float(np.float64(value).astype(dtype)) == value
+
+
+def equal_to(x: Any, value: int | None) -> Any:
+    """`x == value`, exactly: a value that x's dtype cannot hold equals nothing."""
+    if value is None or not representable(value, x.dtype):
+        return (jnp if isinstance(x, jax.Array) else np).zeros_like(x, bool)
+    return x == x.dtype.type(value)
+
+
+def scalar(name: str, value: Any) -> Any:
+    x = real(name, value)
+    if x.ndim != 0:
+        raise ValueError(f"{name} must be a scalar, got shape {x.shape}")
+    return x
+
+
+def fraction(name: str, value: Any, dtype: DTypeLike) -> Any:
+    """A scalar in [0, 1]. A JAX array cannot be checked, and becomes NaN if it is outside."""
+    x = scalar(name, value)
+    if isinstance(x, jax.Array):
+        return x.astype(dtype) + jnp.where((x >= 0) & (x <= 1), 0, np.nan).astype(dtype)
+    if not 0 <= x <= 1:
+        raise ValueError(f"{name} must be in [0, 1], got {value}")
+    return x.astype(dtype)
+
+
+def is_known(x: Any, value: float) -> bool:
+    return not isinstance(x, jax.Array) and bool(x == value)
+
+
+def static_float(name: str, value: Any, *, positive: bool = False) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    if not math.isfinite(value) or value < 0 or (positive and value == 0):
+        expected = "positive" if positive else "at least 0"
+        raise ValueError(f"{name} must be finite and {expected}, got {value}")
+    return float(value)
+
+
+def static_int(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python integer, got {type(value).__name__}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be a Python bool, got {type(value).__name__}")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
+def reduction(value: Any) -> str:
+    return one_of("reduction", value, ("none", "sum", "mean"))
+
+
+def ignore_index(value: Any) -> int | None:
+    return None if value is None else static_int("ignore_index", value)
+
+
+def shape(name: str, x: Any, expected: Sequence[int], why: str) -> None:
+    if x.shape != tuple(expected):
+        raise ValueError(f"{name} must have shape {tuple(expected)}, {why}, got {x.shape}")
+
+
+def rank(name: str, x: Any, least: int, most: int | None, layout: str) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        raise ValueError(f"{name} must have shape {layout}, got {x.shape}")
+
+
+def weights(name: str, value: Any, target: Sequence[int]) -> Array:
+    """An array of any real dtype that broadcasts to `target`."""
+    x = real(name, value)
+    sizes = zip(x.shape[::-1], target[::-1], strict=False)
+    if x.ndim > len(target) or any(own != 1 and own != full for own, full in sizes):
+        raise ValueError(f"{name} must broadcast to shape {tuple(target)}, got {x.shape}")
+    return on_device(x if isinstance(x, jax.Array) or x.dtype.kind not in "iu" else x.astype(float))
+
+
+def by_class(name: str, value: Any, classes: int) -> Array:
+    """A [K] or [1, K] array, as [K]."""
+    x = real(name, value)
+    if x.shape not in ((classes,), (1, classes)):
+        raise ValueError(f"{name} must have shape ({classes},) or (1, {classes}), got {x.shape}")
+    return on_device(x[0] if x.ndim == 2 else x)

@@ -1,0 +1,234 @@
+"""Emits a custom call that XLA can split over devices without gathering its operands.
+
+XLA's batch partitioner splits every operand of the call in the same way. So a dimension is thought
+of as `pieces` equal parts, where every shard count that it could get divides `pieces`:
+
+- An operand that is shared along the dimension is repeated once a piece. A handler reads copy 0.
+- A sum along the dimension leaves as at least one partial a piece, for jax.numpy to add up.
+- A last operand, the origin, tells each piece where it starts. It alone has more dimensions than
+  the batch, so its sharding alone decides the split, and it cannot be split unevenly.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_ops._core import avals, words
+
+Shape = tuple[int, ...]
+Result = tuple[Shape, DTypeLike]
+
+# Copies multiply across dimensions, so only the first may have a piece for every device.
+_MAX_INNER_PIECES = 64
+
+
+def auto_pieces(shape: Sequence[int], devices: int) -> Shape:
+    """For each dimension, the most equal shards that `devices` could cut it into."""
+    pieces: list[int] = []
+    for size in shape:
+        count = math.gcd(size, devices) if isinstance(size, int) else devices
+        if math.prod(pieces) > 1:
+            count = max(n for n in range(1, _MAX_INNER_PIECES + 1) if count % n == 0)
+        pieces.append(count)
+    return tuple(pieces)
+
+
+def or_large(size: Any) -> int:
+    """A size to tune by. One that `jax.export` leaves symbolic counts as large."""
+    return size if isinstance(size, int) else 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """What a kernel's lowering knows: the platform, the mesh, and the dimensions vmap added."""
+
+    platform: str
+    ctx: Any
+    groups: Shape
+    group_spec: tuple[Any, ...]
+
+    @property
+    def depth(self) -> int:
+        return len(self.groups)
+
+    def grid(self, *, of_result: bool = False, whole: int = 0, extra: Shape = ()) -> "Grid":
+        """The index space of the first operand or result, followed by `extra` dimensions.
+
+        The kernel needs the `whole` last dimensions on one device, and `extra` ones too.
+        """
+        main = (self.ctx.avals_out if of_result else self.ctx.avals_in)[0]
+        shape = self.groups + main.shape[self.depth :]
+        spec = (self.group_spec + avals.spec_of(main)[self.depth :])[: len(shape) - whole]
+        mesh = avals.mesh_of(*self.ctx.avals_out)
+        explicit = [avals.shard_count(mesh, axes) for axes in spec]
+        if mesh.empty:
+            devices = getattr(self.ctx.module_context.axis_context, "num_devices", 1)
+        else:
+            devices = avals.shard_count(mesh, mesh.auto_axes)
+        auto = auto_pieces([n // e for n, e in zip(shape, explicit, strict=False)], devices)
+        padding = whole + len(extra)
+        return Grid(
+            self.depth,
+            shape + extra,
+            tuple(e * a for e, a in zip(explicit, auto, strict=True)) + (1,) * padding,
+            auto + (1,) * padding,
+            spec + (None,) * padding,
+            mesh.explicit_axes,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    depth: int
+    shape: Shape
+    pieces: Shape
+    auto_pieces: Shape
+    spec: tuple[Any, ...]
+    explicit_axes: tuple[str, ...]
+
+    def dense(self, x: Array) -> Array:
+        """`x` with the grid's full shape, as a handler needs what it streams."""
+        return jnp.broadcast_to(x, self.shape)
+
+    def partials(self, kept: int) -> Shape:
+        """The shape of a result that is summed over all but the `kept` first dimensions."""
+        return self.shape[:kept] + self.pieces[kept:]
+
+    def piece_size(self, dims: slice) -> Any:
+        return math.prod(self.shape[dims]) // math.prod(self.pieces[dims])
+
+    def call(
+        self,
+        target: str,
+        operands: Sequence[Any],
+        results: Sequence[Result],
+        *,
+        origin_strides: Sequence[int] = (),
+        in_place: Mapping[int, int] | None = None,
+        **attributes: Any,
+    ) -> list[Array]:
+        """Calls the FFI target `jax_ops_<target>`.
+
+        Args:
+          operands: NumPy scalars, or arrays that start with the dimensions vmap added and whose
+            own dimensions line up with the grid's last ones.
+          results: shapes and dtypes. A shape starts with a multiple of `pieces`.
+          origin_strides: the origin is the dot product of these and a piece's first index, aligned
+            at the last dimension.
+          in_place: the result that may overwrite each of these operands.
+          **attributes: integers, floats, or tuples of integers.
+        """
+        arrays = [*map(self._aligned, operands), self._origin(origin_strides)]
+
+        def local(*arrays: Array) -> list[Array]:
+            return _custom_call.bind(
+                *arrays,
+                target=f"jax_ops_{target}",
+                results=tuple((self._local(shape), np.dtype(dtype)) for shape, dtype in results),
+                pieces=self.auto_pieces,
+                in_place=tuple((in_place or {}).items()),
+                attributes=tuple(attributes.items()),
+            )
+
+        if not any(self.spec) and not self.explicit_axes:
+            return local(*arrays)
+        # Explicit axes need no partitioner, which would also drop the in-place aliases.
+        spec = PartitionSpec(*self.spec)
+        return jax.shard_map(
+            local,
+            in_specs=tuple(spec if np.ndim(x) else PartitionSpec() for x in arrays),
+            out_specs=spec,
+            axis_names=set(self.explicit_axes),
+            check_vma=False,
+        )(*arrays)
+
+    def _local(self, shape: Shape) -> Shape:
+        shards = [p // a for p, a in zip(self.pieces, self.auto_pieces, strict=True)]
+        return tuple(n // s for n, s in zip(shape, shards, strict=False)) + shape[len(shards) :]
+
+    def _aligned(self, x: Any) -> Any:
+        if isinstance(x, np.generic):
+            return x
+        if x.ndim == self.depth and x.size == 1:
+            return x.reshape(())
+        x = jnp.expand_dims(x, range(self.depth, self.depth + len(self.shape) - x.ndim))
+        copies = [p if n == 1 else n for n, p in zip(x.shape, self.pieces, strict=True)]
+        return jnp.broadcast_to(x, copies)
+
+    def _origin(self, strides: Sequence[int]) -> Array:
+        if math.prod(self.pieces) == 1:
+            return jnp.asarray(np.zeros((*self.pieces, 2), np.uint32))
+        steps = [0] * (len(self.shape) - len(strides)) + list(strides)
+        steps = [
+            step * (n // p) if step and p > 1 else 0
+            for step, n, p in zip(steps, self.shape, self.pieces, strict=True)
+        ]
+        return jnp.stack(words.strided_index(self.pieces, steps), axis=-1)
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], pieces: Shape) -> str:
+    """Shardy's rule: dimension i of every array shares a factor of size pieces[i], and no more."""
+    sizes = list(pieces)
+
+    def name(factor: int) -> str:
+        return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
+
+    def factors(dim: int, size: int) -> str:
+        shared = pieces[dim] if dim < len(pieces) else 1
+        if dim < len(pieces) and size == shared > 1:
+            return name(dim)
+        sizes.append(size // shared)
+        return (name(dim) if shared > 1 else "") + name(len(sizes) - 1)
+
+    def side(arrays: Sequence[Any]) -> str:
+        return ", ".join(
+            f"[{', '.join(factors(*dim) for dim in enumerate(x.shape))}]" for x in arrays
+        )
+
+    mapping = f"({side(operands)})->({side(results)})"
+    listed = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
+    return f"#sdy.op_sharding_rule<{mapping} {{{listed}}}, custom>"
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return np.array(value, np.int64)
+    return np.float64(value) if isinstance(value, float) else np.int64(value)
+
+
+def _abstract_eval(*operands: Any, results: Sequence[Result], **_: Any) -> list[Any]:
+    first = operands[0]
+    return [avals.like(first, dtype, avals.SCALAR, shape) for shape, dtype in results]
+
+
+def _lower(
+    ctx: Any, *operands: Any, target: str, pieces: Shape, in_place: Any, attributes: Any, **_: Any
+) -> Any:
+    extra = None
+    if math.prod(pieces) > 1:
+        rule = _sharding_rule(ctx.avals_in, ctx.avals_out, pieces)
+        extra = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(pieces))}),
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
+        }
+    lowering = jax.ffi.ffi_lowering(
+        target, extra_attributes=extra, operand_output_aliases=dict(in_place)
+    )
+    return lowering(ctx, *operands, **{name: _attribute(value) for name, value in attributes})
+
+
+# Lives only inside lowerings, so it needs no transformation rules.
+_custom_call = Primitive("jax_ops_custom_call")
+_custom_call.multiple_results = True
+_custom_call.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_custom_call, _lower)

@@ -1,0 +1,38 @@
+"""label_smooth: the scale kernel, with a bias for each class."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ops._core import avals, checks
+from jax_ops._ops.scale import affine
+
+
+def label_smooth(
+    labels: ArrayLike, epsilon: ArrayLike = 0.1, *, prior: ArrayLike | None = None
+) -> Array:
+    """`(1 - epsilon) * labels + epsilon * prior`.
+
+    The losses' `label_smoothing` option does the same without building this array.
+
+    Args:
+      labels: `[..., K]` one-hot or soft labels.
+      epsilon: a scalar in [0, 1], which may be traced.
+      prior: `[K]` or `[1, K]`. The default is uniform, `1 / K`.
+
+    Returns:
+      An array with the shape of `labels`, and its dtype (float32 for integers and booleans).
+
+    >>> print(jax_ops.label_smooth(jnp.array([0.0, 1.0]), 0.5))
+    [0.25 0.75]
+    """
+    labels = checks.real("labels", labels)
+    checks.rank("labels", labels, 1, None, "[..., K]")
+    x = checks.on_device(labels if checks.is_float(labels.dtype) else labels.astype(jnp.float32))
+    dtype, classes = avals.arithmetic_type(x.dtype), x.shape[-1]
+    share = checks.fraction("epsilon", epsilon, dtype)
+    if prior is None:
+        bias = share / dtype.type(max(classes, 1))
+    else:
+        bias = share * checks.by_class("prior", prior, classes).astype(dtype)
+    return affine(x, dtype.type(1) - share, bias, bias_first=False, in_place=False)[0]

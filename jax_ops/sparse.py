@@ -1,0 +1,102 @@
+"""Scaling of `jax.experimental.sparse` matrices. Only the stored values change."""
+
+import functools
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ops._core import avals, checks
+from jax_ops._ops import scale as dense
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO, BCSR, COO, CSR
+
+__all__ = ["divide", "scale"]
+
+_Matrix = TypeVar("_Matrix", "BCOO", "BCSR", "COO", "CSR")
+
+
+def scale(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
+    """`matrix * scalar`.
+
+    Args:
+      matrix: a `BCOO`, `BCSR`, `COO` or `CSR` matrix of floats or integers.
+      scalar: which may be traced. For integer values it must be a whole number.
+
+    Returns:
+      A matrix with the same class, dtype, indices and flags.
+
+    >>> from jax.experimental.sparse import BCOO
+    >>> print(jax_ops.sparse.scale(BCOO.fromdense(jnp.array([0.0, 3.0])), 2.0).todense())
+    [0. 6.]
+    """
+    values = _values(matrix)
+    if values.dtype == bool:
+        raise TypeError("matrix must hold floats or integers, got dtype bool")
+    return _scaled(matrix, values, dense.coefficient("scalar", scalar, values.dtype))
+
+
+def divide(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
+    """`matrix * (1 / scalar)`. Dividing by 0 gives inf or NaN in the stored values alone.
+
+    Args:
+      matrix: a `BCOO`, `BCSR`, `COO` or `CSR` matrix. Integer values become floats.
+      scalar: which may be traced.
+
+    Returns:
+      A matrix with the same class, indices and flags.
+
+    >>> from jax.experimental.sparse import BCOO
+    >>> print(jax_ops.sparse.divide(BCOO.fromdense(jnp.array([0.0, 3.0])), 2.0).todense())
+    [0.  1.5]
+    """
+    values = _values(matrix)
+    if not checks.is_float(values.dtype):
+        values = values.astype(np.float64 if values.dtype.itemsize == 8 else np.float32)
+    dtype = avals.arithmetic_type(values.dtype)
+    with np.errstate(divide="ignore", over="ignore"):
+        return _scaled(matrix, values, dtype.type(1) / dense.coefficient("scalar", scalar, dtype))
+
+
+@functools.cache
+def _formats() -> Any:
+    # It takes longer to import than the rest of this package.
+    from jax.experimental import sparse
+
+    return sparse
+
+
+def _values(matrix: Any) -> Array:
+    formats = _formats()
+    if not isinstance(matrix, formats.BCOO | formats.BCSR | formats.COO | formats.CSR):
+        raise TypeError(f"matrix must be a BCOO, BCSR, COO or CSR, got {type(matrix).__name__}")
+    return checks.on_device(checks.real("matrix", matrix.data))
+
+
+def _is_stored(matrix: Any) -> Array | None:
+    """False for padding entries, shaped to broadcast against the values. COO cannot mark them."""
+    formats = _formats()
+    if isinstance(matrix, formats.COO):
+        return None
+    if isinstance(matrix, formats.BCOO):
+        sizes = matrix.shape[matrix.n_batch : matrix.n_batch + matrix.n_sparse]
+        stored = (matrix.indices < np.array(sizes, int)).all(-1)
+    else:
+        stored = jnp.arange(matrix.nse) < matrix.indptr[..., -1:]
+    return jnp.expand_dims(stored, range(stored.ndim, matrix.data.ndim))
+
+
+def _scaled(matrix: Any, values: Array, factor: Any) -> Any:
+    # 0 * inf would turn padding into NaN.
+    risky = checks.is_float(values.dtype) and (
+        isinstance(factor, jax.Array) or not np.isfinite(factor)
+    )
+    scaled = dense.multiply(values, factor)
+    if risky and (stored := _is_stored(matrix)) is not None:
+        scaled = jnp.where(stored, scaled, 0)
+    (_, *indices), flags = matrix.tree_flatten()
+    return type(matrix).tree_unflatten(flags, (scaled, *indices))

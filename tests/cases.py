@@ -1,0 +1,271 @@
+"""The table that test_table.py and test_sharding.py run over. A new operator adds a row."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import references as ref
+from jax.experimental import sparse
+from support import normal, uniform
+
+import jax_ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable
+    reference: Callable
+    # One entry an argument: its dimensions as letters, and how to draw it.
+    arguments: tuple[tuple[str, Callable], ...]
+    targets: tuple[str, ...]  # FFI targets of the value,
+    gradient_targets: tuple[str, ...]  # and of the first float argument's gradient.
+    splits: str = "bsk"  # Dimensions that may be sharded without gathering.
+    is_loss: bool = False
+    # Arguments that move the mask, which finite differences cannot follow.
+    stepwise: tuple[int, ...] = ()
+    # Whether 16-bit results also carry the rounding of an intermediate array.
+    rounds_between: bool = False
+
+    def draw(self, dtype="float32", seed=0, **sizes):
+        rng, sizes = np.random.default_rng(seed), {**SIZES, **sizes}
+        sizes["o"] = sizes["n"] + 1
+        return [
+            make(rng, tuple(sizes[letter] for letter in dims), dtype, sizes)
+            for dims, make in self.arguments
+        ]
+
+
+# Batch, sequence, classes, hidden, labels, sequences.
+SIZES = {"b": 4, "s": 6, "k": 44, "h": 5, "l": 2, "n": 3, "2": 2}
+
+
+def values(rng, shape, dtype, sizes):
+    return normal(rng, shape, dtype, 2.0)
+
+
+def positive(rng, shape, dtype, sizes):
+    return uniform(rng, shape, dtype)
+
+
+def share(rng, shape, dtype, sizes):
+    return uniform(rng, shape, dtype, 0.1, 0.4)
+
+
+def key(rng, shape, dtype, sizes):
+    return rng.integers(0, 2**32, shape, np.uint32)
+
+
+def classes(rng, shape, dtype, sizes):
+    labels = rng.integers(0, sizes["k"], shape, np.int32)
+    return np.where(rng.random(shape) < 0.2, np.int32(-100), labels)
+
+
+def binary(rng, shape, dtype, sizes):
+    return rng.choice(np.array([0, 1, -100], np.int32), shape)
+
+
+def offsets(rng, shape, dtype, sizes):
+    return np.sort(rng.integers(0, sizes["b"] + 1, shape, np.int32))
+
+
+def symbols(rng, shape, dtype, sizes):
+    return rng.integers(1, 3, shape, np.int32)
+
+
+def frame_counts(rng, shape, dtype, sizes):
+    return rng.integers(2 * sizes["l"], sizes["s"] + 1, shape, np.int32)
+
+
+def symbol_counts(rng, shape, dtype, sizes):
+    return rng.integers(0, sizes["l"] + 1, shape, np.int32)
+
+
+def keywords(f, *names, **fixed):
+    """`f`, taking the keyword arguments `names` as its last positional ones."""
+
+    def g(*args, **more):
+        split = len(args) - len(names)
+        return f(*args[:split], **dict(zip(names, args[split:], strict=True)), **fixed, **more)
+
+    return g
+
+
+def pair(function, reference, *names, **fixed):
+    return keywords(function, *names, **fixed), keywords(reference, *names, **fixed)
+
+
+def sparse_values(operation, data, scalar):
+    indices = np.arange(len(data), dtype=np.int32)[:, None]
+    matrix = sparse.BCOO((data, indices), shape=(len(data) + 1, *data.shape[1:]))
+    return operation(matrix, scalar).data
+
+
+def add_reference(key, x, residual, bias):
+    return residual + ref.dropout(key, x + bias, 0.25)
+
+
+def add_norm_reference(key, x, residual, bias, scale, offset, norm):
+    total = add_reference(key, x, residual, bias)
+    return ref.norm(total, scale, offset, norm), total
+
+
+def linear_reference(hidden, kernel, labels, bias, chunk_size, **options):
+    return ref.softmax_cross_entropy(hidden @ kernel + bias, labels, **options)
+
+
+X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
+BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
+SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
+SOFTMAX = partial(pair, jax_ops.softmax_cross_entropy, ref.softmax_cross_entropy)
+LINEAR = partial(pair, jax_ops.linear_cross_entropy, linear_reference)
+SCALE = ("scale",), ("scale",)
+TWO_PASSES = ("softmax_statistics",), ("softmax_gradient",)
+ONE_PASS = ("softmax_statistics",), ("softmax_statistics_and_gradient",)
+PROJECTION = ("bsh", share), ("hk", values), LABELS, ("k", values)
+
+CASES = [
+    Case("scale", jax_ops.scale, lambda x, a, b: a * x + b, (X, SHARE, SHARE), *SCALE),
+    Case(
+        "scale_bias_first",
+        partial(jax_ops.scale, bias_after_scale=False),
+        lambda x, a, b: a * (x + b),
+        (X, SHARE, SHARE),
+        *SCALE,
+    ),
+    Case("label_smooth", jax_ops.label_smooth, ref.label_smooth, (X, SHARE), *SCALE),
+    Case(
+        "label_smooth_prior",
+        *pair(jax_ops.label_smooth, ref.label_smooth, "prior"),
+        (X, SHARE, BY_CLASS),
+        *SCALE,
+    ),
+    Case(
+        "sequence_scale",
+        jax_ops.sequence_scale,
+        ref.sequence_scale,
+        (X, ("o", offsets), ("n", values)),
+        ("sequence_spread", "scale"),
+        ("scale",),
+    ),
+    Case("sparse_divide", partial(sparse_values, jax_ops.sparse.divide), jnp.divide, (X, SHARE), *SCALE),
+    Case("sparse_scale", partial(sparse_values, jax_ops.sparse.scale), jnp.multiply, (X, SHARE), *SCALE),
+    Case("dropout", jax_ops.dropout, ref.dropout, (KEY, X, SHARE), ("dropout",), ("dropout",), stepwise=(2,)),
+    Case(
+        "dropout_shared_mask",
+        *pair(jax_ops.dropout, ref.dropout, rate=0.3, mode="downscale_in_infer", broadcast_dims=(1,)),
+        (KEY, X),
+        ("dropout",),
+        ("dropout",),
+    ),
+    Case(
+        "dropout_inference",
+        partial(jax_ops.dropout, None, deterministic=True, mode="downscale_in_infer"),
+        lambda x, rate: (1 - rate) * x,
+        (X, SHARE),
+        *SCALE,
+    ),
+    Case(
+        "dropout_mask",
+        lambda key, x: x * jax_ops.dropout_mask(key, x.shape, 0.3),
+        lambda key, x: x * ref.mask(key, x.shape, 0.3),
+        (KEY, X),
+        ("dropout_mask",),
+        ("dropout_mask",),
+    ),
+    Case(
+        "dropout_add",
+        keywords(jax_ops.dropout_add, "bias", rate=0.25),
+        add_reference,
+        (KEY, X, X, ("k", values)),
+        ("dropout_add",),
+        ("dropout",),
+    ),
+    *(
+        Case(
+            f"dropout_add_{norm}_norm",
+            keywords(jax_ops.dropout_add_norm, "bias", "scale", "offset", rate=0.25, norm=norm),
+            partial(add_norm_reference, norm=norm),
+            (KEY, X, X, ("k", values), BY_CLASS, ("k", values)),
+            ("dropout_add_norm",),
+            ("dropout_add_norm_backward",),
+            splits="bs",
+            rounds_between=True,
+        )
+        for norm in ("layer", "rms")
+    ),
+    Case(
+        "sigmoid",
+        *SIGMOID("pos_weight", "weights", "label_smoothing"),
+        (X, ("bsk", share), BY_CLASS, ("bsk", positive), SHARE),
+        ("sigmoid_loss",),
+        ("sigmoid_gradient",),
+        is_loss=True,
+    ),
+    Case(
+        "sigmoid_mean",
+        *SIGMOID("weights", reduction="mean"),
+        (X, ("bsk", binary), ("sk", positive)),
+        ("sigmoid_sum",),
+        ("sigmoid_sum_and_gradient",),
+        is_loss=True,
+    ),
+    Case(
+        "sigmoid_normalized_sum",
+        *SIGMOID(normalize=True, reduction="sum"),
+        (X, ("bsk", binary)),
+        ("sigmoid_sum",),
+        ("sigmoid_sum_and_gradient",),
+        is_loss=True,
+    ),
+    Case("softmax", *SOFTMAX("label_smoothing"), (X, LABELS, SHARE), *TWO_PASSES, is_loss=True),
+    Case(
+        "softmax_mean",
+        *SOFTMAX(
+            "label_smoothing", "prior", "class_weights", "weights",
+            z_loss=0.01, softcap=3.0, reduction="mean", return_aux=True,
+        ),
+        (X, LABELS, SHARE, BY_CLASS, BY_CLASS, BY_ROW),
+        *ONE_PASS,
+        is_loss=True,
+        rounds_between=True,
+    ),
+    Case(
+        "softmax_soft",
+        *SOFTMAX("class_weights", label_smoothing=0.125, z_loss=0.01, return_aux=True),
+        (X, ("bsk", share), BY_CLASS),
+        *TWO_PASSES,
+        is_loss=True,
+    ),
+    Case("softmax_soft_sum", *SOFTMAX(reduction="sum"), (X, ("bsk", share)), *ONE_PASS, is_loss=True),
+    Case(
+        "linear",
+        *LINEAR("bias", chunk_size=9, label_smoothing=0.125),
+        PROJECTION,
+        *TWO_PASSES,
+        is_loss=True,
+        rounds_between=True,
+    ),
+    Case(
+        "linear_mean",
+        *LINEAR("bias", "class_weights", "weights", chunk_size=16, z_loss=0.01, reduction="mean"),
+        (*PROJECTION, BY_CLASS, BY_ROW),
+        *ONE_PASS,
+        is_loss=True,
+        rounds_between=True,
+    ),
+    *(
+        Case(
+            f"ctc_{reduction}",
+            *pair(jax_ops.ctc_loss, ref.ctc_loss, reduction=reduction),
+            (X, ("b", frame_counts), ("bl", symbols), ("b", symbol_counts)),
+            ("ctc_loss",),
+            ("ctc_gradient",),
+            splits="b",
+            is_loss=True,
+        )
+        for reduction in ("none", "mean")
+    ),
+]

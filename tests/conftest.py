@@ -1,0 +1,31 @@
+import os
+
+# Four CPU devices serve the sharding tests, also where the rest runs on a GPU.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+# TensorFloat-32 would hide the kernels' own errors behind those of the matrix products.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,140 @@
+"""Each operator as its definition reads, in plain jax.numpy. Nothing here imports jax_ops."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def philox(counter, key):
+    """Philox4x32-10 (Salmon et al., 2011) on NumPy words."""
+    c = [np.asarray(word, np.uint64) for word in np.broadcast_arrays(*counter)]
+    k = [int(word) for word in key]
+    low, half = np.uint64(2**32 - 1), np.uint64(32)
+    for _ in range(10):
+        p, q = c[0] * np.uint64(0xD2511F53), c[2] * np.uint64(0xCD9E8D57)
+        c = [q >> half ^ c[1] ^ np.uint64(k[0]), q & low, p >> half ^ c[3] ^ np.uint64(k[1]), p & low]
+        k = [(k[0] + 0x9E3779B9) % 2**32, (k[1] + 0xBB67AE85) % 2**32]
+    return np.stack(c).astype(np.uint32)
+
+
+def kept_at(key, indices, rate):
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    w = [*np.asarray(key).tolist(), 0, 0, 0]
+    indices = np.asarray(indices, np.int64)
+    words = philox([indices // 4 % 2**32, indices // 4 >> 32, w[2], w[3]], w[:2])
+    word = np.take_along_axis(words, (indices % 4)[None], 0)[0]
+    return word.astype(np.int64) >= int(float(np.float32(rate)) * 2**32)
+
+
+def mask(key, shape, rate, broadcast_dims=()):
+    shared = [dim % len(shape) for dim in broadcast_dims]
+    own = [1 if dim in shared else size for dim, size in enumerate(shape)]
+    return np.broadcast_to(kept_at(key, np.arange(np.prod(own)).reshape(own), rate), shape)
+
+
+def dropout(key, x, rate, mode="upscale_in_train", broadcast_dims=()):
+    kept = mask(key, x.shape, jax.lax.stop_gradient(rate), broadcast_dims)
+    return jnp.where(kept, x / (1 - rate) if mode == "upscale_in_train" else x, 0)
+
+
+def norm(total, scale=1.0, offset=0.0, norm="layer", epsilon=1e-5):
+    if norm == "layer":
+        total = total - total.mean(-1, keepdims=True)
+    return total / jnp.sqrt((total**2).mean(-1, keepdims=True) + epsilon) * scale + offset
+
+
+def label_smooth(labels, epsilon=0.1, prior=None):
+    return (1 - epsilon) * labels + epsilon * (1 / labels.shape[-1] if prior is None else prior)
+
+
+def sequence_scale(x, offsets, scales):
+    row = jnp.arange(len(x))[:, None]
+    member = (offsets[:-1] <= row) & (row < offsets[1:])
+    factors = jnp.where(member.any(1), (member * scales).sum(1), 1)
+    return x * factors.reshape((-1,) + (1,) * (x.ndim - 1))
+
+
+def _reduce(losses, reduction, divisor):
+    if reduction == "mean":
+        return jnp.where(divisor == 0, 0, losses.sum() / jnp.where(divisor == 0, 1, divisor))
+    return losses.sum() if reduction == "sum" else losses
+
+
+def sigmoid_cross_entropy(
+    logits,
+    labels,
+    pos_weight=1.0,
+    weights=1.0,
+    label_smoothing=0.0,
+    ignore_index=-100,
+    normalize=False,
+    reduction="none",
+):
+    kept = jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
+    y = jnp.where(kept, labels, 0) * (1.0 - label_smoothing) + label_smoothing / 2
+    losses = pos_weight * y * jax.nn.softplus(-logits) + (1 - y) * jax.nn.softplus(logits)
+    losses = jnp.where(kept, weights * losses, 0) / (jnp.maximum(kept.sum(), 1) if normalize else 1)
+    return _reduce(losses, reduction, (kept * weights).sum())
+
+
+def softmax_cross_entropy(
+    logits,
+    labels,
+    label_smoothing=0.0,
+    prior=None,
+    class_weights=None,
+    weights=1.0,
+    ignore_index=-100,
+    z_loss=0.0,
+    softcap=None,
+    reduction="none",
+    return_aux=False,
+):
+    classes = logits.shape[-1]
+    class_weights = jnp.ones(classes) if class_weights is None else class_weights
+    x = logits
+    if softcap:
+        x = jnp.where(jnp.isneginf(logits), -jnp.inf, softcap * jnp.tanh(logits / softcap))
+    if jnp.issubdtype(labels.dtype, jnp.integer):
+        kept = jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
+        target = jax.nn.one_hot(labels, classes, dtype=x.dtype)
+        counted = (target * class_weights).sum(-1)
+    else:
+        kept, target, counted = jnp.ones(x.shape[:-1], bool), labels, 1.0
+    mass = class_weights * label_smooth(target, label_smoothing, prior)
+    logsumexp = jax.nn.logsumexp(x, -1)
+    surprise = logsumexp[..., None] - jnp.where(jnp.isneginf(x) & (mass == 0), 0, x)
+    losses = jnp.where(kept, weights * ((mass * surprise).sum(-1) + z_loss * logsumexp**2), 0)
+    loss = _reduce(losses, reduction, (kept * weights * counted).sum())
+    if return_aux:
+        return loss, (jnp.where(kept, logsumexp, 0), jnp.where(kept, x.argmax(-1), -1))
+    return loss
+
+
+def ctc_loss(logits, logit_lengths, labels, label_lengths, blank=0, reduction="none"):
+    """The textbook forward algorithm over 2L + 1 states, for examples that have an alignment."""
+    impossible = -1e30
+
+    def example(scores, frames, symbols, count):
+        states = jnp.full(2 * len(symbols) + 1, blank).at[1::2].set(symbols.astype(int))
+        states = states.clip(0, scores.shape[-1] - 1)
+        index = jnp.arange(len(states))
+        jump = (index % 2 == 1) & (index >= 3) & (states != jnp.roll(states, 2))
+
+        def step(alpha, inputs):
+            t, log_p = inputs
+            one = jnp.where(index >= 1, jnp.roll(alpha, 1), impossible)
+            two = jnp.where(jump, jnp.roll(alpha, 2), impossible)
+            new = jax.nn.logsumexp(jnp.stack([alpha, one, two]), 0) + log_p[states]
+            return jnp.where(t < frames, jnp.maximum(new, impossible), alpha), None
+
+        start = jnp.where(index == 0, 0, impossible).astype(scores.dtype)
+        alpha, _ = jax.lax.scan(step, start, (jnp.arange(len(scores)), jax.nn.log_softmax(scores)))
+        final = (index == 2 * count) | (index == 2 * count - 1)
+        return -jax.nn.logsumexp(jnp.where(final, alpha, impossible))
+
+    losses = jax.vmap(example)(logits, logit_lengths, labels, label_lengths)
+    if reduction == "mean":
+        losses = losses / jnp.maximum(label_lengths, 1)
+    return _reduce(losses, reduction, len(logits))

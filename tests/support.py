@@ -1,0 +1,107 @@
+"""Comparing an operator with its float64 reference."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+# Relative to the largest expected value. The 16-bit ones allow two roundings.
+TOLERANCE = {"float16": 1.5e-3, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-11}
+
+
+def precision_of(dtype):
+    return jax.enable_x64(np.dtype(dtype) == np.float64)
+
+
+def is_float(x):
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def widened(tree):
+    return jax.tree.map(lambda x: np.asarray(x).astype(np.float64) if is_float(x) else x, tree)
+
+
+def normal(rng, shape, dtype="float32", scale=1.0):
+    return np.asarray(scale * rng.standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def uniform(rng, shape, dtype="float32", low=0.5, high=1.5):
+    return np.asarray(rng.uniform(low, high, shape)).astype(jnp.dtype(dtype))
+
+
+def assert_close(actual, expected, at_least=0.0):
+    """Compares pytrees, each leaf as closely as its own dtype allows."""
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == np.shape(want)
+        if not is_float(got):
+            np.testing.assert_array_equal(got, want)
+            continue
+        tolerance = max(TOLERANCE[got.dtype.name], at_least)
+        want = np.asarray(want).astype(np.float64)
+        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+        floor = float(jnp.finfo(got.dtype).smallest_subnormal) if got.dtype == np.float16 else 1e-30
+        # A 16-bit result is rounded from a float32 one, so only its own size counts much.
+        absolute = scale * max(TOLERANCE["float32"] if got.dtype.itemsize == 2 else tolerance, at_least)
+        np.testing.assert_allclose(
+            np.asarray(got).astype(np.float64), want, rtol=tolerance, atol=absolute + floor
+        )
+
+
+def assert_same_bits(actual, expected):
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        assert np.asarray(got).tobytes() == np.asarray(want).tobytes()
+
+
+def in_floats(f, args, wrt=None):
+    """`f` as a function of some arguments (all floating ones by default), and those arguments."""
+    wrt = [i for i, x in enumerate(args) if is_float(x)] if wrt is None else wrt
+
+    def g(*floats):
+        given = dict(zip(wrt, floats, strict=True))
+        return f(*(given.get(i, x) for i, x in enumerate(args)))
+
+    return g, [args[i] for i in wrt]
+
+
+def probe(outputs):
+    """A scalar that gives each output element its own cotangent, exact in every dtype."""
+    total = 0.0
+    for i, y in enumerate(filter(is_float, jax.tree.leaves(outputs))):
+        pattern = (np.arange(y.size).reshape(y.shape) + i) * 5 % 7 / 4 - 0.625
+        total += (y.astype(jnp.promote_types(y.dtype, "float32")) * pattern.astype("float32")).sum()
+    return total
+
+
+def with_gradients(f, wrt=None):
+    """`(*args) -> (outputs, gradients of probe(outputs))`."""
+
+    def run(*args):
+        g, floats = in_floats(f, args, wrt)
+
+        def loss(*xs):
+            outputs = g(*xs)
+            return probe(outputs), outputs
+
+        gradients, outputs = jax.grad(loss, range(len(floats)), has_aux=True)(*floats)
+        return outputs, gradients
+
+    return run
+
+
+def check(f, reference, *args, wrt=None, at_least=0.0):
+    """Values and gradients under jit, against the reference in float64."""
+    with jax.enable_x64():
+        expected = with_gradients(reference, wrt)(*widened(args))
+    with precision_of(next(x.dtype for x in args if is_float(x))):
+        assert_close(jax.jit(f)(*args), expected[0], at_least)
+        outputs, gradients = jax.jit(with_gradients(f, wrt))(*args)
+    assert_close((outputs, gradients), expected, at_least)
+    assert [g.dtype for g in gradients] == [x.dtype for x in in_floats(f, args, wrt)[1]]
+
+
+def custom_calls(text):
+    """Our targets in StableHLO or HLO text, less their prefix."""
+    return re.findall(r'(?:custom_call @|custom_call_target=")jax_ops_(\w+)', text)

@@ -1,0 +1,152 @@
+"""Every case on four CPU devices: the single-device result, and no gathering of a large operand."""
+
+import jax
+import numpy as np
+import pytest
+from cases import CASES
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from sharded import LAYOUTS, SIZES, largest_transfer, place, spec_for
+from support import assert_close, custom_calls, is_float, with_gradients
+
+import jax_ops
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+
+
+def mesh_of(*types):
+    return Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("x", "y"), axis_types=types)
+
+
+@every_case
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT)], ids=["auto", "explicit"])
+def test_sharded_jit(case, layout, types):
+    if not set(LAYOUTS[layout]) <= set(case.splits):
+        pytest.skip("the operator needs this dimension whole")
+    check_sharded(case, mesh_of(*types), LAYOUTS[layout])
+
+
+@every_case
+def test_mixed_axis_types(case):
+    check_sharded(case, mesh_of(EXPLICIT, AUTO), {"b": "x", case.splits[1:2]: "y"})
+
+
+def check_sharded(case, mesh, layout):
+    args = case.draw(**SIZES)
+    expected = jax.jit(with_gradients(case.function))(*args)
+    with jax.set_mesh(mesh):
+        placed = place(case, args, mesh, layout)
+        compiled = jax.jit(with_gradients(case.function)).lower(*placed).compile()
+        outputs, gradients = compiled(*placed)
+    assert_close((outputs, gradients), expected, 3e-5)
+    main = next(filter(is_float, placed))
+    assert custom_calls(compiled.as_text())
+    assert largest_transfer(compiled.as_text()) < main.size // 4
+    if case.name != "dropout_mask":
+        assert gradients[0].sharding.is_equivalent_to(main.sharding, main.ndim)
+
+
+@every_case
+def test_shard_map(case):
+    """Each shard is its own problem, and shared arguments get the sum of the shards' gradients."""
+    args = case.draw(b=8)
+    specs = tuple(spec_for(dims, {"b": ("x", "y")}) for dims, _ in case.arguments)
+
+    def local(*xs):
+        return jax.tree.map(lambda y: y[None], case.function(*xs))
+
+    def looped(*xs):
+        def shard(i):
+            return [x[2 * i : 2 * i + 2] if any(s) else x for x, s in zip(xs, specs, strict=True)]
+
+        return jax.tree.map(lambda *ys: jax.numpy.concat(ys), *(local(*shard(i)) for i in range(4)))
+
+    mapped = jax.shard_map(local, mesh=mesh_of(AUTO, AUTO), in_specs=specs, out_specs=P(("x", "y")))
+    got, want = (jax.jit(with_gradients(f))(*args) for f in (mapped, looped))
+    assert_close(got, want, 3e-5)
+
+
+@every_case
+def test_uneven_shards_stay_right(case):
+    mesh, args = mesh_of(AUTO, AUTO), case.draw(b=7, k=45)
+    layout = {"b": "x", "k": "y"}
+
+    def constrained(*xs):
+        shardings = [NamedSharding(mesh, spec_for(dims, layout)) for dims, _ in case.arguments]
+        return case.function(*jax.lax.with_sharding_constraint(list(xs), shardings))
+
+    expected = jax.jit(with_gradients(case.function))(*args)
+    placed = jax.device_put(args, NamedSharding(mesh, P()))
+    assert_close(jax.jit(with_gradients(constrained))(*placed), expected, 3e-5)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_one_row_a_device_has_the_single_device_mask(kind, jit):
+    mesh, key, x = mesh_of(kind, kind), jax.random.PRNGKey(0), np.ones((2, 1023), np.float32)
+    key = np.asarray(key)
+    out = jit(jax_ops.dropout)(key, jax.device_put(x, NamedSharding(mesh, P("x"))))
+    np.testing.assert_array_equal(out, jax_ops.dropout(key, x))
+    assert (np.asarray(out)[0] != np.asarray(out)[1]).any()
+    assert out.sharding.shard_shape(x.shape) == (1, 1023)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_sharded_keys_with_an_unsharded_input(kind):
+    keys, x = np.asarray(jax.random.split(jax.random.PRNGKey(0), 4)), np.ones((3, 5), np.float32)
+    f = jax.jit(jax.vmap(with_gradients(jax_ops.dropout), (0, None)))
+    placed = jax.device_put(keys, NamedSharding(mesh_of(kind, kind), P("x")))
+    assert_close(f(placed, x), f(keys, x))
+
+
+def test_in_shardings_alone():
+    [case] = [case for case in CASES if case.name == "softmax_mean"]
+    args, mesh, f = case.draw(**SIZES), mesh_of(AUTO, AUTO), with_gradients(case.function)
+    shardings = [NamedSharding(mesh, spec_for(d, LAYOUTS["columns"])) for d, _ in case.arguments]
+    compiled = jax.jit(f, in_shardings=shardings).lower(*args).compile()
+    assert_close(compiled(*args), jax.jit(f)(*args), 3e-5)
+    assert largest_transfer(compiled.as_text()) < args[0].size // 4
+
+
+def test_explicit_rows_keep_the_single_pass_and_its_alias():
+    mesh = mesh_of(EXPLICIT, EXPLICIT)
+    rows = NamedSharding(mesh, P(("x", "y")))
+    args = jax.device_put((np.zeros((64, 512), np.float32), np.zeros(64, np.int32)), rows)
+    f = jax.value_and_grad(lambda x, y: jax_ops.softmax_cross_entropy(x, y, reduction="mean"))
+    compiled = jax.jit(f).lower(*args).compile()
+    assert custom_calls(compiled.as_text()) == ["softmax_statistics_and_gradient", "scale"]
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * 512 * 4
+    assert largest_transfer(compiled.as_text(), "all-reduce") == 1
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if c.name.startswith(("softmax", "linear"))], ids=lambda c: c.name
+)
+def test_axis_name(case):
+    args = case.draw()
+    specs = tuple(spec_for(dims, {"k": ("x",)}) for dims, _ in case.arguments)
+    mapped = jax.shard_map(
+        lambda *xs: case.function(*xs, axis_name="x"),
+        mesh=mesh_of(AUTO, AUTO),
+        in_specs=specs,
+        out_specs=P(),
+    )
+    got, want = (jax.jit(with_gradients(f))(*args) for f in (mapped, case.function))
+    assert_close(got, want, 3e-5)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_smoothing_over_split_classes(kind):
+    logits = np.log(np.array([[1, 1, 2, 4]], np.float32))
+    logits = jax.device_put(logits, NamedSharding(mesh_of(kind, kind), P(None, "y")))
+    loss, gradient = jax.value_and_grad(
+        lambda x: jax_ops.softmax_cross_entropy(x, [3], label_smoothing=0.1, reduction="mean")
+    )(logits)
+    assert_close((loss, gradient), (0.779791, np.array([[0.1, 0.1, 0.225, -0.425]])))
+
+
+def test_explicit_feature_axis_of_a_norm_is_not_gathered():
+    [case] = [case for case in CASES if case.name == "dropout_add_layer_norm"]
+    check_sharded(case, mesh_of(EXPLICIT, EXPLICIT), LAYOUTS["columns"])
