@@ -1,0 +1,269 @@
+"""optax's classification losses on jax_ops' kernels. optax itself is not needed.
+
+Signatures and result dtypes are the originals'. No label is ignored, as optax has no
+`ignore_index`: leave rows out with `where`. docs/migration.md lists where results differ.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+import jax_ops
+
+__all__ = [
+    "ctc_loss",
+    "sigmoid_binary_cross_entropy",
+    "smooth_labels",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_with_integer_labels",
+]
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] | None = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """`-sum(labels * log_softmax(logits))` over `axis`.
+
+    Args:
+      logits: floats.
+      labels: one-hot or soft labels that broadcast with `logits`.
+      axis: the class axis, several axes that together number the classes, or None for all.
+      where: False leaves a class out or, if it lacks the class axes, a whole row.
+
+    Returns:
+      The losses, without `axis`, in the dtype of `labels * logits`. A row with no classes gives 0.
+
+    >>> from jax_ops.compat.optax import softmax_cross_entropy
+    >>> print(f"{softmax_cross_entropy(jnp.array([-jnp.inf, 0, 0]), jnp.array([0, 1, 0])):.4f}")
+    0.6931
+    """
+    x, targets = _floating("logits", logits), jnp.asarray(labels)
+    dtype = jnp.result_type(x, targets)
+    axes = _class_axes(axis, x.ndim)
+    mask = None if where is None else _mask(where, x.ndim, axes)
+    shape, kept = _common_shape(x.shape, targets.shape), None
+    x, targets = _expanded(x, shape), _expanded(targets.astype(dtype), shape)
+    if mask is not None:
+        x, kept = _masked(x, mask, axes)
+        targets = jnp.where(mask, targets, 0) if _varies_by_class(mask, axes) else targets
+    x, targets = _classes_last(x, axes), _classes_last(targets, axes)
+    return jax_ops.softmax_cross_entropy(x, targets, weights=kept).astype(dtype)
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """`-log_softmax(logits)[labels]` along `axis`.
+
+    Args:
+      logits: floats.
+      labels: integers, shaped as `logits` without `axis`. One outside `[0, K)` gives NaN.
+      axis: the class axis, or several axes whose classes are numbered in row-major order.
+      where: False leaves a class out or, if it lacks the class axes, a whole row.
+
+    Returns:
+      The losses, without `axis`, in the logits' dtype. A row with no classes gives 0.
+
+    >>> from jax_ops.compat.optax import softmax_cross_entropy_with_integer_labels as loss
+    >>> labels = jnp.array([3, -100])
+    >>> print(loss(jnp.zeros((2, 4)), labels, where=labels >= 0).round(2))
+    [1.39 0.  ]
+    """
+    x, targets = _floating("logits", logits), _array(labels)
+    if not jnp.issubdtype(targets.dtype, jnp.integer):
+        raise TypeError(f"labels must have an integer dtype, got {targets.dtype}")
+    if axis is None:
+        raise ValueError("axis must be an integer or a tuple of integers, got None")
+    axes, kept = _class_axes(axis, x.ndim), None
+    if where is not None:
+        x, kept = _masked(x, _mask(where, x.ndim, axes), axes)
+    x = _classes_last(x, axes)
+    if targets.ndim != x.ndim - 1:
+        raise ValueError(f"labels must have shape {x.shape[:-1]}, one a row, got {targets.shape}")
+    rows = _common_shape(x.shape[:-1], targets.shape)
+    x, targets = _expanded(x, rows + x.shape[-1:]), _expanded(targets, rows)
+    return jax_ops.softmax_cross_entropy(x, targets, weights=kept, ignore_index=None).astype(
+        x.dtype
+    )
+
+
+def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`labels * softplus(-logits) + (1 - labels) * softplus(logits)`.
+
+    Args:
+      logits: floats.
+      labels: probabilities, integers or booleans that broadcast with `logits`.
+
+    Returns:
+      One loss an element, in the logits' dtype.
+
+    >>> from jax_ops.compat.optax import sigmoid_binary_cross_entropy
+    >>> print(sigmoid_binary_cross_entropy(jnp.array([0, jnp.inf]), jnp.ones(2)).round(2))
+    [0.69 0.  ]
+    """
+    x, targets = _floating("logits", logits), _array(labels)
+    shape = _common_shape(x.shape, targets.shape)
+    x, targets = _expanded(x, shape), _expanded(targets, shape)
+    return jax_ops.sigmoid_cross_entropy(x, targets, ignore_index=None).astype(x.dtype)
+
+
+def smooth_labels(
+    labels: ArrayLike,
+    alpha: ArrayLike,
+    *,
+    axis: int | tuple[int, ...] | None = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """`(1 - alpha) * labels + alpha / K`.
+
+    Args:
+      labels: one-hot or soft labels, as floats.
+      alpha: the share to spread: a scalar, or an array that broadcasts with `labels`.
+      axis: the class axis, several axes that together number the classes, or None for all.
+      where: the classes that count towards `K`. As in optax, the others get `alpha / K` too.
+
+    Returns:
+      The smoothed labels.
+
+    >>> from jax_ops.compat.optax import smooth_labels
+    >>> print(smooth_labels(jnp.array([0.0, 1.0]), 0.5))
+    [0.25 0.75]
+    """
+    x = _floating("labels", labels)
+    share: Any = alpha
+    if where is None:
+        spread = share / max(jnp.size(x, _class_axes(axis, x.ndim)), 1)
+    else:
+        classes = jnp.sum(jnp.asarray(where), axis, keepdims=True)
+        spread = jnp.where(classes > 0, share / jnp.maximum(classes, 1), 0)
+    x = x.astype(jnp.result_type(x, spread))
+    if jnp.ndim(spread) == 0:
+        return jax_ops.scale(x, 1 - share, spread)
+    # The kernel takes only scalars, and XLA does this in one pass too.
+    return (1 - share) * x + spread
+
+
+def ctc_loss(
+    logits: ArrayLike,
+    logit_paddings: ArrayLike,
+    labels: ArrayLike,
+    label_paddings: ArrayLike,
+    *,
+    blank_id: int = 0,
+    log_epsilon: ArrayLike = -1e5,
+) -> Array:
+    """Connectionist temporal classification, with padding arrays in place of lengths.
+
+    Padded frames may be anywhere, so this copies the logits to bring the real ones to the front.
+    `jax_ops.ctc_loss` takes lengths and needs no copy.
+
+    Args:
+      logits: `[B, T, K]` floats, not normalised.
+      logit_paddings: `[B, T]`, 1 at padded frames and 0 at real ones.
+      labels: `[B, L]` integers, padded at the end.
+      label_paddings: `[B, L]`, 1 at padded labels and 0 at real ones.
+      blank_id: the class that stands for no label.
+      log_epsilon: has no effect. An impossible alignment gives +inf, with gradient 0.
+
+    Returns:
+      `[B]` losses, in JAX's default float type.
+
+    >>> from jax_ops.compat.optax import ctc_loss
+    >>> loss = ctc_loss(jnp.zeros((1, 3, 3)), jnp.array([[0, 1, 0]]), jnp.array([[1]]), [[0]])
+    >>> print(f"{jnp.exp(-loss[0]):.4f}")  # 3 of the 9 paths over two frames spell the label.
+    0.3333
+    """
+    del log_epsilon
+    x, symbols = _floating("logits", logits), _array(labels)
+    if x.ndim != 3:
+        raise ValueError(f"logits must have shape [B, T, K], got {x.shape}")
+    if symbols.ndim != 2:
+        raise ValueError(f"labels must have shape [B, L], got {symbols.shape}")
+    if not 0 <= blank_id < x.shape[2]:
+        raise ValueError(f"blank_id must be in [0, {x.shape[2]}), got {blank_id}")
+    real_frames = _unpadded("logit_paddings", logit_paddings, x.shape[:2])
+    real_labels = _unpadded("label_paddings", label_paddings, symbols.shape)
+    x = jax.vmap(_real_frames_first)(x, real_frames)
+    losses = jax_ops.ctc_loss(x, real_frames.sum(1), symbols, real_labels.sum(1), blank=blank_id)
+    return losses.astype(jnp.result_type(float))
+
+
+def _array(value: Any) -> Any:
+    # JAX would wrap 64-bit labels, and so could turn a bad one into a class.
+    return value if isinstance(value, Array) else np.asarray(value)
+
+
+def _floating(name: str, value: ArrayLike) -> Array:
+    x = value if isinstance(value, Array) else jnp.asarray(value)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a float dtype, got {x.dtype}")
+    return x
+
+
+def _common_shape(of_logits: tuple[int, ...], of_labels: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(of_logits, of_labels)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"labels must broadcast with {of_logits}, got {of_labels}") from error
+
+
+def _expanded(x: Any, shape: tuple[int, ...]) -> Any:
+    if x.shape == shape:
+        return x
+    return jnp.broadcast_to(x, shape) if isinstance(x, Array) else np.broadcast_to(x, shape)
+
+
+def _class_axes(axis: int | tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
+    """`axis` counted from the end, which broadcasting does not change."""
+    axes = range(rank) if axis is None else normalize_axis_tuple(axis, rank, "axis")
+    return tuple(i - rank for i in axes)
+
+
+def _classes_last(x: Array, axes: tuple[int, ...]) -> Array:
+    if axes == (-1,):
+        return x
+    first = x.ndim - len(axes)
+    return jax.lax.collapse(jnp.moveaxis(x, axes, range(first, x.ndim)), first)
+
+
+def _mask(where: ArrayLike, rank: int, axes: tuple[int, ...]) -> Array:
+    """`where` as booleans of the logits' rank."""
+    mask = jnp.asarray(where, bool)
+    if mask.ndim not in (rank, rank - len(axes)):
+        raise ValueError(f"where must have rank {rank} or {rank - len(axes)}, got {mask.shape}")
+    return mask if mask.ndim == rank else jnp.expand_dims(mask, axes)
+
+
+def _varies_by_class(mask: Array, axes: tuple[int, ...]) -> bool:
+    return any(mask.shape[i] != 1 for i in axes)
+
+
+def _masked(logits: Array, mask: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The logits with -inf at masked classes, and which rows have a class left."""
+    # Weights of 0 leave whole rows out with no pass over the logits.
+    x = jnp.where(mask, logits, -jnp.inf) if _varies_by_class(mask, axes) else logits
+    return x, mask.any(axes)
+
+
+def _unpadded(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> Array:
+    marks = jnp.asarray(paddings)
+    if marks.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {marks.shape}")
+    return marks == 0
+
+
+def _real_frames_first(logits: Array, real: Array) -> Array:
+    # Declaring a permutation keeps atomics out of the gradient.
+    order = jnp.argsort(~real, stable=True)
+    return logits.at[order].get(unique_indices=True, mode="promise_in_bounds")
