@@ -1,0 +1,98 @@
+"""The examples, run briefly as a user would run them."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *args, **environment):
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / f"{name}.py", *args],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **environment},
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def language_model(*args):
+    # The CPU has the four devices that conftest.py asks for, whatever else the machine has.
+    return run("language_model", *args, JAX_PLATFORMS="cpu")
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    """What an example says as it fails. It runs in this process, to save the imports' time."""
+
+    def run_to_failure(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        assert stop.value.code
+        return f"{capsys.readouterr().err}{stop.value.code}"
+
+    return run_to_failure
+
+
+def figures(label, result):
+    return [float(x) for x in re.findall(rf"{label}:? ([\d.]+|nan|inf)", result.stdout)]
+
+
+def test_digits_reaches_its_accuracy():
+    result = run("digits", "--steps", "200")
+    assert f"backend: {jax.default_backend()}" in result.stdout
+    assert "200/200" in result.stderr
+    assert figures("held-out accuracy", result)[0] >= 95
+
+
+def test_digits_fails_when_it_has_not_learned(refusal):
+    assert "below the 95%" in refusal("digits", "--steps", 1)
+
+
+def test_digit_strips_are_read():
+    result = run("digit_strips", "--steps", "200")
+    assert figures("character error rate", result)[0] < 10
+
+
+@pytest.fixture(scope="module")
+def one_device_losses():
+    return figures("held-out loss", language_model("--steps", "20"))
+
+
+def test_language_model_learns(one_device_losses):
+    assert len(one_device_losses) == 6
+    assert (np.diff(one_device_losses) < 0).all()
+    assert one_device_losses[-1] < 0.7 * one_device_losses[0]
+
+
+def test_language_model_on_a_mesh_matches_one_device(one_device_losses):
+    result = language_model("--steps", "20", "--mesh", "2x2")
+    assert "{'data': 2, 'vocabulary': 2}" in result.stdout
+    np.testing.assert_allclose(figures("held-out loss", result), one_device_losses, atol=1e-3)
+
+
+@pytest.mark.parametrize(("text", "message"), [(None, "cannot read"), ("brief", "too short")])
+def test_language_model_rejects_a_file(text, message, tmp_path, refusal):
+    path = tmp_path / "text"
+    if text:
+        path.write_text(text)
+    error = refusal("language_model", path)
+    assert message in error and str(path) in error
+
+
+@pytest.mark.parametrize(
+    ("mesh", "message"), [("16x8", "128 devices"), ("1x3", "must divide"), ("2", "such as 2x2")]
+)
+def test_language_model_rejects_a_mesh(mesh, message, refusal):
+    assert message in refusal("language_model", "--mesh", mesh)
