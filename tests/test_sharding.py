@@ -44,8 +44,9 @@ def check_sharded(case, mesh, layout):
     main = next(filter(is_float, placed))
     assert custom_calls(compiled.as_text())
     assert largest_transfer(compiled.as_text()) < main.size // 4
-    if case.name != "dropout_mask":
-        assert gradients[0].sharding.is_equivalent_to(main.sharding, main.ndim)
+    # The probe's cotangents are constants, which XLA leaves whole unless the input is involved.
+    full_size = gradients[0] if case.is_loss else jax.tree.leaves(outputs)[0]
+    assert full_size.sharding.is_equivalent_to(main.sharding, main.ndim)
 
 
 @every_case
@@ -141,9 +142,10 @@ def test_axis_name(case):
 def test_smoothing_over_split_classes(kind):
     logits = np.log(np.array([[1, 1, 2, 4]], np.float32))
     logits = jax.device_put(logits, NamedSharding(mesh_of(kind, kind), P(None, "y")))
-    loss, gradient = jax.value_and_grad(
-        lambda x: jax_ops.softmax_cross_entropy(x, [3], label_smoothing=0.1, reduction="mean")
-    )(logits)
+    with jax.set_mesh(mesh_of(kind, kind)):
+        loss, gradient = jax.value_and_grad(
+            lambda x: jax_ops.softmax_cross_entropy(x, [3], label_smoothing=0.1, reduction="mean")
+        )(logits)
     assert_close((loss, gradient), (0.779791, np.array([[0.1, 0.1, 0.225, -0.425]])))
 
 

@@ -9,10 +9,11 @@ namespace jax_ops {
 // Dense elements of one of `Types`. The choice is a run-time branch rather than another kernel.
 template <class... Types>
 struct Array {
-  void* data = nullptr;  // Null for an optional array that was left out: it reads as zeros.
+  static constexpr bool kOptional = false;
+  void* data = nullptr;
   DType dtype = DType::kOther;
   int element_bytes = 0;
-  int plane = 0;  // Where the GPU stages it; set by plan_teams.
+  int plane = 0;  // Where the GPU stages it, in bytes from a slot; set by plan_teams.
 
   Array() = default;
   explicit Array(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {
@@ -23,11 +24,6 @@ struct Array {
 #endif
   }
   Array(const Tensor& tensor, int64_t size) : Array(tensor.sized(size)) {}
-
-  // A scalar in an array's place means that there is none.
-  static Array optional(const Tensor& tensor, int64_t size) {
-    return tensor.rank == 0 ? Array() : Array(tensor, size);
-  }
 
   // Calls f with a typed pointer.
   template <class F>
@@ -45,12 +41,12 @@ struct Array {
       values[index] = convert<std::remove_pointer_t<decltype(values)>>(value);
     });
   }
-  template <class V>
-  INLINE V load(int64_t index, int count) const {
+  template <class V, class Count>
+  INLINE V load(int64_t index, Count count) const {
     return visit([&](auto* values) { return jax_ops::load<V>(values + index, count); });
   }
-  template <class V>
-  INLINE void store(const Pack& at, const V& x) const {
+  template <class At, class V>
+  INLINE void store(const At& at, const V& x) const {
     visit([&](auto* values) { jax_ops::store(values + at.index, at.count, x); });
   }
   template <class V>
@@ -71,6 +67,15 @@ struct Array {
       return visit_among<F, Rest...>(f);
     }
   }
+};
+
+// A scalar in this array's place means that there is none, and it reads as zeros.
+template <class Base>
+struct Optional : Base {
+  static constexpr bool kOptional = true;
+
+  Optional() = default;
+  Optional(const Tensor& tensor, int64_t size) : Base(tensor.rank ? Base(tensor, size) : Base()) {}
 };
 
 // An operand that broadcasts to the shape of a main one, and is read by the main one's indices.
@@ -94,18 +99,19 @@ struct Broadcast {
     return run;
   }
 
-  // Loads from within `run`, which must step by 0 or 1.
-  template <class V>
-  INLINE V load(const Run& run, int offset, int count) const {
+  // The pack of a range that `run` covers. It must step by 0 or 1, and start where the range does
+  // in a pack if this one is plain.
+  template <class V, class At>
+  INLINE V load(const Run& run, const At& at) const {
     if (run.step == 0) return values.template get<typename V::Value>(run.start);
-    return values.template load<V>(run.start + offset, count);
+    return values.template load<V>(run.start + at.offset, at.count);
   }
 
-  template <class V>
-  INLINE V load(const Pack& at) const {
+  template <class V, class At>
+  INLINE V load(const At& at) const {
     const Run run = map.run_at(at.index);
-    if (run.length >= at.count && run.step <= 1) return load<V>(run, 0, at.count);
-    return gather<V>(at.index, at.count);
+    if (run.length < at.count || run.step > 1) return gather<V>(at.index, at.count);
+    return load<V>(run, Pack<int>{at.index, 0, at.count});
   }
 
  private:

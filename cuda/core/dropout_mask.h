@@ -25,22 +25,13 @@ struct WideProduct {
   }
 };
 
-// One key and rate.
-template <class A>
-struct Draw {
-  uint32_t key[4], threshold;
-  int64_t origin;
-  bool valid, keeps_any;
-  A rate;
+// Philox's four output words for N / 4 consecutive counters.
+template <int N>
+struct RandomWords {
+  using Words = Vec<uint32_t, N / 4>;
+  Words word[4];
 
-  // What kept values are multiplied by, and what the others become.
-  INLINE A factor(bool upscale) const { return upscale ? 1 / (1 - rate) : A(1); }
-  INLINE A dropped() const { return valid ? A(0) : kNaN<A>; }
-
-  // Which of the N elements from 4 * counter on are kept.
-  template <int N>
-  INLINE LaneBits kept_from(uint64_t counter) const {
-    using Words = Vec<uint32_t, N / 4>;
+  INLINE RandomWords(const uint32_t (&key)[4], uint64_t counter) {
     Words c0 = Words::generate([](int i) { return i; }) + uint32_t(counter);
     Words c1 = select(c0 < uint32_t(counter), 1u, 0u) + uint32_t(counter >> 32);
     Words c2 = key[2], c3 = key[3];
@@ -51,12 +42,41 @@ struct Draw {
       c2 = first.high ^ c3 ^ (key[1] + round * 0xBB67AE85);
       c3 = first.low;
     }
-    const auto bit = [&](const Words& word, int position) {
-      return select(word >= threshold,
-                    Words::generate([&](int i) { return 1u << (4 * i + position); }), 0u);
-    };
-    return sum(bit(c0, 0) + bit(c1, 1) + bit(c2, 2) + bit(c3, 3));
+    word[0] = c0, word[1] = c1, word[2] = c2, word[3] = c3;
   }
+
+  INLINE LaneBits bits_at_least(uint32_t threshold) const {
+    Words bits = 0u;
+    UNROLL for (int k = 0; k < 4; ++k) {
+      const Words own = Words::generate([&](int i) { return 1u << (4 * i + k); });
+      bits = bits + select(word[k] >= threshold, own, 0u);
+    }
+    return sum(bits);
+  }
+
+  template <class V>
+  INLINE typename V::Condition at_least(uint32_t threshold) const {
+#ifdef __CUDACC__
+    typename V::Condition out;
+    UNROLL for (int i = 0; i < N; ++i) out.part[i] = word[i % 4][i / 4] >= threshold;
+    return out;
+#else
+    return V::lanes(bits_at_least(threshold));
+#endif
+  }
+};
+
+// One key and rate, over a stretch of elements.
+template <class A>
+struct Draw {
+  uint32_t key[4], threshold;
+  bool keeps_any;
+  // The stretch is numbered index + shift, with whole counters in each aligned pack.
+  bool plain;
+  uint64_t shift;
+  A rate, dropped;
+
+  INLINE A factor(bool upscale) const { return upscale ? 1 / (1 - rate) : A(1); }
 };
 
 // The mask over a main operand. The attribute mask_strides numbers its elements.
@@ -74,27 +94,45 @@ struct DropoutMask {
         origin(origin),
         numbering(main, call.integers("mask_strides")) {}
 
-  // The key and rate of the element at `index`.
-  INLINE Draw<A> draw_at(int64_t index) const {
+  INLINE Draw<A> draw_over(int64_t begin, int64_t length) const {
     Draw<A> draw;
-    UNROLL for (int i = 0; i < 4; ++i) draw.key[i] = key[i].template get<uint32_t>(index);
-    draw.origin = origin.get();
-    draw.rate = rate.template get<A>(index);
-    draw.valid = draw.rate >= 0 && draw.rate <= 1;
-    draw.keeps_any = draw.valid && float(draw.rate) < 1;
+    UNROLL for (int i = 0; i < 4; ++i) draw.key[i] = key[i].template get<uint32_t>(begin);
+    draw.rate = rate.template get<A>(begin);
+    const bool valid = draw.rate >= 0 && draw.rate <= 1;
+    draw.dropped = valid ? A(0) : kNaN<A>;
+    draw.keeps_any = valid && float(draw.rate) < 1;
     draw.threshold = draw.keeps_any ? uint32_t(float(draw.rate) * 0x1p32f) : 0;
+    const Run run = numbering.run_at(begin);
+    draw.shift = uint64_t(origin.get()) + run.start - begin;
+    draw.plain = draw.keeps_any && run.step == 1 && run.length >= length && draw.shift % 4 == 0;
     return draw;
   }
 
+  // `value` where the mask keeps it.
+  template <class At, class V>
+  INLINE V apply(const Draw<A>& draw, const At& at, const V& value) const {
+    constexpr int N = V::kSize;
+    if constexpr (At::kPlain) {
+      if (draw.threshold == 0) return value;
+      const RandomWords<N> words(draw.key, (draw.shift + at.index) / 4);
+      return select(words.template at_least<V>(draw.threshold), value, draw.dropped);
+    } else {
+      return select(V::lanes(kept<N>(at.index, at.count)), value, draw.dropped);
+    }
+  }
+
+ private:
+  // For packs that start inside a counter, or span a jump in the numbering.
   template <int N>
-  INLINE LaneBits kept(const Draw<A>& draw, const Pack& at) const {
-    if (draw.threshold == 0) return draw.keeps_any ? ~LaneBits{0} : 0;
+  OUTLINE LaneBits kept(int64_t index, int count) const {
+    const Draw<A> draw = draw_over(index, count);
+    if (!draw.keeps_any) return 0;
     LaneBits bits = 0;
-    // One turn, unless the pack starts inside a counter or spans a jump in the numbering.
-    NO_UNROLL for (int lane = 0; lane < at.count;) {
-      const Run run = numbering.run_at(at.index + lane);
-      const uint64_t number = uint64_t(draw.origin) + run.start;
-      LaneBits drawn = draw.template kept_from<N>(number / 4) >> (number % 4);
+    NO_UNROLL for (int lane = 0; lane < count;) {
+      const Run run = numbering.run_at(index + lane);
+      const uint64_t number = uint64_t(origin.get()) + run.start;
+      const RandomWords<N> words(draw.key, number / 4);
+      LaneBits drawn = words.bits_at_least(draw.threshold) >> (number % 4);
       int length = int(smaller<int64_t>(run.length, N));
       if (run.step == 0) {
         drawn = 0 - (drawn & 1);
@@ -105,11 +143,6 @@ struct DropoutMask {
       lane += length;
     }
     return bits;
-  }
-
-  template <class V>
-  INLINE V apply(const Draw<A>& draw, const Pack& at, const V& scaled) const {
-    return select(V::lanes(kept<V::kSize>(draw, at)), scaled, draw.dropped());
   }
 };
 

@@ -9,12 +9,20 @@
 
 namespace jax_ops {
 
+// The count of a pack that is known, when compiling, to be full and aligned.
+template <int N>
+struct Whole {
+  INLINE constexpr operator int() const { return N; }
+};
+
 // Where a pack lies. Lanes from `count` on are outside it: they load as 0 and are not stored.
+template <class Count>
 struct Pack {
+  static constexpr bool kPlain = !std::is_same_v<Count, int>;
   int64_t index;  // Of its first element, in the whole array.
   int offset;     // The same, from the start of the range being read.
-  int count;
-  int slot;  // Which of this thread's staged packs it is (GPU).
+  Count count;
+  uint32_t slot;  // Its address in shared memory (GPU).
 };
 
 #ifdef __CUDACC__
@@ -35,7 +43,10 @@ struct Raw {
   static INLINE bool fits(const S* address, int count) {
     return count == N && reinterpret_cast<uintptr_t>(address) % kChunkBytes == 0;
   }
-  static INLINE Raw read(const S* from, int count) {
+  static INLINE bool fits(const S*, Whole<N>) { return true; }
+
+  template <class Count>
+  static INLINE Raw read(const S* from, Count count) {
     Raw raw;
     if (fits(from, count)) {
       UNROLL for (int i = 0; i < kChunks; ++i) {
@@ -58,7 +69,8 @@ struct Raw {
     }
     return raw;
   }
-  INLINE void write(S* to, int count) const {
+  template <class Count>
+  INLINE void write(S* to, Count count) const {
     if (fits(to, count)) {
       UNROLL for (int i = 0; i < kChunks; ++i) reinterpret_cast<Chunk*>(to)[i] = chunk[i];
     } else {
@@ -90,13 +102,13 @@ struct Raw {
   }
 };
 
-template <class V, class S>
-INLINE V load(const S* from, int count) {
+template <class V, class S, class Count>
+INLINE V load(const S* from, Count count) {
   return Raw<S, V::kSize>::read(from, count).template widen<typename V::Value>();
 }
 
-template <class S, class V>
-INLINE void store(S* to, int count, const V& x) {
+template <class S, class V, class Count>
+INLINE void store(S* to, Count count, const V& x) {
   Raw<S, V::kSize>::narrow(x).write(to, count);
 }
 
@@ -206,8 +218,8 @@ INLINE V rounded_to(const V& x) {
 #endif
 
 // x in the pack's lanes, and `fill` outside them.
-template <class V>
-INLINE V inside(const Pack& at, const V& x, typename V::Value fill = 0) {
+template <class At, class V>
+INLINE V inside(const At& at, const V& x, typename V::Value fill = 0) {
   return at.count == V::kSize ? x : select(V::lanes(first_lanes(at.count)), x, fill);
 }
 

@@ -5,9 +5,12 @@
 //   launch(call, plan, op)             runs op(team, task) for every task
 //   team.rank, team.size, team.sync()
 //   team.reduce(state)                 merges the threads' states in a fixed order, for all of them
-//   Range<V> range(team, begin, length)
+//   Range<V> range(team, begin, length, plain)
 //   range.each(f, arrays...)           f(pack, values...), each pack on one thread of the team
 //   range.again(f, arrays...)          the same, from shared memory if the range fitted there
+//
+// f is compiled twice. If the operator calls its range `plain`, whole packs go to a copy where
+// pack.kPlain is true, which may leave out its rare options. Everything else goes to the other.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +26,12 @@ struct Work {
   bool revisited = false;  // Ranges are read twice.
   int column_sums = 0;     // How many ColumnSums a team keeps.
   int64_t side_items = 0;  // Things besides packs that a team shares out.
+};
+
+// What a kernel may use on the GPU: registers a thread, and threads a block.
+template <int Registers, int Threads = 256>
+struct Budget {
+  static constexpr int kRegisters = Registers, kThreads = Threads;
 };
 
 // Offsets within a range are 32-bit.

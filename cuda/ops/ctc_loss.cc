@@ -111,7 +111,7 @@ struct Emissions {
     if (row - example * batch.frames >= batch.frame_count(example)) return;
     LogSumExp<A> softmax;
     Range<V>(team, first, int(batch.classes))
-        .each([&](const Pack& at, const V& x) { softmax.add(inside(at, x, -kInfinity<A>)); },
+        .each([&](const auto& at, const V& x) { softmax.add(inside(at, x, -kInfinity<A>)); },
               logits);
     softmax = team.reduce(softmax);
     const A max = softmax.reference(), log_sum = softmax.sum == 0 ? A(0) : std::log(softmax.sum);
@@ -229,7 +229,7 @@ struct Forward {
 
     Emissions<T> emissions{batch, saved, Array<T>(operands[0])};
     launch(call, plan_frames<VecOf<T>>(batch, operands[0], emissions.logits), emissions);
-    launch<1024>(call, plan_blocks(tasks, positions, 2 * positions * sizeof(Position<A>)),
+    launch<Budget<64, 1024>>(call, plan_blocks(tasks, positions, 2 * positions * sizeof(Position<A>)),
                  Lattice<A>{batch, saved, reinterpret_cast<Position<A>*>(states), directions});
   }
 };
@@ -253,13 +253,13 @@ struct Gradient {
     const bool padding = frame >= batch.frame_count(example);
     if (padding || !(loss < kInfinity<A>)) {
       const bool spoiled = !padding && (loss != loss || cotangent != cotangent);
-      return range.each([&](const Pack& at) { gradient.store(at, V(spoiled ? kNaN<A> : A(0))); });
+      return range.each([&](const auto& at) { gradient.store(at, V(spoiled ? kNaN<A> : A(0))); });
     }
 
     const A max = saved.normalisers[2 * row], log_sum = saved.normalisers[2 * row + 1];
     const A factor = cotangent * exponential(-log_sum);
     range.each(
-        [&](const Pack& at, const V& x) { gradient.store(at, factor * exponential(x - max)); },
+        [&](const auto& at, const V& x) { gradient.store(at, factor * exponential(x - max)); },
         logits);
 
     const int count = batch.label_count(example);

@@ -15,10 +15,10 @@ struct Dropout {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    const auto draw = mask.draw_at(part.begin);
+    const auto draw = mask.draw_over(part.begin, part.length);
     const auto factor = draw.factor(upscale);
-    Range<V>(team, part.begin, part.length)
-        .each([&](const Pack& at,
+    Range<V>(team, part.begin, part.length, draw.plain)
+        .each([&](const auto& at,
                   const V& value) { out.store(at, mask.apply(draw, at, value * factor)); },
               x);
   }
@@ -38,16 +38,17 @@ struct Dropout {
 
 // The mask alone.
 struct Kept {
-  using V = VecOf<uint8_t>;
+  using V = Vec<float, VecOf<uint8_t>::kSize>;
   Rows<V> rows;
   Array<uint8_t> out;
   DropoutMask<float> mask;
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    const auto draw = mask.draw_at(part.begin);
-    Range<V>(team, part.begin, part.length).each([&](const Pack& at) {
-      out.store(at, select(V::lanes(mask.kept<V::kSize>(draw, at)), 1u, 0u));
+    auto draw = mask.draw_over(part.begin, part.length);
+    draw.dropped = 0;
+    Range<V>(team, part.begin, part.length, draw.plain).each([&](const auto& at) {
+      out.store(at, mask.apply(draw, at, V(1)));
     });
   }
 

@@ -10,16 +10,19 @@ namespace {
 
 enum Norm : int64_t { kNone, kLayer, kRms };
 
+// Philox's round keys take 20 registers.
+using Roomy = Budget<80>;
+
 template <class T>
-using ResidualArray = Array<Half, BFloat, float, Arithmetic<T>>;
+using ResidualArray = Array<T, Arithmetic<T>>;
 
 // Count, mean and sum of squared deviations, merged as in Chan, Golub and LeVeque (1979).
 template <class A>
 struct Moments {
   Total<A> count = 0, mean = 0, squares = 0;
 
-  template <class V>
-  static INLINE Moments of(const Pack& at, const V& x, bool centred) {
+  template <class At, class V>
+  static INLINE Moments of(const At& at, const V& x, bool centred) {
     const A mean = centred ? sum(inside(at, x)) * reciprocal(A(at.count)) : A(0);
     const V deviation = inside(at, x - mean);
     return {A(at.count), mean, sum(deviation * deviation)};
@@ -45,11 +48,11 @@ struct DropoutAdd {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    const auto draw = mask.draw_at(part.begin);
+    const auto draw = mask.draw_over(part.begin, part.length);
     const A factor = draw.factor(true);
-    Range<V>(team, part.begin, part.length)
+    Range<V>(team, part.begin, part.length, draw.plain)
         .each(
-            [&](const Pack& at, const V& value, const V& stream) {
+            [&](const auto& at, const V& value, const V& stream) {
               const V biased = value + bias.template load<V>(at);
               total.store(at, stream + mask.apply(draw, at, biased * factor));
             },
@@ -65,7 +68,7 @@ struct DropoutAdd {
                   {call.results("total")[0], x.size()},
                   {bias, x},
                   {call, x, {w0, w1, w2, w3}, rate, origin}};
-    launch(call, plan_teams<V>(op.rows.work(), op.x, op.residual), op);
+    launch<Roomy>(call, plan_teams<V>(op.rows.work(), op.x, op.residual), op);
   }
 };
 
@@ -84,14 +87,14 @@ struct DropoutAddNorm {
 
   INLINE void operator()(Team& team, int64_t row) const {
     const int64_t first = row * rows.width;
-    const Range<V> range(team, first, int(rows.width));
-    const auto draw = mask.draw_at(first);
+    const auto draw = mask.draw_over(first, rows.width);
+    const Range<V> range(team, first, int(rows.width), draw.plain && rows.width % V::kSize == 0);
     const A factor = draw.factor(true);
     const Run biases = bias.along_row(first, rows.width);
     Moments<A> moments;
     range.each(
-        [&](const Pack& at, const V& value, const V& stream) {
-          const V biased = value + bias.template load<V>(biases, at.offset, at.count);
+        [&](const auto& at, const V& value, const V& stream) {
+          const V biased = value + bias.template load<V>(biases, at);
           const V added = total.rounded(stream + mask.apply(draw, at, biased * factor));
           range.store_and_keep(total, at, added);
           moments.merge(Moments<A>::of(at, added, centred));
@@ -104,10 +107,10 @@ struct DropoutAddNorm {
     const Run scales = scale.along_row(first, rows.width);
     const Run offsets = offset.along_row(first, rows.width);
     range.again(
-        [&](const Pack& at, const V& added) {
+        [&](const auto& at, const V& added) {
           const V unit = (added - mean) * rstd;
-          normed.store(at, unit * scale.template load<V>(scales, at.offset, at.count) +
-                               offset.template load<V>(offsets, at.offset, at.count));
+          normed.store(at, unit * scale.template load<V>(scales, at) +
+                               offset.template load<V>(offsets, at));
         },
         total);
   }
@@ -136,7 +139,7 @@ struct DropoutAddNorm {
     work.revisited = true;
     const Plan plan = plan_teams<V>(work, op.x, op.residual);
     op.total.plane = op.residual.plane;
-    launch(call, plan, op);
+    launch<Roomy>(call, plan, op);
   }
 };
 
@@ -148,8 +151,10 @@ struct Backward {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   enum Sum { kBias, kScale, kOffset, kSumCount };
-  Array<T> dnormed, dx;
-  ResidualArray<T> total, dtotal, dresidual;
+  Optional<Array<T>> dnormed;
+  Array<T> dx;
+  Optional<ResidualArray<T>> total, dtotal;
+  ResidualArray<T> dresidual;
   Broadcast<T, A> scale;
   DropoutMask<A> mask;
   const A *means, *rstds;
@@ -169,18 +174,18 @@ struct Backward {
                doffset = column_sums(kOffset);
     const int64_t first_row = group * rows_per_group;
     const int64_t end_row = turn < working_teams ? first_row + rows_per_group : 0;
-    const auto draw = mask.draw_at(first_row * width);
+    const auto draw = mask.draw_over(first_row * width, rows_per_group * width);
     const A factor = draw.factor(true);
     const Run scales = scale.along_row(first_row * width, width);
 
     NO_UNROLL for (int64_t row = first_row + turn; row < end_row; row += working_teams) {
-      const Range<V> range(team, row * width, width);
+      const Range<V> range(team, row * width, width, draw.plain && width % V::kSize == 0);
       const A mean = norm ? means[row] : A(0), rstd = norm ? rstds[row] : A(0);
       Sums<A, 2> sums;
       range.each(
-          [&](const Pack& at, const V& upstream, const V& added, const V&) {
+          [&](const auto& at, const V& upstream, const V& added, const V&) {
             if (!norm) return;
-            const V g = upstream * scale.template load<V>(scales, at.offset, at.count);
+            const V g = upstream * scale.template load<V>(scales, at);
             sums.value[0] += sum(g);
             sums.value[1] += sum(g * (added - mean));
           },
@@ -193,10 +198,10 @@ struct Backward {
       const A drift = norm == kLayer ? A(sums.value[0]) / width : A(0);
       const A stretch = A(sums.value[1]) * rstd / width;
       range.again(
-          [&](const Pack& at, const V& upstream, const V& added, V dstream) {
+          [&](const auto& at, const V& upstream, const V& added, V dstream) {
             if (norm) {
               const V unit = (added - mean) * rstd;
-              const V g = upstream * scale.template load<V>(scales, at.offset, at.count);
+              const V g = upstream * scale.template load<V>(scales, at);
               dstream = dstream + rstd * (g - drift - unit * stretch);
               dresidual.store(at, dstream);
               dscale.add(at, upstream * unit);
@@ -219,10 +224,10 @@ struct Backward {
     const Tensor& dx = results[0];
     dx.require(dx.size() > 0 && dx.extent(1) > 0, "is empty");
     const Rows<V> rows(dx, dx.rank - 1);
-    Backward op{Array<T>::optional(dnormed, dx.size()),
+    Backward op{{dnormed, dx.size()},
                 Array<T>(dx),
                 {},
-                ResidualArray<T>::optional(dtotal, dx.size()),
+                {dtotal, dx.size()},
                 {},
                 {scale, dx},
                 {call, dx, {w0, w1, w2, w3}, rate, origin}};
@@ -255,9 +260,9 @@ struct Backward {
     if (work.column_sums) {
       // Teams that had to wait for others to finish would double the time.
       op.working_teams =
-          std::clamp<int64_t>(concurrent_teams<Backward>(plan) / groups, 1, op.working_teams);
+          std::clamp<int64_t>(concurrent_teams<Roomy, Backward>(plan) / groups, 1, op.working_teams);
     }
-    launch(call, plan, op);
+    launch<Roomy>(call, plan, op);
   }
 };
 

@@ -25,10 +25,10 @@ struct Scale {
     const A a = factor.template get<A>(part.begin), row_bias = bias.template get<A>(part.begin);
     // Rescaling a saved gradient by 1 is the usual case, and costs nothing.
     if (x.data == out.data && a == 1 && row_bias == 0 && !bias_varies) return;
-    Range<V>(team, part.begin, part.length)
+    Range<V>(team, part.begin, part.length, !bias_varies)
         .each(
-            [&](const Pack& at, const V& value) {
-              const V b = bias_varies ? bias.template load<V>(at) : V(row_bias);
+            [&](const auto& at, const V& value) {
+              const V b = !at.kPlain && bias_varies ? bias.template load<V>(at) : V(row_bias);
               out.store(at, bias_first ? a * (value + b) : a * value + b);
             },
             x);
@@ -64,7 +64,7 @@ struct ScaleBackward {
     Sums<A, 1> dot;
     Range<V>(team, part.begin, part.length)
         .each(
-            [&](const Pack& at, const V& value, const V& upstream) {
+            [&](const auto& at, const V& value, const V& upstream) {
               dx.store(at, a * upstream);
               dot.value[0] += sum(upstream * value);
             },

@@ -46,35 +46,30 @@ struct Sigmoid {
     const Part part = rows.part(task);
     const int64_t first = part.row * rows.width;
     const A epsilon = smoothing.template get<A>(first), row_factor = factor.template get<A>(first);
+    const A row_boost = pos_weight.template get<A>(first);
+    const A row_weight = weights.template get<A>(first);
     Sums<A, 2> sums;
-    const auto step = [&](const Pack& at, const V& x, const V& label, const V& boost,
-                          const V& weight, const V& scale) {
+    const auto step = [&](const auto& at, const V& x, const V& label) {
+      const V boost = at.kPlain ? V(row_boost) : pos_weight.template load<V>(at);
+      const V weight = at.kPlain ? V(row_weight) : weights.template load<V>(at);
+      const V scale = at.kPlain || kSum || !kGradient ? V(row_factor) : factor.template load<V>(at);
       const SigmoidLoss<V> loss(x, (1 - epsilon) * label + epsilon / 2, boost);
       const auto kept = label != ignored_label;
-      const auto counts = kept && weight != A(0);
+      const auto counts = at.kPlain ? kept : kept && weight != A(0);
+      const auto weighted_sum = [&](const V& terms) {
+        if (at.kPlain) return row_weight * sum(select(kept, terms, A(0)));
+        return sum(inside(at, select(counts, weight * terms, A(0))));
+      };
       if constexpr (kSum) {
-        sums.value[0] += sum(inside(at, select(counts, weight * loss.value(), A(0))));
-        sums.value[1] += sum(inside(at, select(kept, weight, A(0))));
+        sums.value[0] += weighted_sum(loss.value());
+        sums.value[1] += weighted_sum(A(1));
       }
       if constexpr (kGradient || !kSum) {
         const V result = kGradient ? loss.gradient() : loss.value();
         out.store(at, select(counts, weight * scale * result, A(0)));
       }
     };
-    const Range<V> range(team, part.begin, part.length);
-    if (uniform) {
-      const A boost = pos_weight.template get<A>(first), weight = weights.template get<A>(first);
-      range.each([&](const Pack& at, const V& x,
-                     const V& label) { step(at, x, label, boost, weight, row_factor); },
-                 logits, labels);
-    } else {
-      range.each(
-          [&](const Pack& at, const V& x, const V& label) {
-            step(at, x, label, pos_weight.template load<V>(at), weights.template load<V>(at),
-                 kGradient && !kSum ? factor.template load<V>(at) : V(row_factor));
-          },
-          logits, labels);
-    }
+    Range<V>(team, part.begin, part.length, uniform && row_weight != 0).each(step, logits, labels);
     if constexpr (kSum) {
       sums = team.reduce(sums);
       if (team.rank == 0) {

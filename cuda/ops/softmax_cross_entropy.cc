@@ -40,23 +40,25 @@ struct Inputs {
   Rows<V> rows;
   Array<T> logits;
   Broadcast<int32_t> label;
-  Array<T, A> soft_labels;
+  Optional<Array<T, A>> soft_labels;
   Broadcast<A> on, off;
   Origin origin;
   A softcap, inverse_softcap;  // 0 for none.
+  bool dense;                  // More than one class has a mass of its own.
 
   template <size_t Count>
   Inputs(const Call& call, const std::array<Tensor, Count>& operands)
       : rows(operands[0], std::max(operands[0].rank - 1, 0)),
         logits(operands[0]),
         label(operands[1], operands[0]),
-        soft_labels(Array<T, A>::optional(operands[2], operands[0].size())),
+        soft_labels(operands[2], operands[0].size()),
         on(operands[3], operands[0]),
         off(operands[4], operands[0]),
         origin(operands.back()),
         softcap(call.real("softcap")),
         inverse_softcap(softcap ? 1 / softcap : 0) {
     operands[0].require(operands[0].extent(1) > 0, "has no classes");
+    dense = soft_labels.data || !off.map.constant_over(rows.width);
   }
 
   Plan plan(bool revisited) {
@@ -82,13 +84,12 @@ class Row {
         first(part.begin - part.column),
         in_(in),
         team_(team),
-        range_(team, part.begin, part.length) {
+        range_(team, part.begin, part.length, !in.dense) {
     const int32_t label = in.label.template get<int32_t>(first);
     skipped = label == kSkipRow;
     first_class_ = uint32_t(in.origin.get() + part.column);
     on_ = along_part(in.on);
     off_ = along_part(in.off);
-    dense_ = in.soft_labels.data || off_.step;
     row_off_ = in.off.values.template get<A>(off_.start);
     const uint32_t offset = uint32_t(label) - first_class_;
     const bool here = label >= 0 && offset < uint32_t(part.length);
@@ -99,7 +100,7 @@ class Row {
   INLINE Statistics<A> statistics(bool find_argmax) const {
     Statistics<A> stats;
     range_.each(
-        [&](const Pack& at, const V& logit, const V& soft) {
+        [&](const auto& at, const V& logit, const V& soft) {
           V x = logit;
           if (in_.softcap) x = capped(logit, tanh(logit * in_.inverse_softcap));
           x = inside(at, x, -kInfinity<A>);
@@ -110,7 +111,7 @@ class Row {
           }
           const V gap = stats.softmax.reference() - x;
           stats.softmax.sum += sum(exponential(-gap));
-          if (dense_) {
+          if (!at.kPlain && in_.dense) {
             const V a = inside(at, dense_mass(at, soft));
             stats.mass += sum(a);
             stats.distance += sum(times_or_zero(a, gap));
@@ -130,21 +131,20 @@ class Row {
   template <bool kAgain>
   INLINE void write_gradient(const Array<T>& out, A max, A dsum, A ddistance) const {
     if (skipped || (dsum == 0 && ddistance == 0)) {
-      return range_.each([&](const Pack& at) { out.store(at, V(0)); });
+      return range_.each([&](const auto& at) { out.store(at, V(0)); });
     }
     const A reference = larger(max, kLowest<A>);
-    const auto unscaled = [&](const Pack& at, const V& x, const V& soft) {
-      V dx = dsum * exponential(x - reference);
-      dx = dense_ ? dx - ddistance * dense_mass(at, soft) : dx - ddistance * row_off_;
-      if (has_label(at)) dx = select(label_lane(at), dx - ddistance * label_on_, dx);
-      return dx;
-    };
-    const auto step = [&](const Pack& at, const V& logit, const V& soft) {
+    const auto step = [&](const auto& at, const V& logit, const V& soft) {
+      const auto before_cap = [&](const V& x) {
+        const V a = !at.kPlain && in_.dense ? dense_mass(at, soft) : V(row_off_);
+        const V dx = dsum * exponential(x - reference) - ddistance * a;
+        return has_label(at) ? select(label_lane(at), dx - ddistance * label_on_, dx) : dx;
+      };
       if (in_.softcap) {
         const V t = tanh(logit * in_.inverse_softcap);
-        out.store(at, unscaled(at, capped(logit, t), soft) * (A(1) - t * t));
+        out.store(at, before_cap(capped(logit, t)) * (A(1) - t * t));
       } else {
-        out.store(at, unscaled(at, logit, soft));
+        out.store(at, before_cap(logit));
       }
     };
     if constexpr (kAgain) {
@@ -164,15 +164,18 @@ class Row {
     return select(logit == -kInfinity<A>, logit, in_.softcap * t);
   }
   // All of a but an integer label's share.
-  INLINE V dense_mass(const Pack& at, const V& soft) const {
-    const V off = off_.step ? in_.off.template load<V>(off_, at.offset, at.count) : V(row_off_);
+  template <class At>
+  INLINE V dense_mass(const At& at, const V& soft) const {
+    const V off = off_.step ? in_.off.template load<V>(off_, at) : V(row_off_);
     if (!in_.soft_labels.data) return off;
-    return in_.on.template load<V>(on_, at.offset, at.count) * soft + off;
+    return in_.on.template load<V>(on_, at) * soft + off;
   }
-  INLINE bool has_label(const Pack& at) const {
+  template <class At>
+  INLINE bool has_label(const At& at) const {
     return uint32_t(label_offset_ - at.offset) < uint32_t(at.count);
   }
-  INLINE auto label_lane(const Pack& at) const {
+  template <class At>
+  INLINE auto label_lane(const At& at) const {
     return V::lanes(1u << (label_offset_ - at.offset));
   }
   static INLINE int first_lane_of(const V& x, A value) {
@@ -187,7 +190,6 @@ class Row {
   uint32_t first_class_;
   int label_offset_;
   A label_on_, row_off_;
-  bool dense_;
 };
 
 template <class A>

@@ -159,7 +159,7 @@ class Grid:
     def _aligned(self, x: Any) -> Any:
         if isinstance(x, np.generic):
             return x
-        if x.ndim == self.depth and x.size == 1:
+        if x.ndim == self.depth < len(self.shape) and x.size == 1:
             return x.reshape(())
         x = jnp.expand_dims(x, range(self.depth, self.depth + len(self.shape) - x.ndim))
         copies = [p if n == 1 else n for n, p in zip(x.shape, self.pieces, strict=True)]
@@ -178,17 +178,20 @@ class Grid:
 
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], pieces: Shape) -> str:
     """Shardy's rule: dimension i of every array shares a factor of size pieces[i], and no more."""
-    sizes = list(pieces)
+    shared = {dim: factor for factor, dim in enumerate(d for d, n in enumerate(pieces) if n > 1)}
+    sizes = [pieces[dim] for dim in shared]
 
     def name(factor: int) -> str:
         return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
 
+    def own_factor(size: int) -> str:
+        sizes.append(size)
+        return name(len(sizes) - 1)
+
     def factors(dim: int, size: int) -> str:
-        shared = pieces[dim] if dim < len(pieces) else 1
-        if dim < len(pieces) and size == shared > 1:
-            return name(dim)
-        sizes.append(size // shared)
-        return (name(dim) if shared > 1 else "") + name(len(sizes) - 1)
+        if dim not in shared:
+            return own_factor(size)
+        return name(shared[dim]) + (own_factor(size // pieces[dim]) if size > pieces[dim] else "")
 
     def side(arrays: Sequence[Any]) -> str:
         return ", ".join(

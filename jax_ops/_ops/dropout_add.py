@@ -51,8 +51,8 @@ def dropout_add(
     branch, stream, draw = _checked(key, x, residual, rate, deterministic)
     offset = _parameter("bias", bias, branch, 0)
     if branch.ndim == 0:
-        return _add(branch[None], stream[None], offset, *draw)[0][0]
-    return _add(branch, stream, offset, *draw)[0]
+        return _total(branch[None], stream[None], offset, draw)[0]
+    return _total(branch, stream, offset, draw)
 
 
 def dropout_add_norm(
@@ -96,12 +96,21 @@ def dropout_add_norm(
         "norm": checks.one_of("norm", norm, ("layer", "rms")),
         "epsilon": checks.static_float("epsilon", epsilon),
     }
-    if avals.spec_of(jax.typeof(branch))[-1]:
-        # The kernel needs whole rows, and XLA can sum across shards without gathering them.
-        [total] = _add(branch, stream, shift, *draw)
+    # The kernel needs whole rows, and XLA can sum across shards without gathering them.
+    if avals.spec_of(jax.typeof(branch))[-1] or not _has_kernel(branch, stream):
+        total = lax.optimization_barrier(_total(branch, stream, shift, draw))
         return _normalise(total, *affine, draw[-1].dtype, **params)[0].astype(x.dtype), total
     normed, total, _, _ = _add_norm(branch, stream, shift, *affine, *draw, **params)
     return normed.astype(x.dtype), total
+
+
+def _has_kernel(x: Array, residual: Array) -> bool:
+    return residual.dtype in (x.dtype, avals.arithmetic_type(x.dtype))
+
+
+def _total(x: Array, residual: Array, bias: Any, draw: Any) -> Array:
+    stream = residual if _has_kernel(x, residual) else residual.astype(draw[-1].dtype)
+    return _add(x, stream, bias, *draw)[0].astype(residual.dtype)
 
 
 def _checked(key: Any, x: Any, residual: Any, rate: Any, deterministic: Any) -> Any:

@@ -147,9 +147,11 @@ def _formula(*operands: Array, ignored: float | None) -> Any:
 
 
 def _sum_formula(*operands: Array, ignored: float | None) -> Any:
-    [losses] = _formula(*operands, ignored=ignored)
-    weights = jnp.where(_kept(operands[1], ignored), operands[3].astype(losses.dtype), 0)
-    return losses.sum(), weights.sum()
+    logits, labels, pos_weight, weights, smoothing, factor = operands
+    # One cast, so that the two sums' cotangents cancel before they are rounded.
+    weights = weights.astype(factor.dtype)
+    [losses] = _formula(logits, labels, pos_weight, weights, smoothing, factor, ignored=ignored)
+    return losses.sum(), jnp.where(_kept(labels, ignored), weights, 0).sum()
 
 
 def _gradient_formula(*operands: Array, ignored: float | None) -> Any:

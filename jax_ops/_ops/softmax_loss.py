@@ -175,30 +175,30 @@ def _look_up_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _look_up(*primals), tangent
 
 
-def _row_weights(targets: Targets, options: Options, label: Array, bad: Any) -> Array:
+def _row_weights(targets: Targets, options: Options, label: Array, skipped: Array, bad: Array) -> Array:
     """What each row's loss is multiplied by, the mean's divisor included."""
     dtype = avals.arithmetic_type(options.dtype)
-    weights = jnp.ones_like(label, dtype)
+    weights = jnp.ones_like(skipped, dtype)
     if targets.weights is not None:
-        weights *= targets.weights.astype(dtype)
+        weights *= targets.weights
     if options.reduction == "mean":
         counted = weights
         if targets.class_weights is not None and checks.is_integer(targets.labels.dtype):
-            found = _look_up(targets.class_weights.astype(dtype), label)
+            found = _look_up(targets.class_weights, label)
             if options.axis_name is not None:
                 found = lax.psum(found, options.axis_name)
             counted *= jnp.where(bad, 1, found)
-        weights = ratio_or_zero(weights, jnp.where(label == SKIP_ROW, 0, counted).sum())
-    return weights * jnp.where(bad, np.nan, 1).astype(dtype)
+        weights = ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
+    return weights + jnp.where(bad, np.nan, 0).astype(dtype)
 
 
 def _class_masses(targets: Targets, dtype: np.dtype, classes: Any) -> tuple[Any, Any]:
     """`on` and `off`: the class weights times the smoothed target are `on * target + off`."""
-    scale = dtype.type(1) if targets.class_weights is None else targets.class_weights.astype(dtype)
+    scale = dtype.type(1) if targets.class_weights is None else targets.class_weights
     if targets.smoothing is None:
         return scale, dtype.type(0)
     share = targets.smoothing
-    off = share / classes if targets.prior is None else share * targets.prior.astype(dtype)
+    off = share / classes if targets.prior is None else share * targets.prior
     return scale * (1 - share), scale * off
 
 
@@ -207,6 +207,7 @@ def loss(
     head: Head, sources: Sequence[Array], targets: Targets, options: Options, head_params: Any = ()
 ) -> Any:
     dtype, axis = avals.arithmetic_type(options.dtype), options.axis_name
+    targets = Targets(targets.labels, *jax.tree.map(lambda x: x.astype(dtype), targets[1:]))
     classes = options.classes * (1 if axis is None else lax.axis_size(axis))
     first_class = 0 if axis is None else lax.axis_index(axis) * options.classes
     sources = [avals.following(sources[0], targets.labels), *sources[1:]]
@@ -227,7 +228,7 @@ def loss(
         label = jnp.where(skipped, SKIP_ROW, jnp.where(here, label - first_class, NO_CLASS))
 
     operands = *sources, label, soft_labels, *_class_masses(targets, dtype, classes)
-    weights = _row_weights(targets, options, label, bad)
+    weights = _row_weights(targets, options, label, skipped, bad)
     params = dict(head_params, softcap=options.softcap, find_argmax=options.return_aux)
 
     # A float16 gradient would underflow before a loss scale could reach it. Auto axes may split the

@@ -93,9 +93,13 @@ def softmax_cross_entropy_with_integer_labels(
         raise ValueError(f"labels must have shape {x.shape[:-1]}, one a row, got {targets.shape}")
     rows = _common_shape(x.shape[:-1], targets.shape)
     x, targets = _expanded(x, rows + x.shape[-1:]), _expanded(targets, rows)
-    return jax_ops.softmax_cross_entropy(x, targets, weights=kept, ignore_index=None).astype(
-        x.dtype
-    )
+    if kept is not None:
+        # A row that is left out may hold any label, and a bad one would give NaN.
+        if not isinstance(targets, Array):
+            targets = np.where((targets < 0) | (targets >= x.shape[-1]), -1, targets.astype(int))
+        targets = jnp.where(kept, targets, 0)
+    losses = jax_ops.softmax_cross_entropy(x, targets, weights=kept, ignore_index=None)
+    return losses.astype(x.dtype)
 
 
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:

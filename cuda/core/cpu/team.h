@@ -36,7 +36,7 @@ inline Plan plan_blocks(int64_t tasks, int64_t /*threads*/, int64_t /*scratch_by
 }
 
 // How many teams run at once. Results must not depend on the number of cores, so there is no limit.
-template <class Op>
+template <class Limits, class Op>
 int64_t concurrent_teams(const Plan&) {
   return INT64_MAX;
 }
@@ -47,7 +47,7 @@ __attribute__((flatten)) void run_tasks(const Op& op, int64_t first, int64_t las
   for (int64_t task = first; task < last; ++task) op(team, task);
 }
 
-template <int MaxThreads = 0, class Op>
+template <class Limits = void, class Op>
 void launch(const Call& call, const Plan& plan, const Op& op) {
   if (plan.tasks == 0) return;
   const int64_t per_job = ceil_div(kElementsPerJob, plan.task_cost + 32);
@@ -59,13 +59,22 @@ void launch(const Call& call, const Plan& plan, const Op& op) {
 template <class V>
 class Range {
  public:
-  Range(const Team&, int64_t begin, int length) : begin_(begin), length_(length) {}
+  Range(const Team&, int64_t begin, int length, bool plain = true)
+      : begin_(begin), length_(length), plain_(plain) {}
 
   template <class F, class... Arrays>
   INLINE void each(F f, const Arrays&... arrays) const {
-    for (int offset = 0; offset < length_; offset += V::kSize) {
-      const Pack at{begin_ + offset, offset, smaller(length_ - offset, V::kSize), 0};
-      f(at, (arrays.data ? arrays.template load<V>(at.index, at.count) : V(0))...);
+    const auto visit = [&](const auto& at) {
+      f(at, (!Arrays::kOptional || arrays.data ? arrays.template load<V>(at.index, at.count) : V(0))...);
+    };
+    int offset = 0;
+    if constexpr (kInlineMoves<V>) {
+      for (; plain_ && offset + V::kSize <= length_; offset += V::kSize) {
+        visit(Pack<Whole<V::kSize>>{begin_ + offset, offset});
+      }
+    }
+    for (; offset < length_; offset += V::kSize) {
+      visit(Pack<int>{begin_ + offset, offset, smaller(length_ - offset, V::kSize)});
     }
   }
 
@@ -75,8 +84,8 @@ class Range {
   }
 
   // Stores x, for `again` to read.
-  template <class Output>
-  INLINE void store_and_keep(const Output& output, const Pack& at, const V& x) const {
+  template <class Output, class At>
+  INLINE void store_and_keep(const Output& output, const At& at, const V& x) const {
     output.store(at, x);
   }
 
@@ -86,6 +95,7 @@ class Range {
  private:
   int64_t begin_;
   int length_;
+  bool plain_;
 };
 
 // Adds up ranges of one length, column by column, into a row that belongs to the team.
@@ -97,7 +107,8 @@ class ColumnSums {
   ColumnSums(const Team&, int /*which*/, A* row, int length) : row_(row) {
     if (row) std::fill_n(row, length, A(0));
   }
-  INLINE void add(const Pack& at, const V& x) const {
+  template <class At>
+  INLINE void add(const At& at, const V& x) const {
     if (row_) store(row_ + at.offset, at.count, load<V>(row_ + at.offset, at.count) + x);
   }
   void finish() const {}

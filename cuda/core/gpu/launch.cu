@@ -84,12 +84,10 @@ Plan plan_packs(const Work& work, int64_t packs, int staged, int summed) {
   const bool resident =
       slots_needed() <= usual_slots || (work.revisited && slots_needed() * planes <= most_planes);
   plan.slots = resident ? slots_needed() : usual_slots;
-  plan.slot_planes = staged;
-  if (resident && summed) {
-    plan.first_sum = staged;
-    plan.slot_planes += summed;
-  }
-  plan.shared_bytes = plan.slots * plan.slot_planes * plan.block * 16;
+  plan.plane_bytes = plan.block * 16;
+  plan.slot_bytes = (resident ? staged + summed : staged) * plan.plane_bytes;
+  if (resident && summed) plan.first_sum = staged * plan.plane_bytes;
+  plan.shared_bytes = plan.slots * plan.slot_bytes;
   return plan;
 }
 

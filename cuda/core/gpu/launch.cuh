@@ -27,15 +27,16 @@ Plan plan_teams(const Work& work, Arrays&... arrays) {
   const bool ragged = !work.aligned && work.length >= V::kSize;
   const int64_t packs = ceil_div(work.length + (ragged ? V::kSize - 1 : 0), V::kSize);
   const int summed = work.aligned ? work.column_sums * planes(sizeof(typename V::Value)) : 0;
-  return plan_packs(work, packs, staged, summed);
+  const Plan plan = plan_packs(work, packs, staged, summed);
+  ((arrays.plane *= plan.plane_bytes), ...);
+  return plan;
 }
 
 // For long tasks that are not a loop over packs: a block each, with scratch if it fits.
 Plan plan_blocks(int64_t tasks, int64_t threads, int64_t scratch_bytes);
 
-// Three blocks of kBlock threads leave each thread 80 registers.
-template <int MaxThreads, class Op>
-__global__ void __launch_bounds__(MaxThreads, MaxThreads == kBlock ? 3 : 1)
+template <class Limits, class Op>
+__global__ void __launch_bounds__(Limits::kThreads, 65536 / Limits::kThreads / Limits::kRegisters)
     run_teams(const __grid_constant__ Plan plan, const __grid_constant__ Op op) {
   Team team(plan);
   if (team.task < plan.tasks) op(team, team.task);
@@ -45,15 +46,15 @@ int64_t concurrent_teams(const Plan& plan, const void* kernel);
 void launch(const Call& call, const Plan& plan, const void* kernel, const void* op);
 
 // How many teams run at once.
-template <class Op>
+template <class Limits, class Op>
 int64_t concurrent_teams(const Plan& plan) {
-  return concurrent_teams(plan, reinterpret_cast<const void*>(run_teams<kBlock, Op>));
+  return concurrent_teams(plan, reinterpret_cast<const void*>(run_teams<Limits, Op>));
 }
 
-template <int MaxThreads = kBlock, class Op>
+template <class Limits = Budget<64>, class Op>
 void launch(const Call& call, const Plan& plan, const Op& op) {
   static_assert(sizeof(Plan) + sizeof(Op) <= 4096, "too large for kernel parameters");
-  launch(call, plan, reinterpret_cast<const void*>(run_teams<MaxThreads, Op>), &op);
+  launch(call, plan, reinterpret_cast<const void*>(run_teams<Limits, Op>), &op);
 }
 
 }  // namespace jax_ops

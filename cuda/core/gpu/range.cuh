@@ -12,8 +12,7 @@ class Staged {
  public:
   using Stored = Raw<S, N>;
 
-  INLINE Staged(const Team& team, int slot, int plane)
-      : first_(team.own_bytes(slot, plane)), stride_(team.plan.block * 16) {}
+  INLINE Staged(const Team& team, uint32_t address) : address_(address), stride_(team.plan.plane_bytes) {}
 
   INLINE Stored read() const {
     Stored raw;
@@ -25,7 +24,7 @@ class Staged {
   }
   INLINE void start_copy(const S* from) const {
     UNROLL for (int i = 0; i < Stored::kChunks; ++i) {
-      const uint32_t to = __cvta_generic_to_shared(chunk(i));
+      const uint32_t to = address_ + i * stride_;
       const char* source = reinterpret_cast<const char*>(from) + 16 * i;
       if constexpr (Stored::kChunkBytes == 16) {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(source) : "memory");
@@ -39,10 +38,9 @@ class Staged {
 
  private:
   INLINE auto* chunk(int i) const {
-    return reinterpret_cast<typename Stored::Chunk*>(first_ + i * stride_);
+    return static_cast<typename Stored::Chunk*>(__cvta_shared_to_generic(address_ + i * stride_));
   }
-  char* first_;
-  int stride_;
+  uint32_t address_, stride_;
 };
 
 // Packs lie on aligned addresses, so a range may have a short one at each end. Thread r has packs
@@ -52,12 +50,8 @@ class Range {
   static constexpr int N = V::kSize;
 
  public:
-  INLINE Range(const Team& team, int64_t begin, int length)
-      : team_(team), begin_(begin), length_(length) {
-    lead_ = length < N ? 0 : int(begin & (N - 1));
-    start_ = team.rank * N - lead_;
-    step_ = team.size * N;
-  }
+  INLINE Range(const Team& team, int64_t begin, int length, bool plain = true)
+      : team_(team), begin_(begin), length_(length), plain_(plain) {}
 
   template <class F, class... Arrays>
   INLINE void each(F f, const Arrays&... arrays) const {
@@ -66,14 +60,14 @@ class Range {
 
   template <class F, class... Arrays>
   INLINE void again(F f, const Arrays&... arrays) const {
-    walk(f, lead_ + length_ > team_.plan.slots * step_, arrays...);
+    walk(f, lead() + length_ > team_.plan.slots * step(), arrays...);
   }
 
   // Stores x, for `again` to read. `output` takes over the plane of an input of its type.
-  template <class Output>
-  INLINE void store_and_keep(const Output& output, const Pack& at, const V& x) const {
+  template <class Output, class At>
+  INLINE void store_and_keep(const Output& output, const At& at, const V& x) const {
     output.visit([&](auto* values) {
-      const auto place = staged(values, at.slot, output.plane);
+      const auto place = staged(values, at.slot + output.plane);
       const auto raw = decltype(place)::Stored::narrow(x);
       raw.write(values + at.index, at.count);
       place.write(raw);
@@ -87,44 +81,61 @@ class Range {
   }
 
  private:
+  // How far the first pack's aligned address lies before the range.
+  INLINE int lead() const { return length_ < N ? 0 : int(begin_ & (N - 1)); }
+  INLINE int step() const { return team_.size * N; }
+
   template <class S>
-  INLINE Staged<S, N> staged(const S*, int slot, int plane) const {
-    return {team_, slot, plane};
+  INLINE Staged<S, N> staged(const S*, uint32_t address) const {
+    return {team_, address};
   }
 
-  INLINE Pack pack_at(int start, int slot) const {
+  INLINE Pack<int> pack_at(int start, uint32_t slot) const {
     const int offset = max(start, 0);
     return {begin_ + offset, offset, min(start + N, length_) - offset, slot};
   }
 
   template <class F, class... Arrays>
   INLINE void walk(F& f, bool stage, const Arrays&... arrays) const {
-    NO_UNROLL for (int tile = start_; tile < length_; tile += team_.plan.slots * step_) {
-      const int end = min(tile + team_.plan.slots * step_, length_);
+    const int slot_bytes = team_.plan.slot_bytes;
+    NO_UNROLL for (int start = team_.rank * N - lead(); start < length_;) {
+      const int end = min(start + team_.plan.slots * step(), length_);
+      const int whole_end = min(end, length_ - N + 1);
+      uint32_t slot = team_.first_slot();
       if (stage) {
-        (stage_tile(arrays, tile, end), ...);
+        (stage_tile(arrays, start, whole_end, end, slot), ...);
         asm volatile("cp.async.wait_all;" ::: "memory");
       }
-      NO_UNROLL for (int start = tile, slot = 0; start < end; start += step_, ++slot) {
+      do {
+        if (plain_ && start >= 0) {
+          NO_UNROLL for (; start < whole_end; start += step(), slot += slot_bytes) {
+            f(Pack<Whole<N>>{begin_ + start, start, {}, slot}, read(arrays, slot)...);
+          }
+          if (start >= end) break;
+        }
         f(pack_at(start, slot), read(arrays, slot)...);
-      }
+        start += step(), slot += slot_bytes;
+      } while (start < end);
     }
   }
 
   template <class Input>
-  INLINE void stage_tile(const Input& input, int tile, int end) const {
-    if (!input.data) return;
+  INLINE void stage_tile(const Input& input, int first, int whole_end, int end,
+                         uint32_t first_slot) const {
+    if (Input::kOptional && !input.data) return;
     input.visit([&](auto* values) {
-      const auto* first = values + begin_;
-      int start = tile, slot = 0;
-      if (start < 0) start += step_, ++slot;
-      NO_UNROLL for (; start < end && start + N <= length_; start += step_, ++slot) {
-        staged(values, slot, input.plane).start_copy(first + start);
+      int start = first;
+      uint32_t slot = first_slot + input.plane;
+      if (first < 0) start += step(), slot += team_.plan.slot_bytes;
+      const auto* source = values + begin_ + start;
+      NO_UNROLL for (; start < whole_end; start += step(), slot += team_.plan.slot_bytes) {
+        staged(values, slot).start_copy(source);
+        source += step();
       }
       // Short packs go last, so that waiting for them overlaps the copies above.
-      NO_UNROLL for (bool head = tile < 0; head || start < end; head = false) {
-        const Pack at = head ? pack_at(tile, 0) : pack_at(start, slot);
-        const auto place = staged(values, at.slot, input.plane);
+      NO_UNROLL for (bool head = first < 0; head || start < end; head = false) {
+        const Pack<int> at = head ? pack_at(first, first_slot + input.plane) : pack_at(start, slot);
+        const auto place = staged(values, at.slot);
         place.write(decltype(place)::Stored::read_lanes(values + at.index, at.count));
         if (!head) break;
       }
@@ -132,16 +143,16 @@ class Range {
   }
 
   template <class Input>
-  INLINE V read(const Input& input, int slot) const {
-    if (!input.data) return V(0);
+  INLINE V read(const Input& input, uint32_t slot) const {
+    if (Input::kOptional && !input.data) return V(0);
     return input.visit([&](auto* values) {
-      return staged(values, slot, input.plane).read().template widen<typename V::Value>();
+      return staged(values, slot + input.plane).read().template widen<typename V::Value>();
     });
   }
 
   template <class Input>
   INLINE void prefetch_one(const Input& input) const {
-    if (!input.data) return;
+    if (Input::kOptional && !input.data) return;
     const char* first = static_cast<char*>(input.data) + begin_ * input.element_bytes;
     const int64_t bytes = int64_t{length_} * input.element_bytes;
     NO_UNROLL for (int64_t at = team_.rank * 32; at < bytes; at += team_.size * 32) {
@@ -151,7 +162,8 @@ class Range {
 
   const Team& team_;
   int64_t begin_;
-  int length_, lead_, start_, step_;
+  int length_;
+  bool plain_;
 };
 
 // Adds up ranges of one length, column by column, into a row that belongs to the team. The sums
@@ -165,28 +177,32 @@ class ColumnSums {
  public:
   INLINE ColumnSums(const Team& team, int which, A* row, int length)
       : team_(team), row_(row), length_(length) {
-    plane_ = team.plan.first_sum < 0 ? -1 : team.plan.first_sum + which * Stored::kChunks;
-    own_packs([&](const Pack& at) { write(at, V(0)); });
+    const Plan& plan = team.plan;
+    plane_ = plan.first_sum < 0 ? -1 : plan.first_sum + which * Stored::kChunks * plan.plane_bytes;
+    own_packs([&](const auto& at) { write(at, V(0)); });
   }
-  INLINE void add(const Pack& at, const V& x) const {
+  template <class At>
+  INLINE void add(const At& at, const V& x) const {
     if (row_) write(at, read(at) + x);
   }
   INLINE void finish() const {
-    if (plane_ >= 0) own_packs([&](const Pack& at) { store(row_ + at.offset, at.count, read(at)); });
+    if (plane_ >= 0) own_packs([&](const auto& at) { store(row_ + at.offset, at.count, read(at)); });
   }
 
  private:
   template <class F>
   INLINE void own_packs(F f) const {
-    if (row_) Range<V>(team_, 0, length_).each(f);
+    if (row_) Range<V>(team_, 0, length_, false).each(f);
   }
-  INLINE V read(const Pack& at) const {
-    if (plane_ < 0) return load<V>(row_ + at.offset, at.count);
-    return Staged<A, V::kSize>(team_, at.slot, plane_).read().template widen<A>();
+  template <class At>
+  INLINE V read(const At& at) const {
+    if (plane_ < 0) return load<V>(row_ + at.offset, int(at.count));
+    return Staged<A, V::kSize>(team_, at.slot + plane_).read().template widen<A>();
   }
-  INLINE void write(const Pack& at, const V& x) const {
-    if (plane_ < 0) return store(row_ + at.offset, at.count, x);
-    Staged<A, V::kSize>(team_, at.slot, plane_).write(Stored::narrow(x));
+  template <class At>
+  INLINE void write(const At& at, const V& x) const {
+    if (plane_ < 0) return store(row_ + at.offset, int(at.count), x);
+    Staged<A, V::kSize>(team_, at.slot + plane_).write(Stored::narrow(x));
   }
 
   const Team& team_;

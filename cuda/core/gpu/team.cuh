@@ -13,8 +13,9 @@ struct Plan {
   int block;             // Threads in a block.
   int cluster = 1;       // Blocks in a team.
   int slots = 0;         // Packs that a thread stages at a time.
-  int slot_planes = 0;   // Planes that a slot takes.
-  int first_sum = -1;    // The first plane of a slot's ColumnSums, if they are in shared memory.
+  int slot_bytes = 0;    // From one slot to the next.
+  int plane_bytes = 0;   // From one plane to the next.
+  int first_sum = -1;    // Where a slot's ColumnSums start, if they are in shared memory.
   int shared_bytes = 0;
 };
 
@@ -85,8 +86,11 @@ class Team {
   // Fast memory for the team, or null.
   INLINE void* scratch() const { return plan.shared_bytes ? shared() : nullptr; }
 
-  INLINE char* own_bytes(int slot, int plane) const {
-    return shared() + ((slot * plan.slot_planes + plane) * plan.block + threadIdx.x) * 16;
+  // The shared-memory address of this thread's first slot.
+  INLINE uint32_t first_slot() const {
+    uint32_t address = __cvta_generic_to_shared(shared()) + threadIdx.x * 16;
+    asm("" : "+r"(address));  // Or the compiler recomputes it for every pack.
+    return address;
   }
 
  private:

@@ -1,0 +1,93 @@
+"""Times each operator beside the copy floor and its peers, and writes a Markdown table."""
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+# PyTorch shares the GPU, and the largest workload needs nearly all of it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+
+import jax
+import measure
+import workloads
+
+HEADER = (
+    "| workload | floor | ours | % of floor | usual | usual / ours | best JAX | PyTorch "
+    "| temporary MiB: ours, usual |\n" + "| --- " * 9 + "|"
+)
+
+
+def run(workload: workloads.Workload, peers: str) -> dict[str, Any]:
+    args = workload.inputs()
+    contenders = [(name, f, measure.measure_jax) for name, f in workload.contenders.items()]
+    if peers == "all":
+        contenders += [(name, f, measure.measure_torch) for name, f in workload.torch().items()]
+    results = {}
+    for name, f, time_it in contenders[: 1 if peers == "none" else None]:
+        try:
+            results[name] = dataclasses.asdict(time_it(f, args))
+        except RuntimeError as error:
+            if name == "ours":
+                raise
+            print(f"{workload.name}: {name} failed: {str(error)[:200]}", file=sys.stderr)
+    floor = None
+    if workload.passes:
+        largest = max(x.nbytes for x in jax.tree.leaves(args))
+        floor = workload.passes * largest / measure.copy_rate()[0]
+    return {"workload": workload.name, "floor": floor, "results": results}
+
+
+def table_row(record: dict[str, Any]) -> str:
+    times = {name: result["milliseconds"] for name, result in record["results"].items()}
+    floor, ours, usual = record["floor"], times.pop("ours"), times.pop("usual", None)
+    best = times.pop("best JAX", None)
+    memory = [record["results"].get(name, {}).get("temporary_mib") for name in ("ours", "usual")]
+    cells = [
+        record["workload"],
+        floor and f"{floor:.3g}",
+        f"{ours:.3g}",
+        floor and f"{floor / ours:.0%}",
+        usual and f"{usual:.3g}",
+        usual and f"{usual / ours:.2f}",
+        best and f"{best:.3g}",
+        ", ".join(f"{time:.3g} {name}" for name, time in times.items()),
+        ", ".join(f"{mib:.0f}" for mib in memory if mib is not None),
+    ]
+    return "| " + " | ".join(cell or "" for cell in cells) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a regular expression for names")
+    parser.add_argument("--peers", choices=["all", "jax", "none"], default="all")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a directory")
+    options = parser.parse_args()
+    available = list(workloads.for_gpu() if measure.on_gpu() else workloads.for_cpu())
+    chosen = [workload for workload in available if re.search(options.filter, workload.name)]
+    if not chosen:
+        parser.error("the filter matches none of:\n" + "\n".join(w.name for w in available))
+
+    rate, copier = measure.copy_rate()
+    device = f"{jax.devices()[0].device_kind}, jax {jax.__version__}"
+    lines = [f"{device}. Times in ms. Floor: {copier}, {rate / 1e6:.0f} GB/s.\n", HEADER]
+    print(*lines, sep="\n")
+    options.output.mkdir(parents=True, exist_ok=True)
+    records = []
+    for workload in chosen:
+        records.append(run(workload, options.peers))
+        lines.append(table_row(records[-1]))
+        print(lines[-1], flush=True)
+        (options.output / "table.md").write_text("\n".join(lines) + "\n")
+        report = {"device": device, "records": records}
+        (options.output / "results.json").write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

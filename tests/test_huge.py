@@ -1,0 +1,115 @@
+"""Past 2^32 elements. Inputs repeat with an odd period, so a wrapped index gives a wrong answer."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import references as ref
+from support import assert_close, normal, widened
+
+import jax_ops
+
+pytestmark = [pytest.mark.gpu, pytest.mark.huge]
+
+ROWS, WIDTH, PERIOD = 85462, 50257, 7
+KEY = np.array([5, 6], np.uint32)
+# The rows that hold elements 2^31 and 2^32, and both ends.
+SAMPLE = np.array([0, 2**31 // WIDTH, 2**32 // WIDTH, ROWS - 1])
+BLOCK = normal(np.random.default_rng(0), (PERIOD, WIDTH), "bfloat16")
+SAMPLED = widened(BLOCK[SAMPLE % PERIOD])
+
+
+@pytest.fixture(scope="module")
+def x():
+    return jax.jit(lambda block: block[jnp.arange(ROWS) % PERIOD])(BLOCK)
+
+
+def rows_of(result):
+    return jnp.stack([result[int(row)] for row in SAMPLE])
+
+
+def mask():
+    return ref.kept_at(KEY, SAMPLE[:, None] * WIDTH + np.arange(WIDTH), 0.5)
+
+
+def test_scale_and_label_smooth(x):
+    assert_close(rows_of(jax_ops.scale(x, 2.0, 1.0)), 2 * SAMPLED + 1)
+    smoothed = jax_ops.label_smooth(x, 0.5, prior=BLOCK[0])
+    assert_close(rows_of(smoothed), (SAMPLED + SAMPLED[0]) / 2)
+
+
+def test_sequence_scale(x):
+    offsets, scales = jnp.array([0, 9, ROWS - 1, ROWS]), jnp.array([2.0, 4.0, 8.0])
+    f = partial(jax_ops.sequence_scale, offsets=offsets)
+    out, pullback = jax.vjp(lambda x, scales: f(x, scales=scales), x, scales)
+    want = SAMPLED * np.array([2, 4, 4, 8])[:, None]
+    assert_close(rows_of(out), want)
+    del out
+    dx, dscales = pullback(x)
+    squares = (widened(BLOCK) ** 2).sum(1)[np.arange(ROWS) % PERIOD]
+    assert_close((rows_of(dx), dscales), (want, np.add.reduceat(squares, offsets[:-1])))
+
+
+def test_dropout(x):
+    assert_close(rows_of(jax_ops.dropout(KEY, x)), 2 * SAMPLED * mask())
+    assert_close(rows_of(jax_ops.dropout_mask(KEY, x.shape)), mask())
+    assert_close(rows_of(jax_ops.dropout_add(KEY, x, x)), SAMPLED + 2 * SAMPLED * mask())
+
+
+def test_dropout_add_norm(x, x64):
+    @jax.jit
+    def ours(x):
+        normed, pullback = jax.vjp(lambda b: jax_ops.dropout_add_norm(KEY, b, x)[0], x)
+        return rows_of(normed), rows_of(pullback(x)[0])
+
+    normed, pullback = jax.vjp(lambda b: ref.norm(SAMPLED + 2 * b * mask()), SAMPLED)
+    assert_close(ours(x), (normed, pullback(SAMPLED)[0]), 1e-2)
+
+
+def test_sigmoid_cross_entropy(x, x64):
+    def mean(x):
+        return jax_ops.sigmoid_cross_entropy(x, x > 1, reduction="mean")
+
+    value, gradient = jax.jit(jax.value_and_grad(mean))(x)
+    losses = ref.sigmoid_cross_entropy(widened(BLOCK), BLOCK > 1)
+    assert_close(value, losses.mean(1)[np.arange(ROWS) % PERIOD].mean())
+    assert_close(rows_of(gradient), (jax.nn.sigmoid(SAMPLED) - (SAMPLED > 1)) / x.size)
+    del gradient
+    assert_close(rows_of(jax_ops.sigmoid_cross_entropy(x, x > 1)), losses[SAMPLE % PERIOD])
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_softmax_cross_entropy(x, reduction, x64):
+    labels = np.arange(ROWS) % PERIOD
+    f = partial(jax_ops.softmax_cross_entropy, labels=labels, reduction=reduction)
+    value, gradient = jax.jit(jax.value_and_grad(lambda x: f(x).sum()))(x)
+    losses = ref.softmax_cross_entropy(widened(BLOCK), np.arange(PERIOD))
+    want = jax.nn.softmax(SAMPLED) - jax.nn.one_hot(labels[SAMPLE], WIDTH)
+    assert_close((value, rows_of(gradient)), (losses[labels].sum(), want))
+
+
+@pytest.mark.parametrize("rows", [42731, 85462])
+def test_softmax_of_zero_logits(rows):
+    losses = jax_ops.softmax_cross_entropy(jnp.zeros((rows, WIDTH), jnp.bfloat16), [1] * rows)
+    assert_close(losses, np.full(rows, 10.824905))
+
+
+def test_linear_cross_entropy(x64):
+    labels = np.arange(ROWS) % PERIOD
+    hidden = jax.nn.one_hot(labels, PERIOD, dtype=jnp.bfloat16)
+    losses = jax_ops.linear_cross_entropy(hidden, BLOCK, labels, chunk_size=ROWS)
+    assert_close(losses, ref.softmax_cross_entropy(widened(BLOCK), np.arange(PERIOD))[labels])
+
+
+def test_ctc_loss(x, x64):
+    def lengths_and_labels(count):
+        return np.full(count, 2), np.full((count, 1), 3), np.full(count, 1)
+
+    def total(f, x):
+        return f(x.reshape(-1, 2, WIDTH), *lengths_and_labels(len(x) // 2)).sum()
+
+    gradient = jax.jit(jax.grad(partial(total, jax_ops.ctc_loss)))(x)
+    want = jax.grad(partial(total, ref.ctc_loss))(widened(BLOCK[np.arange(ROWS - 4, ROWS) % PERIOD]))
+    assert_close(gradient[-4:], want)

@@ -1,0 +1,215 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import references as ref
+from support import FLOATS, assert_close, check, custom_calls, normal, precision_of, uniform
+
+from jax_ops import softmax_cross_entropy as loss
+
+rng = np.random.default_rng(0)
+both_routes = pytest.mark.parametrize("reduction", ["none", "sum"])
+MASKED = [-np.inf, 0.0, 0.0]
+
+# Either side of: a pack, a warp, a block, each cluster size, shared memory, and the split of few
+# wide rows.
+SHAPES = [
+    *((300, k) for k in (1, 2, 7, 8, 9, 1000, 2049)),
+    *((5, k) for k in (16384, 16385, 32769, 65536, 65537)),
+    *((64, k) for k in (36864, 50257, 147457, 262144)),
+    (2, 1_000_003),
+]
+
+
+def value_and_gradient(logits, labels, **options):
+    """Also checks that forward mode agrees with reverse mode."""
+
+    def f(x):
+        return loss(x, labels, **options).sum()
+
+    value, gradient = jax.value_and_grad(f)(logits := jnp.asarray(logits))
+    assert_close(jax.jacfwd(f)(logits).astype(gradient.dtype), gradient)
+    assert_close(f(logits), value)
+    return value, gradient
+
+
+def check_shape(shape, dtype, reduction, soft=False):
+    logits = normal(rng, shape, dtype, 3)
+    labels = rng.integers(0, shape[1], shape[0], np.int32)
+    labels[:3] = [0, shape[1] - 1, -100][: len(labels)]
+    if soft:
+        labels = uniform(rng, shape, soft, 0, 2 / shape[1])
+    options = {"label_smoothing": 0.125, "z_loss": 1e-3, "reduction": reduction, "return_aux": True}
+
+    def call(f, *args):
+        value, (logsumexp, prediction) = f(*args, **options)
+        return value, jax.lax.stop_gradient(logsumexp), prediction
+
+    check(partial(call, loss), partial(call, ref.softmax_cross_entropy), logits, labels, wrt=[0])
+
+
+@both_routes
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_widths(shape, reduction):
+    if shape[0] * shape[1] > 4e6 and jax.default_backend() == "cpu":
+        pytest.skip("reaches no new path on the CPU")
+    check_shape(shape, "bfloat16", reduction)
+
+
+@pytest.mark.parametrize("shape", [(99, 3), (40, 1001), (3, 50257)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "soft"),
+    [("float16", False), ("float32", False), ("float64", "float64"), ("bfloat16", "bfloat16"), ("bfloat16", "float32")],
+)
+def test_dtypes_and_soft_labels(shape, dtype, soft):
+    check_shape(shape, dtype, "mean", soft)
+
+
+@pytest.mark.gpu
+def test_rows_wider_than_a_cluster():
+    check_shape((64, 300_001), "float32", "sum")
+
+
+@both_routes
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_masked_class_with_soft_labels(reduction, dtype):
+    with precision_of(dtype):
+        got = value_and_gradient(jnp.array(MASKED, dtype), [0.0, 1.0, 0.0], reduction=reduction)
+        assert_close(got, (np.log(2), np.array([0, -0.5, 0.5])))
+
+
+@both_routes
+def test_small_loss_in_bfloat16(reduction):
+    value, gradient = value_and_gradient(jnp.array([8, 0], jnp.bfloat16), 0, reduction=reduction)
+    assert_close((value, gradient), (3.354e-4, np.array([-3.354e-4, 3.354e-4])), 2e-4)
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("logits", "label", "options", "want"),
+    [
+        (MASKED, 1, {"softcap": 1}, np.log(2)),
+        (MASKED, 1, {"label_smoothing": 0.1}, np.inf),
+        (MASKED, 1, {"label_smoothing": 0.1, "prior": [0, 0.5, 0.5]}, np.log(2)),
+        (MASKED, 1, {"label_smoothing": 0.1, "class_weights": [0, 1, 1]}, np.log(2) * 29 / 30),
+        (MASKED, 1, {"label_smoothing": jnp.zeros(())}, np.log(2)),
+        (MASKED, 0, {}, np.inf),
+        ([-np.inf] * 3, 0, {"z_loss": 0.1}, np.inf),
+        ([np.inf, 0.0], 0, {"softcap": 1}, np.log1p(np.exp(-1))),
+        ([0.0, 200.0], 0, {}, 200),
+        ([1e30, 1e30], 0, {"label_smoothing": 0.5}, np.log(2)),
+        ([np.finfo("float32").min] * 39 + [0.0], 39, {"label_smoothing": 0.1}, 3.3177529e37),
+        ([0.0] * 200, -100, {}, 0),
+        ([np.nan, np.inf], -100, {"z_loss": 0.1}, 0),
+        ([np.nan, 0.0], 1, {"weights": 0.0, "z_loss": 0.1}, 0),
+    ],
+)
+def test_hard_rows_have_finite_gradients(logits, label, options, want, reduction):
+    logits = np.array(logits, np.float32)
+    value, gradient = value_and_gradient(logits, label, **options, reduction=reduction)
+    assert_close(value, want)
+    assert jnp.isfinite(gradient).all()
+    assert want != 0 or not gradient.any()
+
+
+@pytest.mark.parametrize(
+    ("labels", "weights"),
+    [([-100, -100], None), ([0, 1], [0, 0]), ([0, 1], [1, -1]), (np.zeros(0, int), None)],
+)
+def test_mean_over_nothing(labels, weights):
+    logits = normal(rng, (len(labels), 3))
+    value, gradient = jax.value_and_grad(loss)(logits, labels, weights=weights, reduction="mean")
+    assert value == 0
+    assert not gradient.any()
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_bad_labels_spoil_their_own_rows(reduction):
+    f = partial(loss, labels=jnp.array([4, 1, -1]), class_weights=jnp.ones(4), weights=jnp.arange(3) > 0, reduction=reduction)
+    value, pullback = jax.vjp(f, jnp.zeros((3, 4)))
+    assert np.isnan(value).tolist() == ([True, False, True] if reduction == "none" else True)
+    spoiled = np.isnan(pullback(jnp.ones_like(value))[0])
+    assert spoiled.tolist() == [[True] * 4, [False] * 4, [True] * 4]
+
+
+@pytest.mark.parametrize(
+    ("label", "ignore_index", "want"),
+    [
+        (np.uint8(156), -100, np.log(300)),
+        (np.int8(-100), -100, 0),
+        (np.uint32(2**32 - 100), -100, np.nan),
+        (np.int64(2**32 + 1), -100, np.nan),
+        (np.int64(2**32 - 100), -100, np.nan),
+        (np.uint64(2**64 - 1), 2**64 - 1, 0),
+        (np.int32(-2), -100, np.nan),
+        (np.int32(-100), None, np.nan),
+        (np.int32(5), 5, 0),
+    ],
+)
+def test_no_conversion_changes_a_label(label, ignore_index, want):
+    f = partial(loss, np.zeros(300, np.float32), ignore_index=ignore_index)
+    assert_close(f(label), want)
+    with jax.enable_x64():
+        assert_close(jax.jit(f)(label), want)
+
+
+@both_routes
+@pytest.mark.parametrize("classes", [50, 70_000])
+def test_prediction_is_the_first_argmax(classes, reduction):
+    logits = np.zeros((4, classes), np.float32)
+    logits[0, [classes // 3, classes // 3 + 1, -1]] = 1
+    logits[1] = -np.inf
+    logits[2, :-9] = -np.inf
+
+    def f(x):
+        value, aux = loss(x, [0, 0, 0, -100], weights=[0, 1, 1, 1], reduction=reduction, return_aux=True)
+        return value.sum(), aux
+
+    for aux in f(logits)[1], jax.grad(f, has_aux=True)(logits)[1]:
+        assert aux.prediction.tolist() == [classes // 3, 0, classes - 9, -1]
+        assert_close(aux.logsumexp[1:], np.array([-np.inf, np.log(9), 0]))
+
+
+def test_large_softcap_loses_no_precision():
+    options = {"softcap": 1e4, "reduction": "sum"}
+    reference = partial(ref.softmax_cross_entropy, **options)
+    check(partial(loss, **options), reference, normal(rng, (4, 99)), np.arange(4, dtype=np.int32))
+
+
+def test_weight_of_zero_still_has_a_derivative():
+    f = partial(loss, jnp.zeros((2, 4)), [0, 1], reduction="sum")
+    assert_close(jax.grad(lambda w: f(weights=w))(jnp.array([0.0, 1.0])), np.log([4, 4]))
+
+
+def test_float16_gradient_survives_under_a_loss_scale():
+    x = jnp.zeros((4096, 2**11), jnp.float16)
+    gradient = jax.grad(lambda x: 4096 * loss(x, np.zeros(4096, int), reduction="mean"))(x)
+    assert (gradient[:, 1:] == 2.0**-11).all()
+
+
+@pytest.mark.parametrize(
+    ("reduction", "targets"),
+    [("mean", ["softmax_statistics_and_gradient", "scale"]), ("none", ["softmax_statistics", "softmax_gradient"])],
+)
+def test_no_temporary_of_the_logits_size(reduction, targets):
+    def f(x, y, by_class):
+        value, aux = loss(
+            x, y, label_smoothing=0.1, prior=by_class, class_weights=by_class, weights=y > 0,
+            z_loss=1e-4, softcap=30, reduction=reduction, return_aux=True,
+        )
+        return value.sum(), aux
+
+    x = jnp.zeros((256, 4096), jnp.bfloat16)
+    lowered = jax.jit(jax.value_and_grad(f, has_aux=True)).lower(x, jnp.zeros(256, int), x[0])
+    assert custom_calls(lowered.compile().as_text()) == targets
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < x.nbytes / 8
+
+
+def test_gradients_hold_no_scatter():
+    def f(x, class_weights):
+        return loss(x, jnp.arange(4), class_weights=class_weights, reduction="mean")
+
+    text = jax.jit(jax.grad(f, (0, 1))).lower(jnp.zeros((4, 9)), jnp.ones(9)).as_text()
+    assert "stablehlo.scatter" not in text
