@@ -6,11 +6,23 @@ os.environ["XLA_FLAGS"] = (
 )
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import hypothesis
 import jax
 import pytest
 
 # TensorFloat-32 would hide the kernels' own errors behind those of the matrix products.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+for _profile, _examples in ("long", 100), ("quick", 8):
+    hypothesis.settings.register_profile(
+        _profile,
+        max_examples=_examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+hypothesis.settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references as ref
-from support import assert_close, assert_same_bits, check, custom_calls, normal, with_gradients
+from support import TOLERANCE, assert_close, assert_same_bits, check, custom_calls, normal, with_gradients
 
 import jax_ops
 
@@ -34,7 +34,9 @@ def check_norm(shape, dtype, residual_dtype, norm):
         total = rounded(residual + ref.dropout(KEY, x + bias, 0.5), residual_dtype)
         return ref.norm(total, scale, offset, norm), total
 
-    check(ours, reference, *inputs(shape, dtype, residual_dtype), at_least=1e-5)
+    # The gradient passes through the total, so it is no finer than a narrower residual.
+    slack = TOLERANCE[residual_dtype] if TOLERANCE[residual_dtype] > TOLERANCE[dtype] else 1e-5
+    check(ours, reference, *inputs(shape, dtype, residual_dtype), at_least=slack)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

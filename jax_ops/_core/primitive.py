@@ -5,8 +5,9 @@ dimension to every operand, of size 1 where the operand is not mapped; the param
 them. The factory maps the rules over those dimensions, and only a kernel sees them.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +23,21 @@ from jax_ops._core.launch import Launch
 # Stands for a tangent or cotangent of zero, or for an operand that a transpose is solving for.
 MaybeArray = Array | None
 Rule = Callable[..., Any]
+
+_kernels_enabled = True
+
+
+@contextlib.contextmanager
+def formulas_only() -> Iterator[None]:
+    """Lowers every operator as a platform without kernels would. For checks, in one thread."""
+    global _kernels_enabled
+    jax.clear_caches()
+    _kernels_enabled = False
+    try:
+        yield
+    finally:
+        _kernels_enabled = True
+        jax.clear_caches()
 
 
 class Operator:
@@ -184,7 +200,7 @@ class Operator:
         is_empty = any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out))
 
         def lowered(*operands: Array) -> Sequence[Array]:
-            if platform and self._kernel and not is_empty:
+            if platform and self._kernel and _kernels_enabled and not is_empty:
                 launch = Launch(platform, ctx, *_mapped_dims(ctx.avals_in, depth))
                 results = self._kernel(launch, *operands, **params)
                 if results is not None:

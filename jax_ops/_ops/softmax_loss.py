@@ -106,7 +106,9 @@ def _weighted_losses(stats: Statistics, skipped: Array, weights: Array, z_loss: 
     log_sum = _log_sum(stats, void)
     losses = stats.mass * log_sum + stats.distance
     if z_loss:
-        losses += z_loss * (jnp.where(void, 0, stats.max) + log_sum) ** 2
+        masked = stats.max == -np.inf
+        logsumexp = jnp.where(void | masked, 0, stats.max) + log_sum
+        losses += jnp.where(masked, np.inf, z_loss * logsumexp**2)
     return jnp.where(void, 0, weights) * jnp.where(void, 0, losses)
 
 

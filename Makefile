@@ -1,0 +1,64 @@
+# Each target sets up what it needs in $(VENV), and compiles only for this machine.
+PYTHON ?= python3
+VENV ?= .venv
+# A requirement such as jax==0.10.2, to test with a given version.
+JAX ?= jax
+ARGS ?=
+
+GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+         | grep -E '^[0-9]+\.[0-9]+$$' | tr -d . | sort -u | sed 's/$$/-real/' | paste -sd, -)
+export JAX_OPS_CUDA_ARCHITECTURES ?= $(or $(GPU),none)
+
+BIN := $(VENV)/bin
+EXTRAS := test$(if $(GPU),$(shell echo ,cuda13))
+NATIVE := pyproject.toml CMakeLists.txt $(shell find cuda -type f)
+INSTALLED := $(VENV)/installed-$(JAX_OPS_CUDA_ARCHITECTURES)
+# Every worker on a GPU holds its own CUDA context.
+WORKERS := -n auto --maxprocesses 8
+SANITIZED := tests/test_properties.py tests/test_garbage.py
+
+.PHONY: demo test lint benchmark fuzz test-huge sanitize-cpu sanitize-gpu
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/digits.py
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $$(find cuda -type f)
+	$(BIN)/mypy
+
+benchmark: $(INSTALLED)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+fuzz: $(INSTALLED)
+	$(BIN)/python -m pytest -q $(WORKERS) tests/test_properties.py --hypothesis-profile=long
+
+test-huge: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m huge
+
+sanitize-cpu:
+	JAX_OPS_SANITIZE=address,undefined JAX_OPS_CUDA_ARCHITECTURES=none \
+	  $(MAKE) VENV=.venv-sanitize .venv-sanitize/installed-none
+	JAX_PLATFORMS=cpu ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  .venv-sanitize/bin/python -m pytest -q $(WORKERS) $(SANITIZED) --hypothesis-profile=long
+
+sanitize-gpu: $(INSTALLED)
+	for tool in memcheck racecheck initcheck; do \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --report-api-errors no $$([ $$tool = initcheck ] || echo --kernel-name kns=run_teams) \
+	    $(BIN)/python -m pytest -q tests/test_garbage.py || exit 1; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install -e '.[$(EXTRAS)]' '$(JAX)'
+	rm -f $(VENV)/installed-*
+	touch $@

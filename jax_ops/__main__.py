@@ -1,0 +1,75 @@
+"""`python -m jax_ops`: says what is installed, and runs each operator against its formula."""
+
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+import numpy as np
+from jax.experimental.sparse import BCOO
+
+import jax_ops
+from jax_ops._core import backend, primitive
+
+_KEY, _LABELS = np.array([0, 1], np.uint32), np.array([1, 2, 3, 0])
+_INDICES = np.arange(4, dtype=np.int32)[:, None]
+
+# Each takes a [4, 37] array.
+_RUNS: dict[str, Callable[[Any], Any]] = {
+    "scale": lambda x: jax_ops.scale(x, 2.0, 1.0),
+    "label_smooth": lambda x: jax_ops.label_smooth(x, prior=x[0]),
+    "sequence_scale": lambda x: jax_ops.sequence_scale(x, [0, 1, 3], x[0, :2]),
+    "sparse.divide": lambda x: jax_ops.sparse.divide(BCOO((x, _INDICES), shape=x.shape), 3).data,
+    "sparse.scale": lambda x: jax_ops.sparse.scale(BCOO((x, _INDICES), shape=x.shape), 3).data,
+    "dropout": lambda x: jax_ops.dropout(_KEY, x),
+    "dropout_mask": lambda x: x * jax_ops.dropout_mask(_KEY, x.shape),
+    "dropout_add": lambda x: jax_ops.dropout_add(_KEY, x, x, bias=x[0]),
+    "dropout_add_norm": lambda x: jax_ops.dropout_add_norm(_KEY, x, x, scale=x[0])[0],
+    "sigmoid_cross_entropy": lambda x: jax_ops.sigmoid_cross_entropy(x, x > 1, reduction="mean"),
+    "softmax_cross_entropy": lambda x: jax_ops.softmax_cross_entropy(x, _LABELS, reduction="mean"),
+    "linear_cross_entropy": lambda x: jax_ops.linear_cross_entropy(x[:, :4], x, _LABELS),
+    "ctc_loss": lambda x: jax_ops.ctc_loss(x[None], [4], [[1, 2]], [2]),
+}
+
+
+def _value_and_gradient(f: Callable[[Any], Any]) -> Any:
+    def run(x: Any) -> Any:
+        value, pullback = jax.vjp(f, x)
+        return value, pullback(jnp.cos(value))[0]
+
+    with jax.default_matmul_precision("highest"):
+        return jax.device_get(jax.jit(run)(np.sin(np.arange(4 * 37.0)).reshape(4, 37) * 2))
+
+
+def _describe() -> None:
+    cuda = "not built"
+    if backend.cuda:
+        major, minor = divmod(backend.cuda.runtime_version // 10, 100)
+        cuda = f"CUDA {major}.{minor}, architectures {backend.cuda.architectures}"
+    print(f"jax_ops {jax_ops.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, ", end="")
+    print(f"Python {platform.python_version()}")
+    print(f"GPU kernels: {cuda}")
+    print(f"CPU kernels: {'AVX2' if backend.cpu.__name__.endswith('avx2') else 'baseline'}")
+    print(f"Backend in use: {jax.default_backend()} ({jax.devices()[0].device_kind})")
+
+
+def main() -> None:
+    _describe()
+    with primitive.formulas_only():
+        expected = {name: _value_and_gradient(f) for name, f in _RUNS.items()}
+    for name, f in _RUNS.items():
+        try:
+            results = _value_and_gradient(f)
+        except RuntimeError as error:
+            sys.exit(f"{name} failed: {error}")
+        for kind, got, want in zip(("value", "gradient"), results, expected[name], strict=True):
+            if not np.allclose(got, want, rtol=1e-4, atol=1e-4):
+                sys.exit(f"{name}: its {kind} is {np.abs(got - want).max():.3g} from the formula's")
+        print(f"{name}: ok")
+
+
+if __name__ == "__main__":
+    main()

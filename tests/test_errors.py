@@ -1,0 +1,171 @@
+"""What is known to be wrong when tracing raises an error that names the argument."""
+
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.sparse import BCOO
+
+import jax_ops
+from jax_ops._core import backend
+
+X, KEY = np.ones((2, 3), np.float32), np.array([0, 1], np.uint32)
+INTEGERS = X.astype(np.int32)
+SOFTMAX = {
+    "label_smoothing": [-0.1, X],
+    "prior": [np.ones(2), X],
+    "class_weights": [np.ones(4)],
+    "weights": [np.ones(3), X],
+    "ignore_index": [1.5],
+    "z_loss": [-1, np.nan, jnp.ones(())],
+    "softcap": [0, np.inf, "30"],
+    "reduction": ["max", None],
+    "return_aux": ["yes"],
+    "axis_name": ["unbound"],
+}
+ADD = {
+    "key": [None],
+    "x": [INTEGERS],
+    "residual": [X[0], INTEGERS],
+    "rate": [2],
+    "bias": [np.ones(2), X, INTEGERS[0]],
+    "deterministic": [None],
+}
+
+# A function, good arguments, and bad values to try in their place.
+TABLE = [
+    (
+        jax_ops.scale,
+        {"x": X},
+        {"x": [X > 0, X + 1j, "text", None, [[1], [1, 2]]], "scale": [X, None], "bias": [[1]]},
+    ),
+    (jax_ops.scale, {"x": INTEGERS}, {"scale": [0.5, np.inf, jnp.ones(())], "bias": [0.5]}),
+    (
+        jax_ops.label_smooth,
+        {"labels": X},
+        {"labels": [1.0], "epsilon": [-0.1, 1.1, np.nan, X], "prior": [np.ones(2), X]},
+    ),
+    (
+        jax_ops.sequence_scale,
+        {"x": X, "offsets": [0, 2], "scales": [1.0]},
+        {
+            "x": [1.0, INTEGERS],
+            "offsets": [[2, 1], [0, 3], [-1, 1], [0, 2**32 + 1], [0.0, 1.0], [0], [[0, 1]]],
+            "scales": [1.0, [[1.0]]],
+        },
+    ),
+    *(
+        (f, {"matrix": BCOO.fromdense(X), "scalar": 2}, {"matrix": [X], "scalar": [X, "2"]})
+        for f in (jax_ops.sparse.divide, jax_ops.sparse.scale)
+    ),
+    (
+        jax_ops.dropout,
+        {"key": KEY, "x": X},
+        {
+            "key": [None, 0, X[0], np.zeros(3, np.uint32), jax.random.split(jax.random.key(0))],
+            "x": [INTEGERS],
+            "rate": [X, None],
+            "mode": ["upscale"],
+            "broadcast_dims": [(2,), (-3,), 0, (0.5,)],
+            "deterministic": [jnp.array(True)],
+        },
+    ),
+    (jax_ops.dropout_mask, {"key": KEY, "shape": (2,)}, {"shape": [(-1,), (1.5,)], "rate": [2]}),
+    (jax_ops.dropout_add, {"key": KEY, "x": X, "residual": X}, ADD),
+    (
+        jax_ops.dropout_add_norm,
+        {"key": KEY, "x": X, "residual": X},
+        {**ADD, "scale": [X], "offset": [1.0], "norm": ["batch", None], "epsilon": [-1]},
+    ),
+    (
+        partial(jax_ops.sigmoid_cross_entropy, reduction="mean"),
+        {"logits": X, "labels": X},
+        {
+            "logits": [INTEGERS],
+            "labels": [X[0]],
+            "pos_weight": [np.ones(2)],
+            "weights": [np.ones((1, 2, 3))],
+            "label_smoothing": [2],
+            "ignore_index": [0.5],
+            "normalize": [True],
+            "reduction": ["avg"],
+        },
+    ),
+    (
+        jax_ops.softmax_cross_entropy,
+        {"logits": X, "labels": [0, 1]},
+        {**SOFTMAX, "logits": [1.0, X[:, :0], INTEGERS], "labels": [[0], [0.0, 1.0], INTEGERS, [True, False]]},
+    ),
+    (
+        jax_ops.linear_cross_entropy,
+        {"hidden": X, "kernel": np.eye(3), "labels": [0, 1]},
+        {
+            **SOFTMAX,
+            "hidden": [1.0],
+            "kernel": [X, X[0]],
+            "labels": [X, [0]],
+            "bias": [np.ones(2)],
+            "chunk_size": [0, 1.5],
+        },
+    ),
+    (
+        jax_ops.ctc_loss,
+        {"logits": X[None], "logit_lengths": [2], "labels": [[1]], "label_lengths": [1]},
+        {
+            "logits": [X],
+            "logit_lengths": [[2.0], [2, 2], 2],
+            "labels": [[1], [[1.0]], [[1], [1]]],
+            "label_lengths": [[[1]]],
+            "blank": [3, -1, 0.0],
+            "zero_infinity": [None],
+            "norm_by_times": ["no"],
+            "reduction": ["batchmean"],
+        },
+    ),
+]
+
+
+@pytest.mark.parametrize(("function", "good", "bad"), TABLE)
+def test_error_names_the_argument(function, good, bad):
+    jax.eval_shape(lambda: function(**good))
+    for name, values in bad.items():
+        for value in values:
+            with pytest.raises((TypeError, ValueError), match=f"^{name}"):
+                function(**{**good, name: value})
+
+
+@pytest.mark.parametrize(
+    ("operands", "result", "attributes", "message"),
+    [
+        ((X, 1.0, 0.0, KEY), X[0], {}, "out has 3 elements, expected 6"),
+        ((X, 1.0, 0.0, KEY), INTEGERS, {}, "out has the wrong dtype"),
+        ((X, X[0], 0.0, KEY), X, {}, "factor has the wrong rank"),
+        ((X, X[:0], 0.0, KEY), X, {}, "factor is empty"),
+        ((X, 1.0, KEY), X, {}, "got 3 operands, expected 4"),
+        ((X + 1j, 1.0, 0.0, KEY), X, {}, "first operand has the wrong dtype"),
+        ((X, 1.0, 0.0, KEY), X, {"row_rank": np.int64(3)}, "x has too few dimensions"),
+    ],
+)
+def test_handler_rejects_mismatched_buffers(operands, result, attributes, message):
+    call = jax.ffi.ffi_call("jax_ops_scale", jax.ShapeDtypeStruct(result.shape, result.dtype))
+    attributes = {"row_rank": np.int64(0), "bias_first": np.int64(0), **attributes}
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(*operands, **attributes))
+
+
+def test_cpu_only_build_on_a_gpu_says_how_to_rebuild(monkeypatch):
+    monkeypatch.setattr(backend, "cuda", None)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    traced = jax.jit(lambda x: jax_ops.scale(x, 2.0)).trace(X)
+    with pytest.raises(RuntimeError, match=r"built for the CPU alone.*Reinstall"):
+        traced.lower(lowering_platforms=("cuda",))
+
+
+def test_old_jaxlib_says_how_to_upgrade():
+    program = "import jax, jaxlib; jaxlib.__version__ = '0.9.1'; import jax_ops"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "but 0.9.1 is installed. Run: pip install --upgrade" in result.stderr

@@ -1,0 +1,125 @@
+"""Garbage in JAX arrays stays in bounds and in its own row, on every kind of team.
+
+It is small enough to run under compute-sanitizer and AddressSanitizer.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, normal
+
+import jax_ops
+
+rng = np.random.default_rng(0)
+GARBAGE = [-(2**31), -3, -2, -1, 2**30, 2**31 - 1]
+KEY = np.array([1, 2], np.uint32)
+# Less than a pack, part of a warp, a block, and a cluster.
+widths = pytest.mark.parametrize("width", [3, 100, 4104, 50_257])
+
+
+def with_pullback(f):
+    @jax.jit
+    def run(x, *others):
+        out, pullback = jax.vjp(lambda x: f(x, *others), x)
+        return out, pullback(jax.tree.map(jnp.ones_like, out))[0]
+
+    return lambda *args: jax.tree.map(np.array, run(*args))
+
+
+@widths
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize("prior", [False, True])
+def test_softmax_labels(width, reduction, prior):
+    options = {"class_weights": np.ones(width), "label_smoothing": 0.1} if prior else {}
+    f = with_pullback(partial(jax_ops.softmax_cross_entropy, reduction=reduction, **options))
+    logits, bad = normal(rng, (15, width), "bfloat16"), [*GARBAGE, width]
+    labels = np.full(15, width - 1, np.int32)
+    _, want = f(logits, labels)
+    labels[1::2], want[1::2] = bad, np.nan
+    assert_close(f(logits, labels)[1], want)
+
+
+def test_linear_labels():
+    def loss(hidden, labels):
+        return jax_ops.linear_cross_entropy(hidden, np.ones((3, 77)), labels, chunk_size=4)
+
+    losses, gradient = with_pullback(loss)(normal(rng, (7, 3)), np.array([*GARBAGE, 5], np.int32))
+    assert np.isnan(losses).tolist() == np.isnan(gradient).any(1).tolist() == [True] * 6 + [False]
+
+
+@pytest.mark.parametrize(("frames", "classes", "labels"), [(9, 5, 3), (60, 1001, 40), (5, 9, 1100)])
+@pytest.mark.parametrize("argument", range(3))
+def test_ctc_lengths_and_labels(frames, classes, labels, argument):
+    f, logits = with_pullback(jax_ops.ctc_loss), normal(rng, (13, frames, classes))
+    args = [np.full(13, frames), rng.integers(1, classes, (13, labels)), np.full(13, min(labels, frames // 2))]
+    losses, gradient = f(logits, *args)
+    args[argument].reshape(13, -1)[1::2, 0] = GARBAGE
+    losses[1::2] = gradient[1::2] = np.nan
+    assert_close(f(logits, *args), (losses, gradient))
+
+
+@pytest.mark.parametrize("width", [1, 37])
+def test_offsets(width):
+    def scaled(arrays, offsets):
+        return jax_ops.sequence_scale(arrays[0], offsets, arrays[1])
+
+    f, arrays = with_pullback(scaled), (normal(rng, (900, width)), normal(rng, 9))
+    good = np.arange(0, 901, 100, dtype=np.int32)
+    want, (want_dx, want_dscales) = f(arrays, good)
+    for position in range(10):
+        sequences = ~np.isin(np.arange(9), [position - 1, position])
+        rows = sequences.repeat(100)
+        for value in *GARBAGE, 50, 850:
+            if abs(value - good[position]) < 200:
+                continue
+            offsets = np.where(np.arange(10) == position, value, good).astype(np.int32)
+            out, (dx, dscales) = f(arrays, offsets)
+            got = out[rows], dx[rows], dscales[sequences]
+            assert_close(got, (want[rows], want_dx[rows], want_dscales[sequences]))
+    out, _ = f(arrays, rng.integers(-(2**31), 2**31, 10, np.int32))
+    assert np.isfinite(out).all()
+
+
+def add_norm(x, rate):
+    return jax_ops.dropout_add_norm(KEY, x, x, rate, bias=x[0], scale=x[0], offset=x[0])[0]
+
+
+SHARES = {
+    "dropout": partial(jax_ops.dropout, KEY, broadcast_dims=(0,)),
+    "dropout_add": lambda x, rate: jax_ops.dropout_add(KEY, x, x, rate, bias=x[0]),
+    "dropout_add_norm": add_norm,
+    "label_smooth": lambda x, epsilon: jax_ops.label_smooth(x, epsilon, prior=x[0]),
+    "sigmoid": lambda x, e: jax_ops.sigmoid_cross_entropy(x, x > 0, label_smoothing=e, weights=x[0]),
+    "sigmoid_mean": lambda x, e: jax_ops.sigmoid_cross_entropy(x, x, label_smoothing=e, reduction="mean"),
+    "soft_labels": lambda x, e: jax_ops.softmax_cross_entropy(x, x * x, label_smoothing=e, reduction="sum"),
+}
+
+
+@pytest.mark.parametrize("width", [3, 4104, 20_001])
+@pytest.mark.parametrize("name", SHARES)
+def test_rates(name, width):
+    f, x = with_pullback(jax.vmap(SHARES[name])), normal(rng, (5, 3, width), "bfloat16")
+    want = f(x, np.full(5, 0.25, np.float32))
+    got = f(x, np.array([np.nan, 0.25, -1e30, 0.25, np.inf], np.float32))
+    assert np.isnan(got[0][::2]).all()
+    assert_close([y[1::2] for y in got], [y[1::2] for y in want])
+
+
+@pytest.mark.parametrize("shape", [(700, 8), (40, 768), (24, 12288)], ids=str)
+def test_column_sums_over_many_rows(shape):
+    def f(offset, x):
+        return jax_ops.dropout_add_norm(KEY, x, x, bias=offset, scale=offset, offset=offset)[0]
+
+    x = np.zeros(shape, np.float32)
+    _, gradient = with_pullback(f)(x[0], x)
+    assert_close(gradient, np.full(shape[1], shape[0]))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+def test_last_pack_of_a_buffer(dtype):
+    x = np.ones(16_387, dtype)
+    assert (np.asarray(jax_ops.scale(x, 2)) == 2).all()
+    assert np.asarray(jax_ops.dropout_mask(KEY, x.shape, 1e-9)).all()
