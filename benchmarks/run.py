@@ -9,10 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# PyTorch shares the GPU, and the largest workload needs nearly all of it.
-os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+# PyTorch shares the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")
 
 import jax
 import measure

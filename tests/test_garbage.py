@@ -73,7 +73,7 @@ def test_offsets(width):
         sequences = ~np.isin(np.arange(9), [position - 1, position])
         rows = sequences.repeat(100)
         for value in *GARBAGE, 50, 850:
-            if abs(value - good[position]) < 200:
+            if abs(value - 100 * position) < 200:
                 continue
             offsets = np.where(np.arange(10) == position, value, good).astype(np.int32)
             out, (dx, dscales) = f(arrays, offsets)

@@ -112,7 +112,7 @@ DENSE = np.array([[0, 1, 0], [-2, 0, 4]], np.float32)
 FORMATS = {
     "BCOO": lambda x: sparse.BCOO.fromdense(x, nse=5),
     "BCSR": lambda x: sparse.BCSR.fromdense(x, nse=5),
-    "CSR": lambda x: sparse.csr_fromdense(x, nse=5),
+    "CSR": lambda x: sparse.CSR(jax.tree.leaves(FORMATS["BCSR"](x)), shape=x.shape),
     "COO": lambda x: sparse.coo_fromdense(x),
     "batched BCOO": lambda x: sparse.BCOO.fromdense(x, n_batch=1),
     "batched BCSR": lambda x: sparse.BCSR.fromdense(jnp.stack([x, x * (x > 0)]), n_batch=1),

@@ -49,11 +49,6 @@ struct Array {
   INLINE void store(const At& at, const V& x) const {
     visit([&](auto* values) { jax_ops::store(values + at.index, at.count, x); });
   }
-  template <class V>
-  INLINE V rounded(const V& x) const {
-    return visit(
-        [&](auto* values) { return rounded_to<std::remove_pointer_t<decltype(values)>>(x); });
-  }
 
  private:
   template <class F, class First, class... Rest>
@@ -116,7 +111,7 @@ struct Broadcast {
 
  private:
   template <class V>
-  OUTLINE V gather(int64_t index, int count) const {
+  COLD V gather(int64_t index, int count) const {
     V out = typename V::Value(0);
     NO_UNROLL for (int lane = 0; lane < count; ++lane) {
       out = select(V::lanes(1u << lane), get<typename V::Value>(index + lane), out);

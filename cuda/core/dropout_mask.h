@@ -18,10 +18,30 @@ struct WideProduct {
     const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(words, 32), factors);
     high = bit_cast<Vec<uint32_t, N>>(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xaa));
     low = bit_cast<Vec<uint32_t, N>>(_mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xaa));
+#elif defined(__CUDACC__)
+    // Left to itself, the compiler multiplies twice.
+    UNROLL for (int i = 0; i < N; ++i) {
+      asm("{ .reg .u64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p; }"
+          : "=r"(low.part[i]), "=r"(high.part[i])
+          : "r"(x[i]), "r"(factor));
+    }
 #else
     high = high.generate([&](int i) { return uint32_t(uint64_t{x[i]} * factor >> 32); });
     low = low.generate([&](int i) { return uint32_t(uint64_t{x[i]} * factor); });
 #endif
+  }
+};
+
+// A key's ten rounds, and the two words of it that go in the counter.
+struct KeySchedule {
+  uint32_t first[10], second[10], tail[2];
+
+  KeySchedule() = default;
+  INLINE explicit KeySchedule(const uint32_t (&key)[4]) : tail{key[2], key[3]} {
+    UNROLL for (uint32_t round = 0; round < 10; ++round) {
+      first[round] = computed_once(key[0] + round * 0x9E3779B9);
+      second[round] = computed_once(key[1] + round * 0xBB67AE85);
+    }
   }
 };
 
@@ -31,15 +51,15 @@ struct RandomWords {
   using Words = Vec<uint32_t, N / 4>;
   Words word[4];
 
-  INLINE RandomWords(const uint32_t (&key)[4], uint64_t counter) {
+  INLINE RandomWords(const KeySchedule& key, uint64_t counter) {
     Words c0 = Words::generate([](int i) { return i; }) + uint32_t(counter);
     Words c1 = select(c0 < uint32_t(counter), 1u, 0u) + uint32_t(counter >> 32);
-    Words c2 = key[2], c3 = key[3];
+    Words c2 = key.tail[0], c3 = key.tail[1];
     UNROLL for (uint32_t round = 0; round < 10; ++round) {
       const WideProduct<N / 4> first(c0, 0xD2511F53), second(c2, 0xCD9E8D57);
-      c0 = second.high ^ c1 ^ (key[0] + round * 0x9E3779B9);
+      c0 = second.high ^ c1 ^ key.first[round];
       c1 = second.low;
-      c2 = first.high ^ c3 ^ (key[1] + round * 0xBB67AE85);
+      c2 = first.high ^ c3 ^ key.second[round];
       c3 = first.low;
     }
     word[0] = c0, word[1] = c1, word[2] = c2, word[3] = c3;
@@ -69,7 +89,8 @@ struct RandomWords {
 // One key and rate, over a stretch of elements.
 template <class A>
 struct Draw {
-  uint32_t key[4], threshold;
+  KeySchedule key;
+  uint32_t threshold;
   bool keeps_any;
   // The stretch is numbered index + shift, with whole counters in each aligned pack.
   bool plain;
@@ -96,7 +117,9 @@ struct DropoutMask {
 
   INLINE Draw<A> draw_over(int64_t begin, int64_t length) const {
     Draw<A> draw;
-    UNROLL for (int i = 0; i < 4; ++i) draw.key[i] = key[i].template get<uint32_t>(begin);
+    uint32_t words[4];
+    UNROLL for (int i = 0; i < 4; ++i) words[i] = key[i].template get<uint32_t>(begin);
+    draw.key = KeySchedule(words);
     draw.rate = rate.template get<A>(begin);
     const bool valid = draw.rate >= 0 && draw.rate <= 1;
     draw.dropped = valid ? A(0) : kNaN<A>;
@@ -117,15 +140,14 @@ struct DropoutMask {
       const RandomWords<N> words(draw.key, (draw.shift + at.index) / 4);
       return select(words.template at_least<V>(draw.threshold), value, draw.dropped);
     } else {
-      return select(V::lanes(kept<N>(at.index, at.count)), value, draw.dropped);
+      return select(V::lanes(kept<N>(draw, at.index, at.count)), value, draw.dropped);
     }
   }
 
  private:
   // For packs that start inside a counter, or span a jump in the numbering.
   template <int N>
-  OUTLINE LaneBits kept(int64_t index, int count) const {
-    const Draw<A> draw = draw_over(index, count);
+  COLD LaneBits kept(const Draw<A>& draw, int64_t index, int count) const {
     if (!draw.keeps_any) return 0;
     LaneBits bits = 0;
     NO_UNROLL for (int lane = 0; lane < count;) {

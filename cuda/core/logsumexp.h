@@ -29,10 +29,10 @@ struct LogSumExp {
     sum += jax_ops::sum(exponential(x - reference()));
   }
 
-  INLINE void merge(LogSumExp other) {
-    raise(larger(max, other.max));
-    other.raise(max);
-    sum += other.sum;
+  template <class Lanes>
+  INLINE void combine(const Lanes& lanes) {
+    raise(lanes.max(max));
+    sum = lanes.sum(sum);
   }
 };
 

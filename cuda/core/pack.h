@@ -112,12 +112,6 @@ INLINE void store(S* to, Count count, const V& x) {
   Raw<S, V::kSize>::narrow(x).write(to, count);
 }
 
-// What x reads back as, once stored as S.
-template <class S, class V>
-INLINE V rounded_to(const V& x) {
-  return Raw<S, V::kSize>::narrow(x).template widen<typename V::Value>();
-}
-
 #else
 
 template <class A, class S>
@@ -206,13 +200,6 @@ template <class S, class V>
 INLINE void store(S* to, int count, const V& x) {
   if (kInlineMoves<V> && __builtin_expect(count == V::kSize, 1)) return store_whole(to, x);
   store_any(to, count, x);
-}
-
-template <class S, class V>
-INLINE V rounded_to(const V& x) {
-  S stored[V::kSize];
-  store(stored, V::kSize, x);
-  return load<V>(stored, V::kSize);
 }
 
 #endif

@@ -24,10 +24,13 @@ class Rows {
   Rows(const Tensor& main, int row_rank)
       : count(main.size(0, row_rank)), width(main.size(row_rank, main.rank)), length_(width) {}
 
-  // Parts of the size that streams best.
-  Rows& split(int64_t part_length = kPartLength<V>) {
-    splits_ = Divisor(ceil_div(width, part_length));
-    length_ = std::min(width, part_length);
+  // Short parts stream best, and long ones spread the cost of starting a task over more packs.
+  Rows& split(int packs_per_thread = 8) {
+    return split_at(part_length<V>(count * width, packs_per_thread));
+  }
+  Rows& split_at(int64_t length) {
+    splits_ = Divisor(ceil_div(width, length));
+    length_ = std::min(width, length);
     return *this;
   }
 

@@ -19,6 +19,9 @@
 
 namespace jax_ops {
 
+// How many packs a GPU thread has in flight.
+constexpr int kUsualDepth = 4;
+
 struct Work {
   int64_t tasks;
   int64_t length;          // Elements in a range, at most.
@@ -26,6 +29,8 @@ struct Work {
   bool revisited = false;  // Ranges are read twice.
   int column_sums = 0;     // How many ColumnSums a team keeps.
   int64_t side_items = 0;  // Things besides packs that a team shares out.
+  int depth = kUsualDepth;  // That of the Range.
+  int packs_per_thread = 16;  // At most, if the range is read once and a block has threads enough.
 };
 
 // What a kernel may use on the GPU: registers a thread, and threads a block.
@@ -41,8 +46,9 @@ template <class A, int Count>
 struct Sums {
   Total<A> value[Count] = {};
 
-  INLINE void merge(const Sums& other) {
-    UNROLL for (int i = 0; i < Count; ++i) value[i] += other.value[i];
+  template <class Lanes>
+  INLINE void combine(const Lanes& lanes) {
+    UNROLL for (int i = 0; i < Count; ++i) value[i] = lanes.sum(value[i]);
   }
 };
 

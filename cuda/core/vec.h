@@ -8,11 +8,13 @@
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
+#define COLD INLINE  // A call would make the hot loop around it spill.
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #else
 #define INLINE inline __attribute__((always_inline))
 #define OUTLINE __attribute__((noinline))
+#define COLD OUTLINE
 #define UNROLL _Pragma("GCC unroll 32")
 #define NO_UNROLL
 #endif
@@ -39,6 +41,14 @@ constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T>
 using Native = typename Simd<T, kLanes<T>>::type;
 #endif
+
+// Keeps x in a register, where the GPU's compiler would derive it again for every pack.
+INLINE uint32_t computed_once(uint32_t x) {
+#ifdef __CUDACC__
+  x = __shfl_sync(__activemask(), x, threadIdx.x);
+#endif
+  return x;
+}
 
 // Bit i stands for lane i.
 using LaneBits = uint32_t;

@@ -37,6 +37,13 @@ struct alignas(2 * sizeof(A)) WideFloat {
     return {a.mantissa * b.mantissa, a.exponent + b.exponent};
   }
 
+  // The sum over a team's lanes.
+  template <class Lanes>
+  INLINE void combine(const Lanes& lanes) {
+    const A top = lanes.max(exponent);
+    *this = {lanes.sum(relative_to(top)), top};
+  }
+
   // Brings the mantissa back into [1, 2).
   INLINE WideFloat normalised() const {
     const Bits bits = bit_cast<Bits>(mantissa);

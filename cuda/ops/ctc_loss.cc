@@ -16,9 +16,10 @@ template <class A>
 struct alignas(16) Position {
   WideFloat<A> blank, label;
 
-  INLINE void merge(const Position& other) {
-    blank = blank + other.blank;
-    label = label + other.label;
+  template <class Lanes>
+  INLINE void combine(const Lanes& lanes) {
+    blank.combine(lanes);
+    label.combine(lanes);
   }
 };
 
@@ -43,7 +44,7 @@ struct Batch {
         by_frames(frames) {
     examples = operands[0].size(0, operands[0].rank - 2);
     operands[0].require(0 <= blank && blank < classes, "has no class `blank`");
-    operands[0].require(frames <= INT32_MAX && max_labels < INT32_MAX, "is too long");
+    operands[0].require(frames <= INT32_MAX && max_labels < INT32_MAX / 2, "is too long");
     frame_counts = data_of<int32_t>(operands[1].sized(examples));
     labels = data_of<int32_t>(operands[2].sized(examples * max_labels));
     label_counts = data_of<int32_t>(operands[3].sized(examples));
@@ -94,6 +95,7 @@ template <class V, class T>
 Plan plan_frames(const Batch& batch, const Tensor& logits, Array<T>& staged) {
   Work work = Rows<V>(logits, logits.rank - 1).work();
   work.side_items = batch.max_labels + 1;
+  work.packs_per_thread = 4;
   return plan_teams<V>(work, staged);
 }
 
@@ -129,67 +131,74 @@ template <class A>
 struct Lattice {
   using Wide = WideFloat<A>;
   // Frames whose emissions a thread has in flight, since a load takes longer than a step.
-  static constexpr int kAhead = 4;
+  static constexpr int kAhead = 8;
   Batch batch;
   Saved<A> saved;
   Position<A>* spare_states;  // [task, 2, position], for when the team has no scratch.
   int directions;
 
-  struct Emitted {
-    A blank, label;
-  };
-
   INLINE void operator()(Team& team, int64_t task) const {
+    // Two calls, so that the compiler knows which kind of memory each one reads.
+    if (team.scratch()) return walk(team, task, static_cast<Position<A>*>(team.scratch()));
+    walk(team, task, spare_states + task * 2 * batch.positions());
+  }
+
+  INLINE void walk(Team& team, int64_t task, Position<A>* states) const {
     const int64_t example = directions == 2 ? task / 2 : task;
     const bool backward = directions == 2 && task % 2;
     const int frames = batch.frame_count(example), count = batch.label_count(example);
+    const int positions = int(batch.positions()), stride = backward ? -positions : positions;
     const auto label_index = [&](int u) { return backward ? count - 1 - u : u; };
-    const auto frame_at = [&](int step) { return backward ? frames - 1 - step : step; };
     const auto may_skip = [&](int u) {
       return u > 0 && u < count &&
              batch.label(example, label_index(u)) != batch.label(example, label_index(u - 1));
     };
-    const auto emitted = [&](int step, int u) -> Emitted {
-      if (step >= frames) return {};
-      const A* row =
-          saved.emissions + (example * batch.frames + frame_at(step)) * batch.positions();
-      return {row[0], u < count ? row[1 + label_index(u)] : -kInfinity<A>};
-    };
+    // The last position has no label. It reads the blank's emission, and nothing uses the result.
+    const auto column = [&](int u) { return u < count ? 1 + label_index(u) : 0; };
+    const int first_frame = backward && frames > 0 ? frames - 1 : 0;
+    const A* emissions = saved.emissions + (example * batch.frames + first_frame) * positions;
+    Position<A>* arrivals =
+        saved.arrivals ? saved.arrivals_at(batch, example, backward, first_frame) : nullptr;
 
-    Position<A>* before = team.scratch() ? static_cast<Position<A>*>(team.scratch())
-                                         : spare_states + task * 2 * batch.positions();
-    Position<A>* after = before + batch.positions();
-    for (int u = team.rank; u <= count; u += team.size) before[u] = {u ? Wide() : Wide::one()};
+    int before = 0, after = positions;
+    for (int u = team.rank; u <= count; u += team.size) states[u] = {u ? Wide() : Wide::one()};
     const auto blank_arrival = [&](int u) {
-      return before[u].blank + (u ? before[u - 1].label : Wide());
+      const Wide previous = states[before + u - (u > 0)].label;
+      return states[before + u].blank + Wide{previous.mantissa, u ? previous.exponent : -kInfinity<A>};
     };
     bool saw_nan = false;
-    const auto advance = [&](int step, int u, bool skip, Emitted emission) {
-      const Position<A> own = before[u];
-      const Wide blank = blank_arrival(u), label = own.label + (skip ? blank : own.blank);
-      after[u] = {(blank * Wide::from_log2(emission.blank)).normalised(),
-                  (label * Wide::from_log2(emission.label)).normalised()};
-      if (saved.arrivals) {
-        saved.arrivals_at(batch, example, backward, frame_at(step))[u] = {blank, label};
-      }
-      saw_nan |= emission.blank != emission.blank;
+    const auto advance = [&](int u, bool skip, A blank_emission, A label_emission) {
+      const Position<A> own = states[before + u];
+      const Wide blank = blank_arrival(u);
+      const Wide label = own.label + Wide{skip ? blank.mantissa : own.blank.mantissa,
+                                          skip ? blank.exponent : own.blank.exponent};
+      states[after + u] = {(blank * Wide::from_log2(blank_emission)).normalised(),
+                           (label * Wide::from_log2(label_emission)).normalised()};
+      if (saved.arrivals) arrivals[u] = {blank, label};
+      saw_nan |= blank_emission != blank_emission;
     };
 
     const bool own_skip = may_skip(team.rank);
-    Emitted ahead[kAhead];
-    UNROLL for (int i = 0; i < kAhead; ++i) ahead[i] = emitted(i, team.rank);
+    const int own_column = column(team.rank);
+    A blanks_ahead[kAhead] = {}, labels_ahead[kAhead] = {};
+    const auto fetch = [&](int i, int distance) {
+      const A* row = emissions + int64_t{distance} * stride;
+      blanks_ahead[i] = row[0], labels_ahead[i] = row[own_column];
+    };
+    UNROLL for (int i = 0; i < kAhead; ++i) {
+      if (i < frames) fetch(i, i);
+    }
     team.sync();  // The start state is written.
-    for (int64_t base = 0; base < frames; base += kAhead) {
+    for (int left = frames; left > 0;) {
       UNROLL for (int i = 0; i < kAhead; ++i) {
-        const int step = int(base + i);
-        if (step >= frames) break;
-        if (team.rank <= count) advance(step, team.rank, own_skip, ahead[i]);
-        ahead[i] = emitted(step + kAhead, team.rank);
+        if (left == 0) continue;
+        if (team.rank <= count) advance(team.rank, own_skip, blanks_ahead[i], labels_ahead[i]);
+        if (left > kAhead) fetch(i, kAhead);
         NO_UNROLL for (int u = team.rank + team.size; u <= count; u += team.size) {
-          advance(step, u, may_skip(u), emitted(step, u));
+          advance(u, may_skip(u), emissions[0], emissions[column(u)]);
         }
-        Position<A>* const written = after;
-        after = before, before = written;
+        if (--left > 0) emissions += stride, arrivals += saved.arrivals ? stride : 0;
+        before = after, after = positions - after;
         team.sync();  // The new state is written, and the old one is no longer read.
       }
     }
@@ -271,8 +280,9 @@ struct Gradient {
     // errors that they have in common.
     Position<A> paths;
     for (int u = team.rank; u <= count; u += team.size) {
-      paths.merge({forward[u].blank * backward[count - u].blank,
-                   u < count ? through_label(u) * Wide::from_log2(emissions[1 + u]) : Wide()});
+      paths.blank = paths.blank + forward[u].blank * backward[count - u].blank;
+      if (u == count) break;
+      paths.label = paths.label + through_label(u) * Wide::from_log2(emissions[1 + u]);
     }
     paths = team.reduce(paths);  // After this, the softmax is written too.
     const Wide blanks = paths.blank * Wide::from_log2(emissions[0]), all = blanks + paths.label;

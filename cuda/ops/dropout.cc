@@ -27,12 +27,12 @@ struct Dropout {
     const auto [x, w0, w1, w2, w3, rate, origin] =
         call.operands("x", "key", "key", "key", "key", "rate", "origin");
     const auto [out] = call.results("out");
-    Dropout op{Rows<V>(call, x).split(),
+    Dropout op{Rows<V>(call, x).split(sizeof(T) == 2 ? 16 : 8),
                Array<T>(x),
                {out, x.size()},
                {call, x, {w0, w1, w2, w3}, rate, origin},
                call.integer("upscale") != 0};
-    launch(call, plan_teams<V>(op.rows.work(), op.x), op);
+    launch<Budget<80>>(call, plan_teams<V>(op.rows.work(), op.x), op);
   }
 };
 
@@ -59,7 +59,7 @@ struct Kept {
     const Kept op{Rows<V>(call, out).split(),
                   Array<uint8_t>(out),
                   {call, out, {w0, w1, w2, w3}, rate, origin}};
-    launch(call, plan_teams<V>(op.rows.work()), op);
+    launch<Budget<80>>(call, plan_teams<V>(op.rows.work()), op);
   }
 };
 

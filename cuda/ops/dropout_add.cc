@@ -11,10 +11,7 @@ namespace {
 enum Norm : int64_t { kNone, kLayer, kRms };
 
 // Philox's round keys take 20 registers.
-using Roomy = Budget<80>;
-
-template <class T>
-using ResidualArray = Array<T, Arithmetic<T>>;
+using Roomy = Budget<128>;
 
 // Count, mean and sum of squared deviations, merged as in Chan, Golub and LeVeque (1979).
 template <class A>
@@ -34,6 +31,49 @@ struct Moments {
     mean += gap * share;
     count += other.count;
   }
+  template <class Lanes>
+  INLINE void combine(const Lanes& lanes) {
+    const auto all = lanes.sum(count);
+    const auto common = lanes.sum(count * mean) * reciprocal(larger<Total<A>>(all, 1));
+    squares = lanes.sum(squares + count * (mean - common) * (mean - common));
+    count = all, mean = common;
+  }
+};
+
+// Deals out the rows of each group (the first group_rank dimensions, which have one key and one
+// set of parameters) to the group's teams in turn.
+struct Deal {
+  int64_t groups, rows_per_group, working_teams;
+  Divisor teams_per_group;
+  int width;
+
+  Deal(const Call& call, const Tensor& x) : width(int(x.extent(1))) {
+    const int group_rank = call.leading_rank("group_rank", x);
+    x.require(group_rank < x.rank && x.size() > 0, "has no rows");
+    groups = x.size(0, group_rank);
+    rows_per_group = x.size(group_rank, x.rank - 1);
+    // Several rows a team, where there are plenty, make up for the cost of starting it.
+    use(ceil_div(rows_per_group, std::clamp<int64_t>(x.size() >> 24, 1, 4)));
+  }
+  void use(int64_t teams) { teams_per_group = Divisor(working_teams = teams); }
+  int64_t tasks() const { return groups * teams_per_group.value; }
+
+  INLINE int64_t group_begin(int64_t task) const {
+    return teams_per_group.divide(task) * rows_per_group * width;
+  }
+  // Calls f(row, range), with the next row on its way into the cache.
+  template <class V, class F, class... Arrays>
+  INLINE void each_row(const Team& team, int64_t task, bool plain, F f,
+                       const Arrays&... arrays) const {
+    const int64_t group = teams_per_group.divide(task), turn = task - group * teams_per_group.value;
+    const int64_t end = turn < working_teams ? (group + 1) * rows_per_group : 0;
+    NO_UNROLL for (int64_t row = group * rows_per_group + turn; row < end; row += working_teams) {
+      if (row + working_teams < end) {
+        Range<V>(team, (row + working_teams) * width, width).prefetch(arrays...);
+      }
+      f(row, Range<V>(team, row * width, width, plain && width % V::kSize == 0));
+    }
+  }
 };
 
 template <class T>
@@ -42,7 +82,7 @@ struct DropoutAdd {
   using V = VecOf<T>;
   Rows<V> rows;
   Array<T> x;
-  ResidualArray<T> residual, total;
+  Array<T, A> residual, total;
   Broadcast<T, A> bias;
   DropoutMask<A> mask;
 
@@ -72,57 +112,56 @@ struct DropoutAdd {
   }
 };
 
-template <class T>
+template <class T, class R>
 struct DropoutAddNorm {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  Rows<V> rows;
+  Deal deal;
   Array<T> x, normed;
-  ResidualArray<T> residual, total;
+  Array<R> residual, total;
   Broadcast<T, A> bias, scale, offset;
   DropoutMask<A> mask;
   A *means, *rstds;
   A epsilon;
   bool centred;
 
-  INLINE void operator()(Team& team, int64_t row) const {
-    const int64_t first = row * rows.width;
-    const auto draw = mask.draw_over(first, rows.width);
-    const Range<V> range(team, first, int(rows.width), draw.plain && rows.width % V::kSize == 0);
+  INLINE void operator()(Team& team, int64_t task) const {
+    const int64_t begin = deal.group_begin(task);
+    const auto draw = mask.draw_over(begin, deal.rows_per_group * deal.width);
     const A factor = draw.factor(true);
-    const Run biases = bias.along_row(first, rows.width);
-    Moments<A> moments;
-    range.each(
-        [&](const auto& at, const V& value, const V& stream) {
-          const V biased = value + bias.template load<V>(biases, at);
-          const V added = total.rounded(stream + mask.apply(draw, at, biased * factor));
-          range.store_and_keep(total, at, added);
-          moments.merge(Moments<A>::of(at, added, centred));
-        },
-        x, residual);
-    moments = team.reduce(moments);
-
-    const A mean = moments.mean, rstd = 1 / ::sqrt(A(moments.squares / moments.count) + epsilon);
-    if (team.rank == 0) means[row] = mean, rstds[row] = rstd;
-    const Run scales = scale.along_row(first, rows.width);
-    const Run offsets = offset.along_row(first, rows.width);
-    range.again(
-        [&](const auto& at, const V& added) {
-          const V unit = (added - mean) * rstd;
-          normed.store(at, unit * scale.template load<V>(scales, at) +
-                               offset.template load<V>(offsets, at));
-        },
-        total);
+    const Run biases = bias.along_row(begin, deal.width), scales = scale.along_row(begin, deal.width);
+    const Run offsets = offset.along_row(begin, deal.width);
+    const auto normalise = [&](int64_t row, const Range<V>& range) {
+      Moments<A> moments;
+      range.each(
+          [&](const auto& at, const V& value, const V& stream) {
+            const V biased = value + bias.template load<V>(biases, at);
+            const V added =
+                range.store_and_keep(total, at, stream + mask.apply(draw, at, biased * factor));
+            moments.merge(Moments<A>::of(at, added, centred));
+          },
+          x, residual);
+      moments = team.reduce(moments);
+      const A mean = moments.mean;
+      const A rstd = reciprocal(A(::sqrt(A(moments.squares * reciprocal(moments.count)) + epsilon)));
+      if (team.rank == 0) means[row] = mean, rstds[row] = rstd;
+      range.again(
+          [&](const auto& at, const V& added) {
+            const V unit = (added - mean) * rstd;
+            normed.store(at, unit * scale.template load<V>(scales, at) +
+                                 offset.template load<V>(offsets, at));
+          },
+          total);
+    };
+    deal.each_row<V>(team, task, draw.plain, normalise, x, residual);
   }
 
   static void run(const Call& call) {
     const auto [x, residual, bias, scale, offset, w0, w1, w2, w3, rate, origin] = call.operands(
         "x", "residual", "bias", "scale", "offset", "key", "key", "key", "key", "rate", "origin");
     const auto [normed, total, mean, rstd] = call.results("normed", "total", "mean", "rstd");
-    x.require(x.extent(1) > 0, "is empty");
-    total.require(total.dtype == residual.dtype, "must have the residual's dtype");
     const Rows<V> rows(x, x.rank - 1);
-    DropoutAddNorm op{rows,
+    DropoutAddNorm op{{call, x},
                       Array<T>(x),
                       {normed, x.size()},
                       {residual, x.size()},
@@ -136,6 +175,7 @@ struct DropoutAddNorm {
                       A(call.real("epsilon")),
                       call.integer("norm") == kLayer};
     Work work = rows.work();
+    work.tasks = op.deal.tasks();
     work.revisited = true;
     const Plan plan = plan_teams<V>(work, op.x, op.residual);
     op.total.plane = op.residual.plane;
@@ -143,43 +183,39 @@ struct DropoutAddNorm {
   }
 };
 
-// The rows of a group (the first group_rank dimensions) are dealt out to its teams in turn. Each
-// team leaves one row of partial sums for each parameter gradient in the attribute `sums`.
+// Each team leaves one row of partial sums for each parameter gradient in the attribute `sums`.
 // Without a norm, dresidual is dtotal and is not written.
-template <class T>
+template <class T, class R>
 struct Backward {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   enum Sum { kBias, kScale, kOffset, kSumCount };
+  Deal deal;
   Optional<Array<T>> dnormed;
   Array<T> dx;
-  Optional<ResidualArray<T>> total, dtotal;
-  ResidualArray<T> dresidual;
+  Optional<Array<R>> total, dtotal;
+  Array<R> dresidual;
   Broadcast<T, A> scale;
   DropoutMask<A> mask;
   const A *means, *rstds;
   A* partials[kSumCount];
   int place[kSumCount];  // Among the sums that are wanted.
-  int64_t norm, rows_per_group, working_teams;
-  Divisor teams_per_group;
-  int width;
+  int64_t norm;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const int64_t group = teams_per_group.divide(task), turn = task - group * teams_per_group.value;
+    const int width = deal.width;
     const auto column_sums = [&](Sum which) {
       A* row = partials[which] ? partials[which] + task * width : nullptr;
       return ColumnSums<V>(team, place[which], row, width);
     };
     const auto dbias = column_sums(kBias), dscale = column_sums(kScale),
                doffset = column_sums(kOffset);
-    const int64_t first_row = group * rows_per_group;
-    const int64_t end_row = turn < working_teams ? first_row + rows_per_group : 0;
-    const auto draw = mask.draw_over(first_row * width, rows_per_group * width);
-    const A factor = draw.factor(true);
-    const Run scales = scale.along_row(first_row * width, width);
+    const int64_t begin = deal.group_begin(task);
+    const auto draw = mask.draw_over(begin, deal.rows_per_group * width);
+    const A factor = draw.factor(true), per_column = A(1) / width;
+    const Run scales = scale.along_row(begin, width);
 
-    NO_UNROLL for (int64_t row = first_row + turn; row < end_row; row += working_teams) {
-      const Range<V> range(team, row * width, width, draw.plain && width % V::kSize == 0);
+    const auto backpropagate = [&](int64_t row, const Range<V>& range) {
       const A mean = norm ? means[row] : A(0), rstd = norm ? rstds[row] : A(0);
       Sums<A, 2> sums;
       range.each(
@@ -190,13 +226,10 @@ struct Backward {
             sums.value[1] += sum(g * (added - mean));
           },
           dnormed, total, dtotal);
-      if (row + working_teams < end_row) {
-        Range<V>(team, (row + working_teams) * width, width).prefetch(dnormed, total, dtotal);
-      }
       // This also separates the row's column sums from the last row's.
       sums = team.reduce(sums);
-      const A drift = norm == kLayer ? A(sums.value[0]) / width : A(0);
-      const A stretch = A(sums.value[1]) * rstd / width;
+      const A drift = norm == kLayer ? A(sums.value[0]) * per_column : A(0);
+      const A stretch = A(sums.value[1]) * rstd * per_column;
       range.again(
           [&](const auto& at, const V& upstream, const V& added, V dstream) {
             if (norm) {
@@ -212,7 +245,8 @@ struct Backward {
             dbias.add(at, dbranch);
           },
           dnormed, total, dtotal);
-    }
+    };
+    deal.each_row<V>(team, task, draw.plain, backpropagate, dnormed, total, dtotal);
     dbias.finish(), dscale.finish(), doffset.finish();
   }
 
@@ -222,9 +256,9 @@ struct Backward {
                       "key", "rate", "origin");
     const auto results = call.results("dx", "dresidual", "dbias", "dscale", "doffset");
     const Tensor& dx = results[0];
-    dx.require(dx.size() > 0 && dx.extent(1) > 0, "is empty");
+    const Deal deal(call, dx);
     const Rows<V> rows(dx, dx.rank - 1);
-    Backward op{{dnormed, dx.size()},
+    Backward op{deal, {dnormed, dx.size()},
                 Array<T>(dx),
                 {},
                 {dtotal, dx.size()},
@@ -232,7 +266,6 @@ struct Backward {
                 {scale, dx},
                 {call, dx, {w0, w1, w2, w3}, rate, origin}};
     Work work = rows.work();
-    op.width = int(rows.width);
     op.norm = call.integer("norm");
     if (op.norm) {
       op.total = {total, dx.size()};
@@ -240,35 +273,41 @@ struct Backward {
       op.means = data_of<A>(mean.sized(rows.count));
       op.rstds = data_of<A>(rstd.sized(rows.count));
     }
-    const int group_rank = call.leading_rank("group_rank", dx);
-    dx.require(group_rank < dx.rank, "has too few dimensions");
-    const int64_t groups = dx.size(0, group_rank);
-    op.rows_per_group = rows.count / groups;
     for (int which = 0; which < kSumCount; ++which) {
       if (!(call.integer("sums") >> which & 1)) continue;
       const Tensor& partials = results[2 + which];
       if (work.column_sums == 0) {
-        work.tasks = std::max<int64_t>(partials.size() / (groups * rows.width), 1) * groups;
+        op.deal.use(std::max<int64_t>(partials.size() / (deal.groups * deal.width), 1));
       }
-      op.partials[which] = data_of<A>(partials.sized(work.tasks * rows.width));
+      op.partials[which] = data_of<A>(partials.sized(op.deal.tasks() * deal.width));
       op.place[which] = work.column_sums++;
     }
+    work.tasks = op.deal.tasks();
     work.revisited = true;
     const Plan plan = plan_teams<V>(work, op.dnormed, op.total, op.dtotal);
-    op.teams_per_group = Divisor(work.tasks / groups);
-    op.working_teams = op.teams_per_group.value;
     if (work.column_sums) {
       // Teams that had to wait for others to finish would double the time.
-      op.working_teams =
-          std::clamp<int64_t>(concurrent_teams<Roomy, Backward>(plan) / groups, 1, op.working_teams);
+      const int64_t room = concurrent_teams<Roomy, Backward>(plan) / deal.groups;
+      op.deal.working_teams = std::clamp<int64_t>(room, 1, op.deal.working_teams);
     }
     launch<Roomy>(call, plan, op);
   }
 };
 
+// The second operand has the residual's type R: that of x, or its arithmetic type.
+template <template <class, class> class Op>
+struct ByResidual {
+  template <class T>
+  struct For {
+    static void run(const Call& call) {
+      call.operand_type(1) == kDType<T> ? Op<T, T>::run(call) : Op<T, Arithmetic<T>>::run(call);
+    }
+  };
+};
+
 const Target add("dropout_add", kForFloats<DropoutAdd>);
-const Target add_norm("dropout_add_norm", kForFloats<DropoutAddNorm>);
-const Target backward("dropout_add_norm_backward", kForFloats<Backward>);
+const Target add_norm("dropout_add_norm", kForFloats<ByResidual<DropoutAddNorm>::For>);
+const Target backward("dropout_add_norm_backward", kForFloats<ByResidual<Backward>::For>);
 
 }  // namespace
 }  // namespace jax_ops

@@ -42,9 +42,11 @@ struct Scale {
     if (x.size() == 0) return;
     op.bias_varies = !op.bias.map.constant_over(op.rows.width);
     // In place, most calls return at once, and then starting the teams is the whole cost.
-    const bool long_parts = x.data == out.data && x.size() > 4096 * kPartLength<V>;
-    op.rows.split(kPartLength<V> * (long_parts ? 8 : 1));
-    launch(call, plan_teams<V>(op.rows.work(), op.x), op);
+    const int64_t length = part_length<V>(x.size(), 4);
+    op.rows.split_at(x.data == out.data ? std::max(length, x.size() / 4096 / length * length) : length);
+    Work work = op.rows.work();
+    work.packs_per_thread = 4;
+    launch(call, plan_teams<V>(work, op.x), op);
   }
 };
 
@@ -83,7 +85,9 @@ struct ScaleBackward {
                      {dx, x.size()},
                      {factor, x},
                      data_of<A>(dfactor)};
-    launch(call, plan_teams<V>(op.rows.work(), op.x, op.cotangent), op);
+    Work work = op.rows.work();
+    work.packs_per_thread = 4;
+    launch(call, plan_teams<V>(work, op.x, op.cotangent), op);
   }
 };
 

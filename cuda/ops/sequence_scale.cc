@@ -74,11 +74,11 @@ struct Spread {
     const auto [out] = call.results("out");
     values.require(values.extent(1) + 1 == offsets.extent(1), "must be one shorter than offsets");
     constexpr int kRowsPerTask = 256;
-    const Spread op{{offsets, out, origin}, Rows<V>(out, out.rank - 2).split(kRowsPerTask),
+    const Spread op{{offsets, out, origin}, Rows<V>(out, out.rank - 2).split_at(kRowsPerTask),
                     data_of<A>(values),     lists_of(values, out),
                     data_of<A>(out),        A(call.real("padding"))};
     Work work = op.groups.work();
-    work.side_items = 8 * work.length;  // A thread a row: each search is a chain of loads.
+    work.side_items = 16 * work.length;  // A thread a row: each search is a chain of loads.
     launch(call, plan_teams<V>(work), op);
   }
 };

@@ -104,7 +104,7 @@ struct Sigmoid {
       op.rows.split();
       op.out = {call.results("out")[0], x.size()};
     }
-    launch(call, plan_teams<V>(op.rows.work(), op.logits, op.labels), op);
+    launch<Budget<80>>(call, plan_teams<V>(op.rows.work(), op.logits, op.labels), op);
   }
 };
 

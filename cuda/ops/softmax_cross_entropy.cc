@@ -12,6 +12,9 @@ namespace {
 // Labels below 0 match no class; this one also means that the row is not to be read.
 constexpr int32_t kSkipRow = -2;
 
+// Deeper than usual, because a block is loading for only part of its life.
+constexpr int kSinglePassDepth = 8;
+
 template <class A>
 struct Statistics {
   LogSumExp<A> softmax;
@@ -21,14 +24,14 @@ struct Statistics {
   INLINE void raise(A new_max) {
     distance += times_or_zero<Total<A>>(mass, softmax.raise(new_max));
   }
-  INLINE void merge(Statistics other) {
-    const A own = softmax.max, theirs = other.softmax.max;
-    if (theirs > own || (theirs == own && other.argmax < argmax)) argmax = other.argmax;
-    raise(larger(own, theirs));
-    other.raise(softmax.max);
-    softmax.sum += other.softmax.sum;
-    mass += other.mass;
-    distance += other.distance;
+  template <class Lanes>
+  INLINE void combine(const Lanes& lanes) {
+    const A top = lanes.max(softmax.max);
+    argmax = -lanes.max(softmax.max == top ? -argmax : -INT32_MAX);
+    raise(top);
+    softmax.sum = lanes.sum(softmax.sum);
+    mass = lanes.sum(mass);
+    distance = lanes.sum(distance);
   }
 };
 
@@ -44,7 +47,7 @@ struct Inputs {
   Broadcast<A> on, off;
   Origin origin;
   A softcap, inverse_softcap;  // 0 for none.
-  bool dense;                  // More than one class has a mass of its own.
+  bool by_class;  // `on` or `off` is needed for every class.
 
   template <size_t Count>
   Inputs(const Call& call, const std::array<Tensor, Count>& operands)
@@ -58,18 +61,19 @@ struct Inputs {
         softcap(call.real("softcap")),
         inverse_softcap(softcap ? 1 / softcap : 0) {
     operands[0].require(operands[0].extent(1) > 0, "has no classes");
-    dense = soft_labels.data || !off.map.constant_over(rows.width);
+    by_class = !off.map.constant_over(rows.width) || (soft_labels.data && !on.map.constant_over(rows.width));
   }
 
   Plan plan(bool revisited) {
     Work work = rows.work();
     work.revisited = revisited;
+    if (revisited) work.depth = kSinglePassDepth;
     return plan_teams<V>(work, logits, soft_labels);
   }
 };
 
 // One team's view of its part of a row.
-template <class T>
+template <class T, int Depth = kUsualDepth>
 class Row {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
@@ -84,7 +88,7 @@ class Row {
         first(part.begin - part.column),
         in_(in),
         team_(team),
-        range_(team, part.begin, part.length, !in.dense) {
+        range_(team, part.begin, part.length, !in.by_class) {
     const int32_t label = in.label.template get<int32_t>(first);
     skipped = label == kSkipRow;
     first_class_ = uint32_t(in.origin.get() + part.column);
@@ -94,7 +98,7 @@ class Row {
     const uint32_t offset = uint32_t(label) - first_class_;
     const bool here = label >= 0 && offset < uint32_t(part.length);
     label_offset_ = here ? int(offset) : -1;
-    label_on_ = here ? in.on.values.template get<A>(on_.start + on_.step * offset) : A(0);
+    label_on_ = in.on.values.template get<A>(on_.start + (here ? on_.step * offset : 0));
   }
 
   INLINE Statistics<A> statistics(bool find_argmax) const {
@@ -111,7 +115,7 @@ class Row {
           }
           const V gap = stats.softmax.reference() - x;
           stats.softmax.sum += sum(exponential(-gap));
-          if (!at.kPlain && in_.dense) {
+          if (is_dense(at)) {
             const V a = inside(at, dense_mass(at, soft));
             stats.mass += sum(a);
             stats.distance += sum(times_or_zero(a, gap));
@@ -136,8 +140,9 @@ class Row {
     const A reference = larger(max, kLowest<A>);
     const auto step = [&](const auto& at, const V& logit, const V& soft) {
       const auto before_cap = [&](const V& x) {
-        const V a = !at.kPlain && in_.dense ? dense_mass(at, soft) : V(row_off_);
-        const V dx = dsum * exponential(x - reference) - ddistance * a;
+        const V e = exponential(x - reference);
+        const V dx = is_dense(at) ? dsum * e - ddistance * dense_mass(at, soft)
+                                  : dsum * e - ddistance * row_off_;
         return has_label(at) ? select(label_lane(at), dx - ddistance * label_on_, dx) : dx;
       };
       if (in_.softcap) {
@@ -163,9 +168,14 @@ class Row {
   INLINE V capped(const V& logit, const V& t) const {
     return select(logit == -kInfinity<A>, logit, in_.softcap * t);
   }
+  template <class At>
+  INLINE bool is_dense(const At&) const {
+    return in_.soft_labels.data || (!At::kPlain && in_.by_class);
+  }
   // All of a but an integer label's share.
   template <class At>
   INLINE V dense_mass(const At& at, const V& soft) const {
+    if (At::kPlain) return label_on_ * soft + row_off_;
     const V off = off_.step ? in_.off.template load<V>(off_, at) : V(row_off_);
     if (!in_.soft_labels.data) return off;
     return in_.on.template load<V>(on_, at) * soft + off;
@@ -185,11 +195,11 @@ class Row {
 
   const Inputs<T>& in_;
   Team& team_;
-  Range<V> range_;
+  Range<V, Depth> range_;
   Run on_, off_;
   uint32_t first_class_;
   int label_offset_;
-  A label_on_, row_off_;
+  A label_on_, row_off_;  // `on` at the label if there is one, and both where they are uniform.
 };
 
 template <class A>
@@ -208,8 +218,8 @@ struct StatisticsOut {
         find_argmax(call.integer("find_argmax")) {}
 
   // A skipped row comes out like one with no classes.
-  template <class T>
-  INLINE Statistics<A> compute(const Row<T>& row, const Team& team, int64_t task) const {
+  template <class AnyRow>
+  INLINE Statistics<A> compute(const AnyRow& row, const Team& team, int64_t task) const {
     const Statistics<A> stats = row.skipped ? Statistics<A>() : row.statistics(find_argmax);
     if (team.rank == 0) {
       max[task] = stats.softmax.max;
@@ -280,7 +290,7 @@ struct SinglePass {
   A z_loss;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const Row<T> row(in, team, task);
+    const Row<T, kSinglePassDepth> row(in, team, task);
     const A weight = weights.template get<A>(row.first);
     const Statistics<A> stats = out.compute(row, team, task);
     const A max = stats.softmax.max, sum = stats.softmax.sum;
@@ -296,7 +306,7 @@ struct SinglePass {
     const auto results = call.results("max", "sum", "mass", "distance", "argmax", "gradient");
     Inputs<T> in(call, operands);
     const Plan plan = in.plan(true);
-    launch(call, plan,
+    launch<Budget<80>>(call, plan,
            SinglePass{in,
                       {call, results, in.rows.count},
                       {operands[5], operands[0]},

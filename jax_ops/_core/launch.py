@@ -107,6 +107,15 @@ class Grid:
     def piece_size(self, dims: slice) -> Any:
         return math.prod(self.shape[dims]) // math.prod(self.pieces[dims])
 
+    def parts(self, row_rank: int) -> int:
+        """Into how many parts a piece of a row is best cut, when each part leaves a partial sum.
+
+        Long parts cost least, and short ones let a few wide rows fill the machine.
+        """
+        rows = or_large(self.piece_size(slice(row_rank)))
+        width = or_large(self.piece_size(slice(row_rank, None)))
+        return max(-(-width // 65536), min(width // 4096, 2048 // rows))
+
     def call(
         self,
         target: str,

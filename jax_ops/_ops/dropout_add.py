@@ -182,6 +182,7 @@ def _add_norm_kernel(
         [(grid.shape, x.dtype), (grid.shape, residual.dtype), by_row, by_row],
         norm=_NORMS.index(norm),
         epsilon=epsilon,
+        group_rank=grid.depth,
         **philox.numbering(grid),
     )
     return normed, total, mean[..., 0], rstd[..., 0]
@@ -228,7 +229,7 @@ def _backward_kernel(launch: Launch, *operands: Array, norm: Any, epsilon: float
         by_row = [jnp.broadcast_to(x[..., None], (*grid.shape[:-1], 1)) for x in (mean, rstd)]
         saved = [grid.dense(total), *by_row]
     # A team for each place on a large GPU, but enough rows a team to outweigh its partial sums.
-    places = 32 if launch.platform == "cpu" else min(2**21 // or_large(width) + 1, 4096)
+    places = 32 if launch.platform == "cpu" else min(1_100_000 // or_large(width) + 1, 4096)
     teams = max(min(places, or_large(grid.piece_size(slice(depth, -1))) // 8), 1)
     partials = (*grid.partials(depth)[:-1], width)
     if len(grid.shape) - depth > 1:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._core import avals, checks
 from jax_ops._core.derivatives import pullback_rule
-from jax_ops._core.launch import Grid, Launch, or_large
+from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import MaybeArray, Operator
 
 
@@ -109,7 +109,7 @@ def _backward_formula(x: Array, factor: Array, cotangent: Array) -> Any:
 
 def _backward_kernel(launch: Launch, x: Array, factor: Array, cotangent: Array) -> Any:
     grid = launch.grid()
-    parts = -(-or_large(grid.piece_size(slice(factor.ndim, None))) // 16384)
+    parts = grid.parts(factor.ndim)
     dx, partials = grid.call(
         "scale_backward",
         [grid.dense(x), _row_factor(grid, factor), grid.dense(cotangent)],

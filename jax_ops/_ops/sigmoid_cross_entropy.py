@@ -21,8 +21,6 @@ from jax_ops._core.launch import Launch
 from jax_ops._core.primitive import MaybeArray, Operator
 from jax_ops._ops.saved_gradient import loss_tangent
 
-_ELEMENTS_PER_PARTIAL = 16384
-
 
 def sigmoid_cross_entropy(
     logits: ArrayLike,
@@ -162,7 +160,7 @@ def _gradient_formula(*operands: Array, ignored: float | None) -> Any:
 def _kernel(target: str, launch: Launch, *operands: Array, ignored: float | None) -> Any:
     logits, labels, *others = operands
     grid, dtype = launch.grid(), others[-1].dtype
-    parts = -(-grid.piece_size(slice(grid.depth, None)) // _ELEMENTS_PER_PARTIAL)
+    parts = grid.parts(grid.depth)
     partials, gradient = ((*grid.partials(grid.depth), parts), dtype), (grid.shape, logits.dtype)
     results = {
         "sigmoid_loss": [(grid.shape, dtype)],

@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax_ops._core import avals
 from jax_ops._core.avals import Aval
 from jax_ops._core.derivatives import or_zeros, pullback_rule, times_or_zero
-from jax_ops._core.launch import Grid, Launch, Result, or_large
+from jax_ops._core.launch import Grid, Launch, Result
 from jax_ops._core.primitive import Operator
 
 # Labels that match no class. The second also leaves its row unread.
@@ -113,9 +113,7 @@ def result_types(grid: Grid, dtype: Any, parts: int) -> list[Result]:
 
 def _kernel(launch: Launch, *operands: Array, **params: Any) -> Any:
     grid = launch.grid()
-    rows, width = or_large(grid.piece_size(avals.ROWS)), or_large(grid.piece_size(avals.COLUMNS))
-    # Short parts even out the load, and let a few wide rows fill the machine.
-    parts = grid.pieces[-1] * max(-(-width // 32768), min(width // 4096, 1024 // rows))
+    parts = grid.pieces[-1] * grid.parts(-1)
     results = result_types(grid, operands[3].dtype, parts)
     out = Statistics(*call(grid, "softmax_statistics", operands, results, **params))
     if parts > 1:

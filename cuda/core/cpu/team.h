@@ -7,7 +7,9 @@ namespace jax_ops {
 constexpr int64_t kElementsPerJob = 1 << 15;
 
 template <class V>
-constexpr int64_t kPartLength = kElementsPerJob;
+int64_t part_length(int64_t /*size*/, int /*packs*/) {
+  return kElementsPerJob;
+}
 
 struct Team {
   static constexpr int rank = 0, size = 1;
@@ -56,7 +58,7 @@ void launch(const Call& call, const Plan& plan, const Op& op) {
   });
 }
 
-template <class V>
+template <class V, int Depth = 0>
 class Range {
  public:
   Range(const Team&, int64_t begin, int length, bool plain = true)
@@ -83,10 +85,11 @@ class Range {
     each(f, arrays...);
   }
 
-  // Stores x, for `again` to read.
+  // Stores x, for `again` to read, and returns it as rounded.
   template <class Output, class At>
-  INLINE void store_and_keep(const Output& output, const At& at, const V& x) const {
+  INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {
     output.store(at, x);
+    return output.template load<V>(at.index, at.count);
   }
 
   template <class... Arrays>

@@ -61,33 +61,40 @@ int team_size(int64_t threads, int limit) {
 Plan plan_packs(const Work& work, int64_t packs, int staged, int summed) {
   packs = std::max<int64_t>(packs, 1);
   const int planes = std::max(staged + summed, 1);
-  const int usual_slots = std::max(kStagedPlanes / planes, 2);
+  // A thread with more slots than these would leave a multiprocessor too few threads.
+  const int usual_packs = work.revisited ? std::max(kResidentPlanes / planes, 1) : work.packs_per_thread;
   const int64_t items = std::max(packs, work.side_items);
   // With few tasks, more threads a task shorten the wait.
   const int64_t to_fill_gpu =
       device_attribute(cudaDevAttrMultiProcessorCount) * 1024 / std::max<int64_t>(work.tasks, 1);
+  const int most_planes = shared_limit() / kPlaneBytes;
 
   Plan plan{work.tasks};
-  plan.size =
-      team_size(std::max(ceil_div(items, usual_slots), std::min(items, to_fill_gpu)), kBlock);
+  plan.size = team_size(std::max(ceil_div(items, usual_packs), std::min(items, to_fill_gpu)),
+                        work.depth * staged > most_planes ? kBlock / 2 : kBlock);
   plan.block = plan.size <= kWarp ? kBlock / 2 : plan.size;
 
-  const auto slots_needed = [&] { return ceil_div(packs, plan.size); };
-  if (work.revisited && slots_needed() * planes > kResidentPlanes && has_clusters()) {
-    for (; plan.cluster < kMaxCluster && slots_needed() * planes > kResidentPlanes;) {
-      plan.cluster *= 2;
-      plan.size *= 2;
+  if (work.revisited) {
+    const auto planes_with = [&](int cluster) {
+      return ceil_div(packs, int64_t{plan.size} * cluster) * planes;
+    };
+    if (planes_with(1) > kResidentPlanes && has_clusters()) {
+      while (plan.cluster < kMaxCluster && planes_with(plan.cluster) > kResidentPlanes) {
+        plan.cluster *= 2;
+      }
     }
+    // One block alone on a multiprocessor cannot overlap its loads with its stores.
+    plan.resident = planes_with(plan.cluster) <= (summed ? most_planes : most_planes / 2);
+    if (!plan.resident) plan.cluster = 1;
+    plan.size *= plan.cluster;
   }
-  // One block alone on a multiprocessor cannot overlap its loads with its arithmetic.
-  const int most_planes = shared_limit() / kPlaneBytes / (summed ? 1 : 2);
-  const bool resident =
-      slots_needed() <= usual_slots || (work.revisited && slots_needed() * planes <= most_planes);
-  plan.slots = resident ? slots_needed() : usual_slots;
+  const int64_t own_packs = ceil_div(packs, plan.size);
+  const int slots = plan.resident ? own_packs : std::min<int64_t>(own_packs, work.depth);
   plan.plane_bytes = plan.block * 16;
-  plan.slot_bytes = (resident ? staged + summed : staged) * plan.plane_bytes;
-  if (resident && summed) plan.first_sum = staged * plan.plane_bytes;
-  plan.shared_bytes = plan.slots * plan.slot_bytes;
+  plan.slot_bytes = (plan.resident ? staged + summed : staged) * plan.plane_bytes;
+  plan.shared_bytes = slots * plan.slot_bytes;
+  if (plan.resident && summed) plan.first_sum = staged * plan.plane_bytes;
+  plan.allows_plain = work.column_sums == 0 || plan.first_sum >= 0;
   return plan;
 }
 

@@ -5,16 +5,16 @@
 
 namespace jax_ops {
 
-constexpr int kBlock = 256;
-// A block stages this many planes (32 KB), so that several blocks share a multiprocessor and some
-// compute while the others wait for memory.
-constexpr int kStagedPlanes = 8;
-// What a block may take to avoid reading a range twice, before it spreads over a cluster.
+// The planes (72 KB) that a block may take to avoid reading a range twice, before the range is
+// spread over a cluster. Three such blocks share a multiprocessor.
 constexpr int kResidentPlanes = 18;
-constexpr int kMaxCluster = 8;
 
+// Parts with `packs` a thread, or fewer if `size` elements would not fill the GPU several times.
 template <class V>
-constexpr int64_t kPartLength = kBlock * kStagedPlanes * V::kSize;
+int64_t part_length(int64_t size, int packs) {
+  constexpr int64_t kRound = kBlock * V::kSize;
+  return std::clamp<int64_t>(size / kRound / 4096, 1, packs) * kRound;
+}
 
 // Plan for `packs` a range, with `staged` planes a pack for its inputs and `summed` for ColumnSums.
 Plan plan_packs(const Work& work, int64_t packs, int staged, int summed);

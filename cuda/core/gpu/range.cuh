@@ -1,5 +1,5 @@
-// Reads a range on the GPU. Each thread copies several packs into shared memory asynchronously,
-// which keeps enough bytes in flight without registers or an unrolled loop body.
+// Reads a range on the GPU. Each thread copies its next few packs into shared memory
+// asynchronously, which keeps enough bytes in flight without registers or an unrolled loop body.
 #pragma once
 
 #include "core/gpu/team.cuh"
@@ -43,15 +43,15 @@ class Staged {
   uint32_t address_, stride_;
 };
 
-// Packs lie on aligned addresses, so a range may have a short one at each end. Thread r has packs
-// r, r + size, ... A tile is as many as the team stages at once.
-template <class V>
+// Packs lie on aligned addresses, so a range may have a short one at each end, which is not staged.
+// Thread r has packs r, r + size, ... Its slots form a ring, and its copies run Depth packs ahead.
+template <class V, int Depth = kUsualDepth>
 class Range {
   static constexpr int N = V::kSize;
 
  public:
   INLINE Range(const Team& team, int64_t begin, int length, bool plain = true)
-      : team_(team), begin_(begin), length_(length), plain_(plain) {}
+      : team_(team), begin_(begin), length_(length), plain_(plain && team.plan.allows_plain) {}
 
   template <class F, class... Arrays>
   INLINE void each(F f, const Arrays&... arrays) const {
@@ -60,24 +60,28 @@ class Range {
 
   template <class F, class... Arrays>
   INLINE void again(F f, const Arrays&... arrays) const {
-    walk(f, lead() + length_ > team_.plan.slots * step(), arrays...);
+    walk(f, !team_.plan.resident, arrays...);
   }
 
-  // Stores x, for `again` to read. `output` takes over the plane of an input of its type.
+  // Stores x for `again` to read, and returns it as rounded. `output` takes over the plane of an
+  // input of its type.
   template <class Output, class At>
-  INLINE void store_and_keep(const Output& output, const At& at, const V& x) const {
-    output.visit([&](auto* values) {
+  INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {
+    return output.visit([&](auto* values) {
       const auto place = staged(values, at.slot + output.plane);
       const auto raw = decltype(place)::Stored::narrow(x);
       raw.write(values + at.index, at.count);
-      place.write(raw);
+      if (team_.plan.resident) place.write(raw);
+      return raw.template widen<typename V::Value>();
     });
   }
 
   // Starts moving the range into L2.
   template <class... Arrays>
   INLINE void prefetch(const Arrays&... arrays) const {
-    (prefetch_one(arrays), ...);
+    NO_UNROLL for (int offset = team_.rank * 16; offset < length_; offset += team_.size * 16) {
+      (prefetch_at(arrays, offset), ...);
+    }
   }
 
  private:
@@ -90,55 +94,54 @@ class Range {
     return {team_, address};
   }
 
-  INLINE Pack<int> pack_at(int start, uint32_t slot) const {
-    const int offset = max(start, 0);
-    return {begin_ + offset, offset, min(start + N, length_) - offset, slot};
-  }
-
   template <class F, class... Arrays>
   INLINE void walk(F& f, bool stage, const Arrays&... arrays) const {
-    const int slot_bytes = team_.plan.slot_bytes;
-    NO_UNROLL for (int start = team_.rank * N - lead(); start < length_;) {
-      const int end = min(start + team_.plan.slots * step(), length_);
-      const int whole_end = min(end, length_ - N + 1);
-      uint32_t slot = team_.first_slot();
-      if (stage) {
-        (stage_tile(arrays, start, whole_end, end, slot), ...);
-        asm volatile("cp.async.wait_all;" ::: "memory");
+    const Plan& plan = team_.plan;
+    const uint32_t first_slot = team_.first_slot();
+    const auto next = [&](uint32_t slot) {
+      slot += plan.slot_bytes;
+      return slot == first_slot + plan.shared_bytes ? first_slot : slot;
+    };
+    const uint32_t whole_starts = max(length_ - N + 1, 0);
+    const auto is_whole = [&](int start) { return uint32_t(start) < whole_starts; };
+    const auto copy = [&](int start, uint32_t slot) {
+      if (is_whole(start)) (start_copy(arrays, start, slot), ...);
+      asm volatile("cp.async.commit_group;" ::: "memory");
+    };
+
+    int start = team_.rank * N - lead();
+    uint32_t slot = first_slot, ahead = first_slot;
+    if (stage) {
+      NO_UNROLL for (int i = 0; i < Depth; ++i, ahead = next(ahead)) copy(start + i * step(), ahead);
+    }
+    const auto turn = [&](auto visit) {
+      if (stage) asm volatile("cp.async.wait_group %0;" ::"n"(Depth - 1) : "memory");
+      visit();
+      if (stage) copy(start + Depth * step(), ahead), ahead = next(ahead);
+      start += step(), slot = next(slot);
+    };
+    // The short pack at the end would otherwise keep the whole team waiting for memory.
+    if (stage && team_.rank == 0 && (begin_ + length_) % N) (prefetch_at(arrays, length_ - 1), ...);
+    // A short first pack comes before the inner loop, so that its warp runs that loop together.
+    NO_UNROLL while (start < length_) {
+      if (!plain_ || !is_whole(start)) {
+        turn([&] {
+          const int offset = max(start, 0);
+          const Pack<int> at{begin_ + offset, offset, min(start + N, length_) - offset, slot};
+          f(at, read_any(arrays, at)...);
+        });
       }
-      do {
-        if (plain_ && start >= 0) {
-          NO_UNROLL for (; start < whole_end; start += step(), slot += slot_bytes) {
-            f(Pack<Whole<N>>{begin_ + start, start, {}, slot}, read(arrays, slot)...);
-          }
-          if (start >= end) break;
-        }
-        f(pack_at(start, slot), read(arrays, slot)...);
-        start += step(), slot += slot_bytes;
-      } while (start < end);
+      NO_UNROLL while (plain_ && is_whole(start)) {
+        turn([&] { f(Pack<Whole<N>>{begin_ + start, start, {}, slot}, read(arrays, slot)...); });
+      }
     }
   }
 
   template <class Input>
-  INLINE void stage_tile(const Input& input, int first, int whole_end, int end,
-                         uint32_t first_slot) const {
+  INLINE void start_copy(const Input& input, int start, uint32_t slot) const {
     if (Input::kOptional && !input.data) return;
     input.visit([&](auto* values) {
-      int start = first;
-      uint32_t slot = first_slot + input.plane;
-      if (first < 0) start += step(), slot += team_.plan.slot_bytes;
-      const auto* source = values + begin_ + start;
-      NO_UNROLL for (; start < whole_end; start += step(), slot += team_.plan.slot_bytes) {
-        staged(values, slot).start_copy(source);
-        source += step();
-      }
-      // Short packs go last, so that waiting for them overlaps the copies above.
-      NO_UNROLL for (bool head = first < 0; head || start < end; head = false) {
-        const Pack<int> at = head ? pack_at(first, first_slot + input.plane) : pack_at(start, slot);
-        const auto place = staged(values, at.slot);
-        place.write(decltype(place)::Stored::read_lanes(values + at.index, at.count));
-        if (!head) break;
-      }
+      staged(values, slot + input.plane).start_copy(values + begin_ + start);
     });
   }
 
@@ -151,13 +154,21 @@ class Range {
   }
 
   template <class Input>
-  INLINE void prefetch_one(const Input& input) const {
+  INLINE V read_any(const Input& input, const Pack<int>& at) const {
+    if (Input::kOptional && !input.data) return V(0);
+    return input.visit([&](auto* values) {
+      const auto place = staged(values, at.slot + input.plane);
+      const auto raw = at.count == N ? place.read()
+                                     : decltype(place)::Stored::read_lanes(values + at.index, at.count);
+      return raw.template widen<typename V::Value>();
+    });
+  }
+
+  template <class Input>
+  INLINE void prefetch_at(const Input& input, int offset) const {
     if (Input::kOptional && !input.data) return;
-    const char* first = static_cast<char*>(input.data) + begin_ * input.element_bytes;
-    const int64_t bytes = int64_t{length_} * input.element_bytes;
-    NO_UNROLL for (int64_t at = team_.rank * 32; at < bytes; at += team_.size * 32) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
-    }
+    const char* address = static_cast<char*>(input.data) + (begin_ + offset) * input.element_bytes;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   }
 
   const Team& team_;
@@ -168,7 +179,7 @@ class Range {
 
 // Adds up ranges of one length, column by column, into a row that belongs to the team. The sums
 // stay in shared memory where each thread always has the same columns. Otherwise they are in the
-// row itself, and the team must sync between ranges.
+// row itself, the team must sync between ranges, and no range is plain.
 template <class V>
 class ColumnSums {
   using A = typename V::Value;
@@ -196,12 +207,12 @@ class ColumnSums {
   }
   template <class At>
   INLINE V read(const At& at) const {
-    if (plane_ < 0) return load<V>(row_ + at.offset, int(at.count));
+    if (!at.kPlain && plane_ < 0) return load<V>(row_ + at.offset, int(at.count));
     return Staged<A, V::kSize>(team_, at.slot + plane_).read().template widen<A>();
   }
   template <class At>
   INLINE void write(const At& at, const V& x) const {
-    if (plane_ < 0) return store(row_ + at.offset, int(at.count), x);
+    if (!at.kPlain && plane_ < 0) return store(row_ + at.offset, int(at.count), x);
     Staged<A, V::kSize>(team_, at.slot + plane_).write(Stored::narrow(x));
   }
 

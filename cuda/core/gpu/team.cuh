@@ -3,7 +3,7 @@
 
 namespace jax_ops {
 
-constexpr int kWarp = 32;
+constexpr int kWarp = 32, kBlock = 256, kMaxCluster = 8;
 
 // Shared memory is cut into planes of 16 bytes a thread. A thread touches only its own 16 bytes, so
 // staging needs no barrier and has no bank conflicts.
@@ -12,11 +12,39 @@ struct Plan {
   int size;              // Threads in a team.
   int block;             // Threads in a block.
   int cluster = 1;       // Blocks in a team.
-  int slots = 0;         // Packs that a thread stages at a time.
+  bool resident = false;  // A thread has a slot for each of its packs.
+  bool allows_plain = true;
   int slot_bytes = 0;    // From one slot to the next.
   int plane_bytes = 0;   // From one plane to the next.
   int first_sum = -1;    // Where a slot's ColumnSums start, if they are in shared memory.
   int shared_bytes = 0;
+};
+
+// Reductions over each aligned group of `span` lanes. Every lane gets the same result.
+template <int Span>
+struct Lanes {
+  int span = Span;
+  LaneBits members = ~LaneBits{0};
+
+  template <class T, class F>
+  INLINE T fold(T x, F f) const {
+    if constexpr (Span > 0) {
+      UNROLL for (int step = Span / 2; step > 0; step /= 2) x = f(x, __shfl_xor_sync(~0u, x, step));
+    } else {
+      NO_UNROLL for (int step = span / 2; step > 0; step /= 2) {
+        x = f(x, __shfl_xor_sync(members, x, step));
+      }
+    }
+    return x;
+  }
+  template <class T>
+  INLINE T sum(T x) const {
+    return fold(x, [](T a, T b) { return a + b; });
+  }
+  template <class T>
+  INLINE T max(T x) const {
+    return fold(x, [](T a, T b) { return larger(a, b); });
+  }
 };
 
 class Team {
@@ -31,56 +59,56 @@ class Team {
       const int shift = __ffs(size) - 1;
       rank = threadIdx.x & (size - 1);
       task = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> shift;
-      lanes_ = first_lanes(size) << (threadIdx.x % kWarp - rank);
     } else {
       rank = (blockIdx.x & (plan.cluster - 1)) * blockDim.x + threadIdx.x;
       task = blockIdx.x >> (__ffs(plan.cluster) - 1);
     }
-  }
-
-  // A block must outlive its peers' reads of its shared memory.
-  INLINE ~Team() { await_peers(); }
-
-  // Orders the team's earlier memory accesses before its later ones.
-  INLINE void sync() {
-    if (size <= kWarp) return __syncwarp(lanes_);
 #if __CUDA_ARCH__ >= 900
+    // A block's shared memory may be written only once the block has started.
     if (plan.cluster > 1) {
-      await_peers();
-      __cluster_barrier_arrive();
-      return __cluster_barrier_wait();
+      __cluster_barrier_arrive_relaxed();
+      __cluster_barrier_wait();
     }
 #endif
-    __syncthreads();
   }
 
-  // Also syncs. State() must be the identity of State::merge.
+  // Orders the team's earlier memory accesses before its later ones. Not for clusters.
+  INLINE void sync() const { size <= kWarp ? __syncwarp(members()) : __syncthreads(); }
+
+  // Also syncs. State::combine(lanes) merges the lanes' states, and State() is its identity.
   template <class State>
   INLINE State reduce(State state) {
-    // Two sets, so that a warp may start the next reduction while others still read this one.
-    __shared__ __align__(16) char storage[2][kWarp / 2][sizeof(State)];
-    state = reduce_lanes(state, smaller(size, kWarp));
-    if (size <= kWarp) return sync(), state;
+    if (size < kWarp) {
+      state.combine(Lanes<0>{size, members()});
+      return sync(), state;
+    }
+    state.combine(Lanes<kWarp>());
+    if (size == kWarp) return sync(), state;
 
+    // Two sets, so that a warp may start the next reduction while others still read this one.
+    constexpr int kSpan = kBlock / kWarp;
+    static_assert(kMaxCluster <= kSpan);
+    __shared__ __align__(16) char storage[2][2 * kSpan * sizeof(State)];
     State* by_warp = reinterpret_cast<State*>(storage[parity_ ^= 1]);
-    const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
-    if (lane == 0) by_warp[threadIdx.x / kWarp] = state;
-    sync();  // Every warp's state is written.
+    const int entry = threadIdx.x % kSpan;
+    if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = state;
+    __syncthreads();  // Every warp's state is written.
+    state = entry < blockDim.x / kWarp ? by_warp[entry] : State();
+    state.combine(Lanes<kSpan>());
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster > 1) {
-      // kWarp / cluster lanes share out the warps of each block.
-      const int peer = lane & (plan.cluster - 1), shift = __ffs(plan.cluster) - 1;
-      const State* remote = static_cast<State*>(__cluster_map_shared_rank(by_warp, peer));
-      state = State();
-      NO_UNROLL for (int i = lane >> shift; i < warps; i += kWarp >> shift) state.merge(remote[i]);
-      state = reduce_lanes(state, kWarp);
+      State* by_block = by_warp + kSpan;
+      if (threadIdx.x < plan.cluster) {
+        State* own = by_block + (blockIdx.x & (plan.cluster - 1));
+        *static_cast<State*>(__cluster_map_shared_rank(own, threadIdx.x)) = state;
+      }
       __cluster_barrier_arrive();
-      peers_pending_ = true;
-      return state;
+      __cluster_barrier_wait();  // Every block has handed its state to every other.
+      state = entry < plan.cluster ? by_block[entry] : State();
+      state.combine(Lanes<kSpan>());
     }
 #endif
-    const int span = 1 << (32 - __clz(warps - 1)), warp = lane & (span - 1);
-    return reduce_lanes(warp < warps ? by_warp[warp] : State(), span);
+    return state;
   }
 
   // Fast memory for the team, or null.
@@ -99,29 +127,9 @@ class Team {
     return bytes;
   }
 
-  template <class State>
-  INLINE State reduce_lanes(State state, int span) const {
-    struct Words {
-      uint32_t word[sizeof(State) / 4];
-    };
-    NO_UNROLL for (int step = span / 2; step > 0; step /= 2) {
-      Words other = bit_cast<Words>(state);
-      UNROLL for (uint32_t& word : other.word) word = __shfl_xor_sync(lanes_, word, step);
-      state.merge(bit_cast<State>(other));
-    }
-    return state;
-  }
+  INLINE LaneBits members() const { return first_lanes(size) << (threadIdx.x % kWarp - rank); }
 
-  INLINE void await_peers() {
-#if __CUDA_ARCH__ >= 900
-    if (peers_pending_) __cluster_barrier_wait();
-    peers_pending_ = false;
-#endif
-  }
-
-  LaneBits lanes_ = ~LaneBits{0};
   int parity_ = 0;
-  bool peers_pending_ = false;
 };
 
 }  // namespace jax_ops
