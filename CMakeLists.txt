@@ -90,7 +90,9 @@ if(JAX_OPS_CUDA_ARCHITECTURES)
 elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 else()
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
+  # Nothing here needs PTX newer than 9.0, so the slow front end runs twice and not four times.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(later_architectures 100 120)
 endif()
 
 # CMake gives a source file one language, so nvcc gets each operator through a stub.
@@ -102,7 +104,13 @@ foreach(source ${operators})
 endforeach()
 
 add_backend(_cuda cuda/core/gpu/launch.cu ${stubs})
-string(REPLACE ";" " " architecture_list "${CMAKE_CUDA_ARCHITECTURES}")
+set(architecture_list ${CMAKE_CUDA_ARCHITECTURES})
+foreach(architecture ${later_architectures})
+  list(APPEND architecture_list ${architecture}-real)
+  target_compile_options(_cuda PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90,code=sm_${architecture}>)
+endforeach()
+string(REPLACE ";" " " architecture_list "${architecture_list}")
 target_compile_definitions(_cuda PRIVATE "JAX_OPS_CUDA_ARCHITECTURES=\"${architecture_list}\"")
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)

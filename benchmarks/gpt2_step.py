@@ -129,7 +129,9 @@ def main() -> None:
         parser.add_argument(f"--{field.name}", type=int, default=field.default)
     size = Size(**vars(parser.parse_args()))
     args = inputs(size, "bfloat16")
-    print("| version | ms | speed / usual | temporary MiB | memory / usual |\n" + "| --- " * 5 + "|")
+    print(
+        "| version | ms | speed / usual | temporary MiB | memory / usual |\n" + "| --- " * 5 + "|"
+    )
     results: dict[str, Any] = {}
     for name, version in VERSIONS.items():
         own = results[name] = measure.measure_jax(step(version, size, 0.1), args)

@@ -101,4 +101,6 @@ def usual_ctc(logits: Array, frames: Array, labels: Array, counts: Array) -> Arr
         return (jnp.arange(size) >= lengths[:, None]).astype(jnp.float32)
 
     x = logits.astype(jnp.float32)
-    return optax.ctc_loss(x, padding(frames, x.shape[1]), labels, padding(counts, labels.shape[1])).sum()
+    return optax.ctc_loss(
+        x, padding(frames, x.shape[1]), labels, padding(counts, labels.shape[1])
+    ).sum()

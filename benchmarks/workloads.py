@@ -112,8 +112,12 @@ def norms(rows: int, width: int, dtype: str) -> Iterator[Workload]:
         streams = [normal((rows, width), dtype, seed) for seed in range(2)]
         return [jax.random.PRNGKey(0), *streams, *(normal((width,), dtype, s) for s in range(3))]
 
-    def ours(key: Array, x: Array, residual: Array, bias: Array, scale: Array, offset: Array) -> Any:
-        return jax_ops.dropout_add_norm(key, x, residual, 0.1, bias=bias, scale=scale, offset=offset)
+    def ours(
+        key: Array, x: Array, residual: Array, bias: Array, scale: Array, offset: Array
+    ) -> Any:
+        return jax_ops.dropout_add_norm(
+            key, x, residual, 0.1, bias=bias, scale=scale, offset=offset
+        )
 
     forward = {
         "ours": ours,
@@ -146,7 +150,9 @@ def sigmoids(power: int, dtype: str) -> Iterator[Workload]:
     with_best = {**both, "best JAX": plain.best_sigmoid}
     yield Workload(f"sigmoid mean +grad, {size}", inputs, 3, with_best, torch_peers.sigmoid)
     ignoring = {**both, "usual": jax.value_and_grad(partial(plain.usual_sigmoid, ignores=True))}
-    yield Workload(f"sigmoid mean +grad, a tenth ignored, {size}", partial(inputs, True), 5, ignoring)
+    yield Workload(
+        f"sigmoid mean +grad, a tenth ignored, {size}", partial(inputs, True), 5, ignoring
+    )
 
 
 def _logits_and_labels(rows: int, classes: int, dtype: str) -> list[Array]:
@@ -183,7 +189,9 @@ def other_softmaxes(rows: int, classes: int, dtype: str) -> Iterator[Workload]:
         f"softmax soft labels mean +grad, {size}",
         lambda: [inputs()[0], abs(normal((rows, classes), dtype, 1, 1 / classes))],
         3,
-        _each(jax.value_and_grad, {"ours": mean, "usual": lambda *a: plain.usual_softmax(*a).mean()}),
+        _each(
+            jax.value_and_grad, {"ours": mean, "usual": lambda *a: plain.usual_softmax(*a).mean()}
+        ),
     )
     yield Workload(
         f"softmax z-loss and softcap mean +grad, {size}",

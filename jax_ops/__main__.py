@@ -49,7 +49,10 @@ def _describe() -> None:
     if backend.cuda:
         major, minor = divmod(backend.cuda.runtime_version // 10, 100)
         cuda = f"CUDA {major}.{minor}, architectures {backend.cuda.architectures}"
-    print(f"jax_ops {jax_ops.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, ", end="")
+    print(
+        f"jax_ops {jax_ops.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, ",
+        end="",
+    )
     print(f"Python {platform.python_version()}")
     print(f"GPU kernels: {cuda}")
     print(f"CPU kernels: {'AVX2' if backend.cpu.__name__.endswith('avx2') else 'baseline'}")

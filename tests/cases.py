@@ -150,12 +150,34 @@ CASES = [
         ("sequence_spread", "scale"),
         ("scale",),
     ),
-    Case("sparse_divide", partial(sparse_values, jax_ops.sparse.divide), jnp.divide, (X, SHARE), *SCALE),
-    Case("sparse_scale", partial(sparse_values, jax_ops.sparse.scale), jnp.multiply, (X, SHARE), *SCALE),
-    Case("dropout", jax_ops.dropout, ref.dropout, (KEY, X, SHARE), ("dropout",), ("dropout",), stepwise=(2,)),
+    Case(
+        "sparse_divide",
+        partial(sparse_values, jax_ops.sparse.divide),
+        jnp.divide,
+        (X, SHARE),
+        *SCALE,
+    ),
+    Case(
+        "sparse_scale",
+        partial(sparse_values, jax_ops.sparse.scale),
+        jnp.multiply,
+        (X, SHARE),
+        *SCALE,
+    ),
+    Case(
+        "dropout",
+        jax_ops.dropout,
+        ref.dropout,
+        (KEY, X, SHARE),
+        ("dropout",),
+        ("dropout",),
+        stepwise=(2,),
+    ),
     Case(
         "dropout_shared_mask",
-        *pair(jax_ops.dropout, ref.dropout, rate=0.3, mode="downscale_in_infer", broadcast_dims=(1,)),
+        *pair(
+            jax_ops.dropout, ref.dropout, rate=0.3, mode="downscale_in_infer", broadcast_dims=(1,)
+        ),
         (KEY, X),
         ("dropout",),
         ("dropout",),
@@ -224,8 +246,14 @@ CASES = [
     Case(
         "softmax_mean",
         *SOFTMAX(
-            "label_smoothing", "prior", "class_weights", "weights",
-            z_loss=0.01, softcap=3.0, reduction="mean", return_aux=True,
+            "label_smoothing",
+            "prior",
+            "class_weights",
+            "weights",
+            z_loss=0.01,
+            softcap=3.0,
+            reduction="mean",
+            return_aux=True,
         ),
         (X, LABELS, SHARE, BY_CLASS, BY_CLASS, BY_ROW),
         *ONE_PASS,
@@ -239,7 +267,9 @@ CASES = [
         *TWO_PASSES,
         is_loss=True,
     ),
-    Case("softmax_soft_sum", *SOFTMAX(reduction="sum"), (X, ("bsk", share)), *ONE_PASS, is_loss=True),
+    Case(
+        "softmax_soft_sum", *SOFTMAX(reduction="sum"), (X, ("bsk", share)), *ONE_PASS, is_loss=True
+    ),
     Case(
         "linear",
         *LINEAR("bias", chunk_size=9, label_smoothing=0.125),

@@ -1,9 +1,11 @@
 import os
+import re
 
 # Four CPU devices serve the sharding tests, also where the rest runs on a GPU.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-)
+_FLAGS = ["--xla_force_host_platform_device_count=4"]
+# Most of the suite's time goes into compiling small programs, and they need not run fast.
+_FLAGS += ["--xla_backend_optimization_level=0", "--xla_gpu_autotune_level=0"]
+os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
@@ -23,6 +25,19 @@ for _profile, _examples in ("long", 100), ("quick", 8):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 hypothesis.settings.load_profile("quick")
+
+
+ABOUT_KERNELS = re.compile(
+    r"test_(recorded|scale|dropout|\w+_cross_entropy|ctc_loss|garbage|properties|repeatable)\w*\.py"
+    r"|test_value_gradient_and_dtype|test_second_order|test_examples"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if ABOUT_KERNELS.search(item.nodeid):
+            item.add_marker("kernels")
 
 
 def pytest_runtest_setup(item):

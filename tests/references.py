@@ -12,7 +12,12 @@ def philox(counter, key):
     low, half = np.uint64(2**32 - 1), np.uint64(32)
     for _ in range(10):
         p, q = c[0] * np.uint64(0xD2511F53), c[2] * np.uint64(0xCD9E8D57)
-        c = [q >> half ^ c[1] ^ np.uint64(k[0]), q & low, p >> half ^ c[3] ^ np.uint64(k[1]), p & low]
+        c = [
+            q >> half ^ c[1] ^ np.uint64(k[0]),
+            q & low,
+            p >> half ^ c[3] ^ np.uint64(k[1]),
+            p & low,
+        ]
         k = [(k[0] + 0x9E3779B9) % 2**32, (k[1] + 0xBB67AE85) % 2**32]
     return np.stack(c).astype(np.uint32)
 
@@ -97,7 +102,9 @@ def softmax_cross_entropy(
     if softcap:
         x = jnp.where(jnp.isneginf(logits), -jnp.inf, softcap * jnp.tanh(logits / softcap))
     if jnp.issubdtype(labels.dtype, jnp.integer):
-        kept = jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
+        kept = (
+            jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
+        )
         target = jax.nn.one_hot(labels, classes, dtype=x.dtype)
         counted = (target * class_weights).sum(-1)
     else:

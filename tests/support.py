@@ -43,7 +43,9 @@ def assert_close(actual, expected, at_least=0.0):
         scale = np.abs(want[np.isfinite(want)]).max(initial=0)
         floor = float(jnp.finfo(got.dtype).smallest_subnormal) if got.dtype == np.float16 else 1e-30
         # A 16-bit result is rounded from a float32 one, so only its own size counts much.
-        absolute = scale * max(TOLERANCE["float32"] if got.dtype.itemsize == 2 else tolerance, at_least)
+        absolute = scale * max(
+            TOLERANCE["float32"] if got.dtype.itemsize == 2 else tolerance, at_least
+        )
         np.testing.assert_allclose(
             np.asarray(got).astype(np.float64), want, rtol=tolerance, atol=absolute + floor
         )

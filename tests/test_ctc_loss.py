@@ -43,9 +43,13 @@ def batch(examples, frames, classes, labels, dtype="float32"):
     """Ragged, with one example of full length. Every example has an alignment."""
     counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
     symbols = rng.integers(1, classes, (examples, labels))
-    needed = counts + [(s[1:n] == s[: max(n - 1, 0)]).sum() for s, n in zip(symbols, counts, strict=True)]
+    needed = counts + [
+        (s[1:n] == s[: max(n - 1, 0)]).sum() for s, n in zip(symbols, counts, strict=True)
+    ]
     lengths = np.append(frames, rng.integers(needed[1:], frames + 1))
-    return normal(rng, (examples, frames, classes), dtype), *map(np.int32, (lengths, symbols, counts))
+    return normal(rng, (examples, frames, classes), dtype), *map(
+        np.int32, (lengths, symbols, counts)
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,7 +69,9 @@ def test_sizes(sizes, dtype):
     check(ctc_loss, ref.ctc_loss, *batch(*sizes, dtype), at_least=1e-9)
 
 
-@pytest.mark.parametrize(("frames", "labels", "spread"), [(50, 10, 1), (2000, 200, 1), (500, 50, 10)])
+@pytest.mark.parametrize(
+    ("frames", "labels", "spread"), [(50, 10, 1), (2000, 200, 1), (500, 50, 10)]
+)
 def test_float32_error_is_no_worse_than_optax(frames, labels, spread):
     logits, lengths, symbols, counts = batch(4, frames, 30, labels)
 
@@ -74,11 +80,16 @@ def test_float32_error_is_no_worse_than_optax(frames, labels, spread):
         return optax.ctc_loss(x, paddings[0] * 1.0, symbols, paddings[1] * 1.0)
 
     with jax.enable_x64():
-        exact = with_gradients(ref.ctc_loss)(logits.astype(float) * spread, lengths, symbols, counts)
+        exact = with_gradients(ref.ctc_loss)(
+            logits.astype(float) * spread, lengths, symbols, counts
+        )
 
     def errors(f):
         got = jax.tree.leaves(jax.jit(with_gradients(f))(logits * np.float32(spread)))
-        return [np.abs(np.asarray(a) - np.asarray(b)).max() for a, b in zip(got, jax.tree.leaves(exact), strict=True)]
+        return [
+            np.abs(np.asarray(a) - np.asarray(b)).max()
+            for a, b in zip(got, jax.tree.leaves(exact), strict=True)
+        ]
 
     ours, optax_errors = errors(lambda x: ctc_loss(x, lengths, symbols, counts)), errors(theirs)
     one_rounding = np.spacing(np.asarray(exact[0], np.float32).max())
@@ -158,5 +169,7 @@ def test_norm_by_times_divides_only_the_derivative():
 
 def test_no_temporary_of_the_logits_size():
     args = batch(4, 50, 4096, 10)
-    compiled = jax.jit(jax.value_and_grad(partial(ctc_loss, reduction="mean"))).lower(*args).compile()
+    compiled = (
+        jax.jit(jax.value_and_grad(partial(ctc_loss, reduction="mean"))).lower(*args).compile()
+    )
     assert compiled.memory_analysis().temp_size_in_bytes < args[0].nbytes / 8

@@ -118,7 +118,9 @@ def test_inference_needs_no_key():
 
 
 def z_score(successes, probability):
-    return (successes.mean() - probability) / np.sqrt(probability * (1 - probability) / successes.size)
+    return (successes.mean() - probability) / np.sqrt(
+        probability * (1 - probability) / successes.size
+    )
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.9])
@@ -132,7 +134,9 @@ def test_neighbours_are_independent(lag):
     assert abs(z_score(mask[lag:] == mask[:-lag], 0.5)) < 4
 
 
-@pytest.mark.parametrize("related", [partial(jax.random.split, num=16), None], ids=["split", "seeds"])
+@pytest.mark.parametrize(
+    "related", [partial(jax.random.split, num=16), None], ids=["split", "seeds"]
+)
 def test_keys_are_independent(related):
     keys = related(jax.random.key(0)) if related else jax.vmap(jax.random.key)(jnp.arange(16))
     masks = np.asarray(jax.vmap(lambda key: jax_ops.dropout_mask(key, (2**18,)))(keys))

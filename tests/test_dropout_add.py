@@ -5,14 +5,32 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references as ref
-from support import TOLERANCE, assert_close, assert_same_bits, check, custom_calls, normal, with_gradients
+from support import (
+    TOLERANCE,
+    assert_close,
+    assert_same_bits,
+    check,
+    custom_calls,
+    normal,
+    with_gradients,
+)
 
 import jax_ops
 
 rng = np.random.default_rng(0)
 KEY = np.array([1, 2], np.uint32)
 # Part of a warp, a block, a cluster, beyond shared memory; aligned and not; many rows a team.
-SHAPES = [(9,), (300, 3), (70, 64), (5000, 40), (41, 771), (50, 4096), (20, 12288), (3, 150_000), (9, 20_001)]
+SHAPES = [
+    (9,),
+    (300, 3),
+    (70, 64),
+    (5000, 40),
+    (41, 771),
+    (50, 4096),
+    (20, 12288),
+    (3, 150_000),
+    (9, 20_001),
+]
 
 
 def inputs(shape, dtype, residual_dtype):
@@ -50,7 +68,12 @@ def test_norm_widths(shape, dtype, residual_dtype, norm):
 
 @pytest.mark.parametrize(
     ("dtype", "residual_dtype"),
-    [("bfloat16", "bfloat16"), ("float16", "bfloat16"), ("float64", "float16"), ("float64", "float64")],
+    [
+        ("bfloat16", "bfloat16"),
+        ("float16", "bfloat16"),
+        ("float64", "float16"),
+        ("float64", "float64"),
+    ],
 )
 def test_norm_sees_the_rounded_total(dtype, residual_dtype):
     check_norm((33, 1000), dtype, residual_dtype, "layer")

@@ -98,7 +98,11 @@ TABLE = [
     (
         jax_ops.softmax_cross_entropy,
         {"logits": X, "labels": [0, 1]},
-        {**SOFTMAX, "logits": [1.0, X[:, :0], INTEGERS], "labels": [[0], [0.0, 1.0], INTEGERS, [True, False]]},
+        {
+            **SOFTMAX,
+            "logits": [1.0, X[:, :0], INTEGERS],
+            "labels": [[0], [0.0, 1.0], INTEGERS, [True, False]],
+        },
     ),
     (
         jax_ops.linear_cross_entropy,

@@ -54,7 +54,11 @@ def test_linear_labels():
 @pytest.mark.parametrize("argument", range(3))
 def test_ctc_lengths_and_labels(frames, classes, labels, argument):
     f, logits = with_pullback(jax_ops.ctc_loss), normal(rng, (13, frames, classes))
-    args = [np.full(13, frames), rng.integers(1, classes, (13, labels)), np.full(13, min(labels, frames // 2))]
+    args = [
+        np.full(13, frames),
+        rng.integers(1, classes, (13, labels)),
+        np.full(13, min(labels, frames // 2)),
+    ]
     losses, gradient = f(logits, *args)
     args[argument].reshape(13, -1)[1::2, 0] = GARBAGE
     losses[1::2] = gradient[1::2] = np.nan
@@ -92,9 +96,15 @@ SHARES = {
     "dropout_add": lambda x, rate: jax_ops.dropout_add(KEY, x, x, rate, bias=x[0]),
     "dropout_add_norm": add_norm,
     "label_smooth": lambda x, epsilon: jax_ops.label_smooth(x, epsilon, prior=x[0]),
-    "sigmoid": lambda x, e: jax_ops.sigmoid_cross_entropy(x, x > 0, label_smoothing=e, weights=x[0]),
-    "sigmoid_mean": lambda x, e: jax_ops.sigmoid_cross_entropy(x, x, label_smoothing=e, reduction="mean"),
-    "soft_labels": lambda x, e: jax_ops.softmax_cross_entropy(x, x * x, label_smoothing=e, reduction="sum"),
+    "sigmoid": lambda x, e: jax_ops.sigmoid_cross_entropy(
+        x, x > 0, label_smoothing=e, weights=x[0]
+    ),
+    "sigmoid_mean": lambda x, e: jax_ops.sigmoid_cross_entropy(
+        x, x, label_smoothing=e, reduction="mean"
+    ),
+    "soft_labels": lambda x, e: jax_ops.softmax_cross_entropy(
+        x, x * x, label_smoothing=e, reduction="sum"
+    ),
 }
 
 

@@ -111,5 +111,7 @@ def test_ctc_loss(x, x64):
         return f(x.reshape(-1, 2, WIDTH), *lengths_and_labels(len(x) // 2)).sum()
 
     gradient = jax.jit(jax.grad(partial(total, jax_ops.ctc_loss)))(x)
-    want = jax.grad(partial(total, ref.ctc_loss))(widened(BLOCK[np.arange(ROWS - 4, ROWS) % PERIOD]))
+    want = jax.grad(partial(total, ref.ctc_loss))(
+        widened(BLOCK[np.arange(ROWS - 4, ROWS) % PERIOD])
+    )
     assert_close(gradient[-4:], want)

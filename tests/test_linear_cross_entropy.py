@@ -14,13 +14,16 @@ rng = np.random.default_rng(0)
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize(
-    ("rows", "chunk_size"), [((), 1), ((13,), None), ((13,), 1), ((13,), 5), ((3, 7), 4), ((8,), 99)]
+    ("rows", "chunk_size"),
+    [((), 1), ((13,), None), ((13,), 1), ((13,), 5), ((3, 7), 4), ((8,), 99)],
 )
 def test_chunk_sizes(rows, chunk_size, reduction):
     options = {"softcap": 5.0, "reduction": reduction, "return_aux": True}
     check(
         partial(loss, chunk_size=chunk_size, **options),
-        lambda hidden, kernel, labels: ref.softmax_cross_entropy(hidden @ kernel, labels, **options),
+        lambda hidden, kernel, labels: ref.softmax_cross_entropy(
+            hidden @ kernel, labels, **options
+        ),
         normal(rng, (*rows, 6)),
         normal(rng, (6, 301)),
         rng.integers(0, 301, rows, np.int32),
@@ -43,7 +46,9 @@ def test_sums_across_chunks_are_in_float32(reduction):
         hidden, labels = jnp.ones((1024, 1), jnp.bfloat16), np.zeros(1024, int)
         return loss(hidden, kernel, labels, bias=bias, chunk_size=1, reduction=reduction).sum()
 
-    dkernel, dbias = jax.grad(f, (0, 1))(jnp.zeros((1, 2), jnp.bfloat16), jnp.zeros(2, jnp.bfloat16))
+    dkernel, dbias = jax.grad(f, (0, 1))(
+        jnp.zeros((1, 2), jnp.bfloat16), jnp.zeros(2, jnp.bfloat16)
+    )
     assert dkernel.tolist() == [dbias.tolist()] == [[-512, 512]]
 
 

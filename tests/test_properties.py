@@ -16,7 +16,9 @@ dtypes, generators = st.sampled_from(FLOATS), st.integers(0, 2**32).map(np.rando
 reductions = st.sampled_from(["none", "sum", "mean"])
 fractions = st.sampled_from([0.0, 0.125, 0.75])
 # Powers of two are where a pack, a team or a part ends.
-widths = st.builds(lambda power, step: max(2**power + step, 1), st.integers(0, 16), st.integers(-2, 2))
+widths = st.builds(
+    lambda power, step: max(2**power + step, 1), st.integers(0, 16), st.integers(-2, 2)
+)
 leading = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 shapes = st.builds(lambda rows, width: (*rows, width), leading, widths)
 
@@ -66,12 +68,20 @@ def test_sequence_scale(rng, shape, dtype, sequences):
     check_special_values(jax_ops.sequence_scale, ref.sequence_scale, with_specials(rng, x), *args)
 
 
-@given(generators, shapes, dtypes, fractions, st.sampled_from(["upscale_in_train", "downscale_in_infer"]))
+@given(
+    generators,
+    shapes,
+    dtypes,
+    fractions,
+    st.sampled_from(["upscale_in_train", "downscale_in_infer"]),
+)
 def test_dropout(rng, shape, dtype, rate, mode):
     shared = [dim for dim in range(len(shape)) if rng.random() < 0.3]
     options = {"rate": rate, "mode": mode, "broadcast_dims": shared}
     x = with_specials(rng, normal(rng, shape, dtype))
-    check_special_values(partial(jax_ops.dropout, KEY, **options), partial(ref.dropout, KEY, **options), x)
+    check_special_values(
+        partial(jax_ops.dropout, KEY, **options), partial(ref.dropout, KEY, **options), x
+    )
 
 
 @given(generators, shapes, dtypes, fractions, st.sampled_from(["layer", "rms"]))
@@ -87,10 +97,18 @@ def test_dropout_add_norm(rng, shape, dtype, rate, norm):
         return ref.norm(total(x, residual, bias), scale, 0, norm, 0.5), total(x, residual, bias)
 
     wide = "float64" if dtype == "float64" else "float32"
-    x, residual, bias = normal(rng, shape, dtype), normal(rng, shape, wide), normal(rng, shape[-1], dtype)
+    x, residual, bias = (
+        normal(rng, shape, dtype),
+        normal(rng, shape, wide),
+        normal(rng, shape[-1], dtype),
+    )
     check(ours, reference, x, residual, bias, uniform(rng, shape[-1], wide))
     check_special_values(
-        lambda x, r, b: jax_ops.dropout_add(KEY, x, r, rate, bias=b), total, with_specials(rng, x), residual, bias
+        lambda x, r, b: jax_ops.dropout_add(KEY, x, r, rate, bias=b),
+        total,
+        with_specials(rng, x),
+        residual,
+        bias,
     )
 
 
@@ -133,20 +151,29 @@ def softmax_options(draw, rng, rows, classes, live):
 def test_softmax_cross_entropy(rng, shape, dtype, soft, level, data):
     *rows, classes = shape
     start, stop = np.sort(rng.integers(0, classes, 2))
-    live = np.roll((np.arange(classes) < start) | (np.arange(classes) >= stop), rng.integers(classes))
+    live = np.roll(
+        (np.arange(classes) < start) | (np.arange(classes) >= stop), rng.integers(classes)
+    )
     options = data.draw(softmax_options(rng, rows, classes, live))
     offset = 0 if options["softcap"] else level
-    x = np.where(live, normal(rng, shape, "float64", 3) + offset, -np.inf).astype(jax.numpy.dtype(dtype))
+    x = np.where(live, normal(rng, shape, "float64", 3) + offset, -np.inf).astype(
+        jax.numpy.dtype(dtype)
+    )
     labels = np.asarray(rng.choice([*np.flatnonzero(live)[[0, -1]], -100], rows), np.int32)
     if soft:
         labels = (uniform(rng, shape, "float64") * live / classes).astype(x.dtype)
-    ours, reference = (partial(f.softmax_cross_entropy, labels=labels, **options) for f in (jax_ops, ref))
+    ours, reference = (
+        partial(f.softmax_cross_entropy, labels=labels, **options) for f in (jax_ops, ref)
+    )
     with jax.enable_x64():
         want = jax.value_and_grad(lambda x: reference(x).sum())(widened(x))
     with precision_of(dtype):
         value, gradient = jax.jit(jax.value_and_grad(lambda x: ours(x).sum()))(x)
     # A certain class has loss and gradient 0, reached by cancelling terms of size 1.
-    assert_close((value + 1, np.append(gradient, gradient.dtype.type(0.1))), (want[0] + 1, np.append(want[1], 0.1)))
+    assert_close(
+        (value + 1, np.append(gradient, gradient.dtype.type(0.1))),
+        (want[0] + 1, np.append(want[1], 0.1)),
+    )
 
 
 @given(generators, leading, st.integers(2, 300), st.integers(1, 9), st.data())
@@ -162,7 +189,14 @@ def test_linear_cross_entropy(rng, rows, classes, chunk_size, data):
     )
 
 
-@given(generators, st.integers(1, 40), st.integers(2, 300), dtypes, reductions, st.sampled_from([1, 30]))
+@given(
+    generators,
+    st.integers(1, 40),
+    st.integers(2, 300),
+    dtypes,
+    reductions,
+    st.sampled_from([1, 30]),
+)
 def test_ctc_loss(rng, labels, classes, dtype, reduction, spread):
     blank, frames = int(rng.integers(classes)), 2 * labels + 1
     symbols = (blank + rng.integers(1, min(classes, 4), (3, labels))) % classes

@@ -20,7 +20,9 @@ def test_scale_sizes(shape, dtype):
     check(jax_ops.scale, lambda x, a, b: a * x + b, normal(rng, shape, dtype), *scalars)
 
 
-@pytest.mark.parametrize("dtype", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)])
+@pytest.mark.parametrize(
+    "dtype", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
 def test_integers_are_exact_and_wrap(dtype, x64):
     limits = np.iinfo(dtype)
     x = rng.integers(limits.min, limits.max, 20_011, dtype, endpoint=True)

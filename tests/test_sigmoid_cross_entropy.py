@@ -41,7 +41,13 @@ def test_broadcast_weights(shape, reduction):
 
     args = normal(rng, (6, 50, 37)), uniform(rng, (6, 50, 37), low=0, high=1)
     mask = np.asarray(rng.random(shape) < 0.8)
-    check(partial(call, loss), partial(call, ref.sigmoid_cross_entropy), *args, uniform(rng, shape), mask)
+    check(
+        partial(call, loss),
+        partial(call, ref.sigmoid_cross_entropy),
+        *args,
+        uniform(rng, shape),
+        mask,
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -58,7 +64,9 @@ def test_extreme_logits(dtype, reduction):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_derivatives_at_zero(reduction):
     f = partial(loss, labels=1, reduction=reduction)
-    assert_close((jax.grad(f)(0.0), jax.grad(jax.grad(f))(0.0), jax.hessian(f)(0.0)), (-0.5, 0.25, 0.25))
+    assert_close(
+        (jax.grad(f)(0.0), jax.grad(jax.grad(f))(0.0), jax.hessian(f)(0.0)), (-0.5, 0.25, 0.25)
+    )
 
 
 def test_small_losses_keep_their_relative_precision():

@@ -61,7 +61,13 @@ def test_widths(shape, reduction):
 @pytest.mark.parametrize("shape", [(99, 3), (40, 1001), (3, 50257)], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "soft"),
-    [("float16", False), ("float32", False), ("float64", "float64"), ("bfloat16", "bfloat16"), ("bfloat16", "float32")],
+    [
+        ("float16", False),
+        ("float32", False),
+        ("float64", "float64"),
+        ("bfloat16", "bfloat16"),
+        ("bfloat16", "float32"),
+    ],
 )
 def test_dtypes_and_soft_labels(shape, dtype, soft):
     check_shape(shape, dtype, "mean", soft)
@@ -127,7 +133,13 @@ def test_mean_over_nothing(labels, weights):
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 def test_bad_labels_spoil_their_own_rows(reduction):
-    f = partial(loss, labels=jnp.array([4, 1, -1]), class_weights=jnp.ones(4), weights=jnp.arange(3) > 0, reduction=reduction)
+    f = partial(
+        loss,
+        labels=jnp.array([4, 1, -1]),
+        class_weights=jnp.ones(4),
+        weights=jnp.arange(3) > 0,
+        reduction=reduction,
+    )
     value, pullback = jax.vjp(f, jnp.zeros((3, 4)))
     assert np.isnan(value).tolist() == ([True, False, True] if reduction == "none" else True)
     spoiled = np.isnan(pullback(jnp.ones_like(value))[0])
@@ -164,7 +176,9 @@ def test_prediction_is_the_first_argmax(classes, reduction):
     logits[2, :-9] = -np.inf
 
     def f(x):
-        value, aux = loss(x, [0, 0, 0, -100], weights=[0, 1, 1, 1], reduction=reduction, return_aux=True)
+        value, aux = loss(
+            x, [0, 0, 0, -100], weights=[0, 1, 1, 1], reduction=reduction, return_aux=True
+        )
         return value.sum(), aux
 
     for aux in f(logits)[1], jax.grad(f, has_aux=True)(logits)[1]:
@@ -191,13 +205,24 @@ def test_float16_gradient_survives_under_a_loss_scale():
 
 @pytest.mark.parametrize(
     ("reduction", "targets"),
-    [("mean", ["softmax_statistics_and_gradient", "scale"]), ("none", ["softmax_statistics", "softmax_gradient"])],
+    [
+        ("mean", ["softmax_statistics_and_gradient", "scale"]),
+        ("none", ["softmax_statistics", "softmax_gradient"]),
+    ],
 )
 def test_no_temporary_of_the_logits_size(reduction, targets):
     def f(x, y, by_class):
         value, aux = loss(
-            x, y, label_smoothing=0.1, prior=by_class, class_weights=by_class, weights=y > 0,
-            z_loss=1e-4, softcap=30, reduction=reduction, return_aux=True,
+            x,
+            y,
+            label_smoothing=0.1,
+            prior=by_class,
+            class_weights=by_class,
+            weights=y > 0,
+            z_loss=1e-4,
+            softcap=30,
+            reduction=reduction,
+            return_aux=True,
         )
         return value.sum(), aux
 

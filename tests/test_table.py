@@ -61,7 +61,9 @@ def test_forward_mode(case):
 
     def push(f, args, tangents):
         g, floats = in_floats(f, args)
-        return jax.jvp(lambda *xs: list(filter(is_float, jax.tree.leaves(g(*xs)))), floats, tangents)
+        return jax.jvp(
+            lambda *xs: list(filter(is_float, jax.tree.leaves(g(*xs)))), floats, tangents
+        )
 
     with jax.enable_x64():
         want = push(case.reference, widened(args), widened(tangents))
@@ -154,10 +156,14 @@ def test_lowering_holds_our_custom_calls(case, platform):
     args = case.draw()
 
     def targets(f):
-        return set(custom_calls(jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)).as_text()))
+        return set(
+            custom_calls(jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)).as_text())
+        )
 
     assert targets(case.function) == set(case.targets)
-    assert targets(with_gradients(case.function, [main_argument(args)])) >= set(case.gradient_targets)
+    assert targets(with_gradients(case.function, [main_argument(args)])) >= set(
+        case.gradient_targets
+    )
 
 
 def test_export_round_trip(case):

@@ -73,6 +73,15 @@ struct Optional : Base {
   Optional(const Tensor& tensor, int64_t size) : Base(tensor.rank ? Base(tensor, size) : Base()) {}
 };
 
+// An optional array that is known, when compiling, to be absent.
+template <class T>
+struct Absent : Array<T> {
+  static constexpr bool kOptional = true;
+  static constexpr void* data = nullptr;
+
+  Absent(const Tensor&, int64_t) {}
+};
+
 // An operand that broadcasts to the shape of a main one, and is read by the main one's indices.
 template <class... Types>
 struct Broadcast {

@@ -1,4 +1,6 @@
 // Adapts XLA's FFI to Call, once for all targets.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -38,6 +40,18 @@ int Call::leading_rank(const char* attribute, const Tensor& tensor) const {
 }
 
 namespace {
+
+// XLA's large CPU buffers are fresh mappings, and faulting them in page by page takes longer than
+// most handlers' own work. NumPy gives the same advice for its arrays.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 4 * kHugePage) return;
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, last = (begin + bytes) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
 
 DType dtype_of(ffi::DataType type) {
   switch (type) {
@@ -105,7 +119,9 @@ class XlaCall final : public Call {
       operands_.push_back(tensor_of(value_of(args.get<ffi::AnyBuffer>(i))));
     }
     for (size_t i = 0; i < rets.size(); ++i) {
-      results_.push_back(tensor_of(*value_of(rets.get<ffi::AnyBuffer>(i))));
+      const ffi::AnyBuffer result = *value_of(rets.get<ffi::AnyBuffer>(i));
+      if (pool) prefer_huge_pages(result.untyped_data(), result.size_bytes());
+      results_.push_back(tensor_of(result));
     }
   }
 

@@ -50,8 +50,9 @@ class Call {
   std::array<Tensor, sizeof...(Names)> results(Names... names) const {
     return named(results_, "results", names...);
   }
-  DType operand_type(size_t index) const {
-    return index < operands_.size() ? operands_[index].dtype : DType::kOther;
+  // For choosing a kernel. One that is missing has no dtype.
+  Tensor operand(size_t index) const {
+    return index < operands_.size() ? operands_[index] : Tensor();
   }
 
   virtual int64_t integer(const char* attribute) const = 0;

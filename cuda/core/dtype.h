@@ -53,7 +53,7 @@ T* data_of(const Tensor& tensor) {
 // otherwise merge the instances for two files' operators of one name.
 template <template <class> class Op, class... Types>
 static void dispatch(const Call& call) {
-  const DType dtype = call.operand_type(0);
+  const DType dtype = call.operand(0).dtype;
   const bool found = ((dtype == kDType<Types> && (Op<Types>::run(call), true)) || ...);
   if (!found) throw std::invalid_argument("the first operand has the wrong dtype");
 }

@@ -125,8 +125,9 @@ INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
   const auto rounded = x * float(kLog2E) + kRounder;
   const auto n = rounded - kRounder;
   const auto r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  const auto scale = rounded.map(
-      [](auto value) { return bit_cast<Native<float>>(bit_cast<Native<uint32_t>>(value) << 23); });
+  const auto scale = rounded.map([](auto value) {
+    return bit_cast<Native<float> >(bit_cast<Native<uint32_t> >(value) << 23);
+  });
   const auto series =
       polynomial(r, 1.f, 1.f, 0.5f, 0.166665778f, 0.0416669436f, 0.0083631305f, 0.00138938322f);
   return select(x < -87.3f, 0.f, series * scale);

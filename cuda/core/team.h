@@ -24,12 +24,12 @@ constexpr int kUsualDepth = 4;
 
 struct Work {
   int64_t tasks;
-  int64_t length;          // Elements in a range, at most.
-  bool aligned;            // Every range starts at a multiple of the pack size.
-  bool revisited = false;  // Ranges are read twice.
-  int column_sums = 0;     // How many ColumnSums a team keeps.
-  int64_t side_items = 0;  // Things besides packs that a team shares out.
-  int depth = kUsualDepth;  // That of the Range.
+  int64_t length;             // Elements in a range, at most.
+  bool aligned;               // Every range starts at a multiple of the pack size.
+  bool revisited = false;     // Ranges are read twice.
+  int column_sums = 0;        // How many ColumnSums a team keeps.
+  int64_t side_items = 0;     // Things besides packs that a team shares out.
+  int depth = kUsualDepth;    // That of the Range.
   int packs_per_thread = 16;  // At most, if the range is read once and a block has threads enough.
 };
 

@@ -22,11 +22,13 @@
 namespace jax_ops {
 
 #ifdef __CUDACC__
+constexpr bool kOnGpu = true;
 template <class T>
 constexpr int kLanes = 1;
 template <class T>
 using Native = T;
 #else
+constexpr bool kOnGpu = false;
 #ifdef __AVX2__
 constexpr int kVectorBytes = 32;
 #else
@@ -39,7 +41,7 @@ struct Simd {
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T>
-using Native = typename Simd<T, kLanes<T>>::type;
+using Native = typename Simd<T, kLanes<T> >::type;
 #endif
 
 // Keeps x in a register, where the GPU's compiler would derive it again for every pack.
@@ -75,7 +77,9 @@ struct Vec {
 
   Vec() = default;
   // Subtracting keeps the sign of a zero.
-  INLINE Vec(T value) { FOR_PARTS(i) part[i] = value - Native<T>{}; }
+  INLINE Vec(T value) {
+    FOR_PARTS(i) part[i] = value - Native<T>{};
+  }
 
   template <class F>
   static INLINE Vec generate(F lane_value) {

@@ -95,7 +95,7 @@ template <class V, class T>
 Plan plan_frames(const Batch& batch, const Tensor& logits, Array<T>& staged) {
   Work work = Rows<V>(logits, logits.rank - 1).work();
   work.side_items = batch.max_labels + 1;
-  work.packs_per_thread = 4;
+  work.packs_per_thread = 8;
   return plan_teams<V>(work, staged);
 }
 
@@ -131,7 +131,7 @@ template <class A>
 struct Lattice {
   using Wide = WideFloat<A>;
   // Frames whose emissions a thread has in flight, since a load takes longer than a step.
-  static constexpr int kAhead = 8;
+  static constexpr int kAhead = 4;
   Batch batch;
   Saved<A> saved;
   Position<A>* spare_states;  // [task, 2, position], for when the team has no scratch.
@@ -164,7 +164,8 @@ struct Lattice {
     for (int u = team.rank; u <= count; u += team.size) states[u] = {u ? Wide() : Wide::one()};
     const auto blank_arrival = [&](int u) {
       const Wide previous = states[before + u - (u > 0)].label;
-      return states[before + u].blank + Wide{previous.mantissa, u ? previous.exponent : -kInfinity<A>};
+      return states[before + u].blank +
+             Wide{previous.mantissa, u ? previous.exponent : -kInfinity<A>};
     };
     bool saw_nan = false;
     const auto advance = [&](int u, bool skip, A blank_emission, A label_emission) {
@@ -180,20 +181,25 @@ struct Lattice {
 
     const bool own_skip = may_skip(team.rank);
     const int own_column = column(team.rank);
-    A blanks_ahead[kAhead] = {}, labels_ahead[kAhead] = {};
-    const auto fetch = [&](int i, int distance) {
-      const A* row = emissions + int64_t{distance} * stride;
-      blanks_ahead[i] = row[0], labels_ahead[i] = row[own_column];
-    };
+    // Loads go out in batches, because waiting for one waits for all that are in flight.
+    struct {
+      A blank[kAhead], label[kAhead];
+    } ahead = {};
+    const auto fetch = [&](int distance, int left) {
     UNROLL for (int i = 0; i < kAhead; ++i) {
-      if (i < frames) fetch(i, i);
-    }
+        if (distance + i >= left) continue;
+        const A* row = emissions + int64_t{distance + i} * stride;
+        ahead.blank[i] = row[0], ahead.label[i] = row[own_column];
+      }
+    };
+    fetch(0, frames);
     team.sync();  // The start state is written.
     for (int left = frames; left > 0;) {
+      const auto now = ahead;
+      fetch(kAhead, left);
       UNROLL for (int i = 0; i < kAhead; ++i) {
         if (left == 0) continue;
-        if (team.rank <= count) advance(team.rank, own_skip, blanks_ahead[i], labels_ahead[i]);
-        if (left > kAhead) fetch(i, kAhead);
+        if (team.rank <= count) advance(team.rank, own_skip, now.blank[i], now.label[i]);
         NO_UNROLL for (int u = team.rank + team.size; u <= count; u += team.size) {
           advance(u, may_skip(u), emissions[0], emissions[column(u)]);
         }

@@ -61,17 +61,17 @@ struct Deal {
   INLINE int64_t group_begin(int64_t task) const {
     return teams_per_group.divide(task) * rows_per_group * width;
   }
-  // Calls f(row, range), with the next row on its way into the cache.
-  template <class V, class F, class... Arrays>
+  // Calls f(row, range), with the next row of `arrays` on its way into the cache.
+  template <class V, int Depth, class F, class... Arrays>
   INLINE void each_row(const Team& team, int64_t task, bool plain, F f,
                        const Arrays&... arrays) const {
     const int64_t group = teams_per_group.divide(task), turn = task - group * teams_per_group.value;
     const int64_t end = turn < working_teams ? (group + 1) * rows_per_group : 0;
     NO_UNROLL for (int64_t row = group * rows_per_group + turn; row < end; row += working_teams) {
-      if (row + working_teams < end) {
+      if (sizeof...(arrays) > 0 && row + working_teams < end) {
         Range<V>(team, (row + working_teams) * width, width).prefetch(arrays...);
       }
-      f(row, Range<V>(team, row * width, width, plain && width % V::kSize == 0));
+      f(row, Range<V, Depth>(team, row * width, width, plain && width % V::kSize == 0));
     }
   }
 };
@@ -131,7 +131,7 @@ struct DropoutAddNorm {
     const A factor = draw.factor(true);
     const Run biases = bias.along_row(begin, deal.width), scales = scale.along_row(begin, deal.width);
     const Run offsets = offset.along_row(begin, deal.width);
-    const auto normalise = [&](int64_t row, const Range<V>& range) {
+    const auto normalise = [&](int64_t row, const auto& range) {
       Moments<A> moments;
       range.each(
           [&](const auto& at, const V& value, const V& stream) {
@@ -153,7 +153,7 @@ struct DropoutAddNorm {
           },
           total);
     };
-    deal.each_row<V>(team, task, draw.plain, normalise, x, residual);
+    deal.each_row<V, kUsualDepth>(team, task, draw.plain, normalise);
   }
 
   static void run(const Call& call) {
@@ -185,15 +185,20 @@ struct DropoutAddNorm {
 
 // Each team leaves one row of partial sums for each parameter gradient in the attribute `sums`.
 // Without a norm, dresidual is dtotal and is not written.
-template <class T, class R>
+// A kBare kernel has a norm and both cotangents.
+template <class T, class R, bool kBare>
 struct Backward {
+  // With column sums beside them, a thread has only two packs.
+  static constexpr int kDepth = 2;
+  template <class S>
+  using Input = std::conditional_t<kBare, Array<S>, Optional<Array<S>>>;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   enum Sum { kBias, kScale, kOffset, kSumCount };
   Deal deal;
-  Optional<Array<T>> dnormed;
+  Input<T> dnormed;
   Array<T> dx;
-  Optional<Array<R>> total, dtotal;
+  Input<R> total, dtotal;
   Array<R> dresidual;
   Broadcast<T, A> scale;
   DropoutMask<A> mask;
@@ -204,6 +209,7 @@ struct Backward {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const int width = deal.width;
+    const bool normed = kBare || norm != kNone;
     const auto column_sums = [&](Sum which) {
       A* row = partials[which] ? partials[which] + task * width : nullptr;
       return ColumnSums<V>(team, place[which], row, width);
@@ -215,12 +221,12 @@ struct Backward {
     const A factor = draw.factor(true), per_column = A(1) / width;
     const Run scales = scale.along_row(begin, width);
 
-    const auto backpropagate = [&](int64_t row, const Range<V>& range) {
-      const A mean = norm ? means[row] : A(0), rstd = norm ? rstds[row] : A(0);
+    const auto backpropagate = [&](int64_t row, const auto& range) {
+      const A mean = normed ? means[row] : A(0), rstd = normed ? rstds[row] : A(0);
       Sums<A, 2> sums;
       range.each(
           [&](const auto& at, const V& upstream, const V& added, const V&) {
-            if (!norm) return;
+            if (!normed) return;
             const V g = upstream * scale.template load<V>(scales, at);
             sums.value[0] += sum(g);
             sums.value[1] += sum(g * (added - mean));
@@ -232,7 +238,7 @@ struct Backward {
       const A stretch = A(sums.value[1]) * rstd * per_column;
       range.again(
           [&](const auto& at, const V& upstream, const V& added, V dstream) {
-            if (norm) {
+            if (normed) {
               const V unit = (added - mean) * rstd;
               const V g = upstream * scale.template load<V>(scales, at);
               dstream = dstream + rstd * (g - drift - unit * stretch);
@@ -246,7 +252,7 @@ struct Backward {
           },
           dnormed, total, dtotal);
     };
-    deal.each_row<V>(team, task, draw.plain, backpropagate, dnormed, total, dtotal);
+    deal.each_row<V, kDepth>(team, task, draw.plain, backpropagate, dnormed, total, dtotal);
     dbias.finish(), dscale.finish(), doffset.finish();
   }
 
@@ -284,6 +290,7 @@ struct Backward {
     }
     work.tasks = op.deal.tasks();
     work.revisited = true;
+    work.depth = kDepth;
     const Plan plan = plan_teams<V>(work, op.dnormed, op.total, op.dtotal);
     if (work.column_sums) {
       // Teams that had to wait for others to finish would double the time.
@@ -294,20 +301,32 @@ struct Backward {
   }
 };
 
+template <class T, class R>
+struct BareIfPossible {
+  static void run(const Call& call) {
+    if constexpr (kOnGpu && std::is_same_v<T, BFloat>) {
+      if (call.integer("norm") != kNone && call.operand(0).rank > 0 && call.operand(1).rank > 0) {
+        return Backward<T, R, true>::run(call);
+      }
+    }
+    Backward<T, R, false>::run(call);
+  }
+};
+
 // The second operand has the residual's type R: that of x, or its arithmetic type.
 template <template <class, class> class Op>
 struct ByResidual {
   template <class T>
   struct For {
     static void run(const Call& call) {
-      call.operand_type(1) == kDType<T> ? Op<T, T>::run(call) : Op<T, Arithmetic<T>>::run(call);
+      call.operand(1).dtype == kDType<T> ? Op<T, T>::run(call) : Op<T, Arithmetic<T>>::run(call);
     }
   };
 };
 
 const Target add("dropout_add", kForFloats<DropoutAdd>);
 const Target add_norm("dropout_add_norm", kForFloats<ByResidual<DropoutAddNorm>::For>);
-const Target backward("dropout_add_norm_backward", kForFloats<ByResidual<Backward>::For>);
+const Target backward("dropout_add_norm_backward", kForFloats<ByResidual<BareIfPossible>::For>);
 
 }  // namespace
 }  // namespace jax_ops

@@ -37,13 +37,14 @@ struct Scale {
   static void run(const Call& call) {
     const auto [x, factor, bias, origin] = call.operands("x", "factor", "bias", "origin");
     const auto [out] = call.results("out");
-    Scale op{{call, x},   Array<T>(as_unsigned(x)), {as_unsigned(out), x.size()},
-             {factor, x}, {bias, x},   call.integer("bias_first") != 0};
+    Scale op{{call, x}, Array<T>(as_unsigned(x)),       {as_unsigned(out), x.size()}, {factor, x},
+             {bias, x}, call.integer("bias_first") != 0};
     if (x.size() == 0) return;
     op.bias_varies = !op.bias.map.constant_over(op.rows.width);
     // In place, most calls return at once, and then starting the teams is the whole cost.
     const int64_t length = part_length<V>(x.size(), 4);
-    op.rows.split_at(x.data == out.data ? std::max(length, x.size() / 4096 / length * length) : length);
+    op.rows.split_at(x.data == out.data ? std::max(length, x.size() / 1024 / length * length)
+                                        : length);
     Work work = op.rows.work();
     work.packs_per_thread = 4;
     launch(call, plan_teams<V>(work, op.x), op);
@@ -92,8 +93,9 @@ struct ScaleBackward {
 };
 
 template <class T>
-using ScaleAny = Scale<std::conditional_t<std::is_same_v<T, int32_t>, uint32_t,
-                                          std::conditional_t<std::is_same_v<T, int64_t>, uint64_t, T>>>;
+using ScaleAny =
+    Scale<std::conditional_t<std::is_same_v<T, int32_t>, uint32_t,
+                             std::conditional_t<std::is_same_v<T, int64_t>, uint64_t, T>>>;
 
 const Target scale("scale", dispatch<ScaleAny, Half, BFloat, float, double, uint8_t, uint16_t,
                                      uint32_t, uint64_t, int32_t, int64_t>);

@@ -35,19 +35,21 @@ struct Statistics {
   }
 };
 
-// The operands that all three kernels start with.
-template <class T>
+// The operands that all three kernels start with. A kBare kernel leaves out soft labels, the cap
+// and a mass for each class, since even testing for them is a fifth of a 16-bit pack's
+// instructions.
+template <class T, bool kBare>
 struct Inputs {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   Rows<V> rows;
   Array<T> logits;
   Broadcast<int32_t> label;
-  Optional<Array<T, A>> soft_labels;
+  std::conditional_t<kBare, Absent<T>, Optional<Array<T, A>>> soft_labels;
   Broadcast<A> on, off;
   Origin origin;
   A softcap, inverse_softcap;  // 0 for none.
-  bool by_class;  // `on` or `off` is needed for every class.
+  bool by_class;               // `on` or `off` is needed for every class.
 
   template <size_t Count>
   Inputs(const Call& call, const std::array<Tensor, Count>& operands)
@@ -61,7 +63,8 @@ struct Inputs {
         softcap(call.real("softcap")),
         inverse_softcap(softcap ? 1 / softcap : 0) {
     operands[0].require(operands[0].extent(1) > 0, "has no classes");
-    by_class = !off.map.constant_over(rows.width) || (soft_labels.data && !on.map.constant_over(rows.width));
+    by_class = !off.map.constant_over(rows.width) ||
+               (soft_labels.data && !on.map.constant_over(rows.width));
   }
 
   Plan plan(bool revisited) {
@@ -73,7 +76,7 @@ struct Inputs {
 };
 
 // One team's view of its part of a row.
-template <class T, int Depth = kUsualDepth>
+template <class T, bool kBare, int Depth = kUsualDepth>
 class Row {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
@@ -83,12 +86,12 @@ class Row {
   const int64_t first;  // Index of the whole row, for operands with one value a row.
   bool skipped;
 
-  INLINE Row(const Inputs<T>& in, Team& team, int64_t task)
+  INLINE Row(const Inputs<T, kBare>& in, Team& team, int64_t task)
       : part(in.rows.part(task)),
         first(part.begin - part.column),
         in_(in),
         team_(team),
-        range_(team, part.begin, part.length, !in.by_class) {
+        range_(team, part.begin, part.length, kBare || !in.by_class) {
     const int32_t label = in.label.template get<int32_t>(first);
     skipped = label == kSkipRow;
     first_class_ = uint32_t(in.origin.get() + part.column);
@@ -106,7 +109,7 @@ class Row {
     range_.each(
         [&](const auto& at, const V& logit, const V& soft) {
           V x = logit;
-          if (in_.softcap) x = capped(logit, tanh(logit * in_.inverse_softcap));
+          if (!kBare && in_.softcap) x = capped(logit, tanh(logit * in_.inverse_softcap));
           x = inside(at, x, -kInfinity<A>);
           const A top = largest(x);
           if (top > stats.softmax.max) {
@@ -145,7 +148,7 @@ class Row {
                                   : dsum * e - ddistance * row_off_;
         return has_label(at) ? select(label_lane(at), dx - ddistance * label_on_, dx) : dx;
       };
-      if (in_.softcap) {
+      if (!kBare && in_.softcap) {
         const V t = tanh(logit * in_.inverse_softcap);
         out.store(at, before_cap(capped(logit, t)) * (A(1) - t * t));
       } else {
@@ -170,7 +173,7 @@ class Row {
   }
   template <class At>
   INLINE bool is_dense(const At&) const {
-    return in_.soft_labels.data || (!At::kPlain && in_.by_class);
+    return in_.soft_labels.data || (!kBare && !At::kPlain && in_.by_class);
   }
   // All of a but an integer label's share.
   template <class At>
@@ -193,7 +196,7 @@ class Row {
     return V::kSize - int(largest(select(x == value, countdown, A(0))));
   }
 
-  const Inputs<T>& in_;
+  const Inputs<T, kBare>& in_;
   Team& team_;
   Range<V, Depth> range_;
   Run on_, off_;
@@ -233,17 +236,18 @@ struct StatisticsOut {
 };
 
 // Statistics of each part of each row. The caller merges the parts.
-template <class T>
+template <class T, bool kBare>
 struct Forward {
-  Inputs<T> in;
+  Inputs<T, kBare> in;
   StatisticsOut<Arithmetic<T>> out;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    out.compute(Row<T>(in, team, task), team, task);
+    out.compute(Row<T, kBare>(in, team, task), team, task);
   }
 
   static void run(const Call& call) {
-    Inputs<T> in(call, call.operands("logits", "label", "soft_labels", "on", "off", "origin"));
+    Inputs<T, kBare> in(call,
+                        call.operands("logits", "label", "soft_labels", "on", "off", "origin"));
     const auto results = call.results("max", "sum", "mass", "distance", "argmax");
     in.rows.split_for(results[0]);
     const Plan plan = in.plan(false);
@@ -251,15 +255,15 @@ struct Forward {
   }
 };
 
-template <class T>
+template <class T, bool kBare>
 struct Backward {
   using A = Arithmetic<T>;
-  Inputs<T> in;
+  Inputs<T, kBare> in;
   Broadcast<A> max, dsum, ddistance;
   Array<T> gradient;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const Row<T> row(in, team, task);
+    const Row<T, kBare> row(in, team, task);
     row.template write_gradient<false>(gradient, max.template get<A>(row.first),
                                        dsum.template get<A>(row.first),
                                        ddistance.template get<A>(row.first));
@@ -280,17 +284,17 @@ struct Backward {
 };
 
 // Statistics of whole rows, and the gradient of sum(weight * (loss + z_loss * logsumexp^2)).
-template <class T>
+template <class T, bool kBare>
 struct SinglePass {
   using A = Arithmetic<T>;
-  Inputs<T> in;
+  Inputs<T, kBare> in;
   StatisticsOut<A> out;
   Broadcast<A> weights;
   Array<T> gradient;
   A z_loss;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const Row<T, kSinglePassDepth> row(in, team, task);
+    const Row<T, kBare, kSinglePassDepth> row(in, team, task);
     const A weight = weights.template get<A>(row.first);
     const Statistics<A> stats = out.compute(row, team, task);
     const A max = stats.softmax.max, sum = stats.softmax.sum;
@@ -304,21 +308,38 @@ struct SinglePass {
     const auto operands =
         call.operands("logits", "label", "soft_labels", "on", "off", "weights", "origin");
     const auto results = call.results("max", "sum", "mass", "distance", "argmax", "gradient");
-    Inputs<T> in(call, operands);
+    Inputs<T, kBare> in(call, operands);
     const Plan plan = in.plan(true);
     launch<Budget<80>>(call, plan,
-           SinglePass{in,
-                      {call, results, in.rows.count},
-                      {operands[5], operands[0]},
-                      {results[5], operands[0].size()},
-                      A(call.real("z_loss"))});
+                       SinglePass{in,
+                                  {call, results, in.rows.count},
+                                  {operands[5], operands[0]},
+                                  {results[5], operands[0].size()},
+                                  A(call.real("z_loss"))});
   }
 };
 
-const Target forward("softmax_statistics", kForFloats<Forward>);
-const Target backward("softmax_gradient", kForFloats<Backward>);
+template <template <class, bool> class Op>
+struct BareIfPossible {
+  template <class T>
+  struct For {
+    static void run(const Call& call) {
+      if constexpr (kOnGpu && kIs16BitFloat<T>) {
+        const Tensor logits = call.operand(0), off = call.operand(4);
+        if (call.real("softcap") == 0 && call.operand(2).rank == 0 &&
+            IndexMap::broadcasting(off, logits).constant_over(logits.extent(1))) {
+          return Op<T, true>::run(call);
+        }
+      }
+      Op<T, false>::run(call);
+    }
+  };
+};
+
+const Target forward("softmax_statistics", kForFloats<BareIfPossible<Forward>::For>);
+const Target backward("softmax_gradient", kForFloats<BareIfPossible<Backward>::For>);
 const Target single_pass("softmax_statistics_and_gradient",
-                         dispatch<SinglePass, BFloat, float, double>);
+                         dispatch<BareIfPossible<SinglePass>::For, BFloat, float, double>);
 
 }  // namespace
 }  // namespace jax_ops

@@ -31,9 +31,7 @@ def real(name: str, value: Any) -> Any:
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if not (is_float(value.dtype) or is_integer(value.dtype) or value.dtype == bool):
-        raise TypeError(
-            f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {value.dtype}"
-        )
+        raise TypeError(f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {value.dtype}")
     return value
 
 
@@ -69,7 +67,7 @@ def saturated(x: Any, dtype: DTypeLike = np.int32) -> Any:
 
 
 def representable(value: int, dtype: Any) -> bool:
-    if dtype == bool:
+    if dtype.kind == "b":
         return value in (0, 1)
     if is_integer(dtype):
         return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max

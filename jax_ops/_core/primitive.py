@@ -125,7 +125,9 @@ class Operator:
     def _abstract_eval(self, *operands: Aval, depth: int, **params: Any) -> list[Aval]:
         shape, spec = _mapped_dims(operands, depth)
         mesh = avals.mesh_of(*operands)
-        results = self.results(*(avals.like(x, dims=slice(depth, None)) for x in operands), **params)
+        results = self.results(
+            *(avals.like(x, dims=slice(depth, None)) for x in operands), **params
+        )
         return [avals.reshaped(r, shape + r.shape, spec + avals.spec_of(r), mesh) for r in results]
 
     def _batch(
@@ -178,7 +180,9 @@ class Operator:
         def instance(cotangents: Sequence[MaybeArray], known: Sequence[Any]) -> list[MaybeArray]:
             out = self._transpose_rule and self._transpose_rule(cotangents, known, **params)
             if out is None:
-                origin = [ad.zeros_like_aval(own[i]) if i in own else x for i, x in enumerate(known)]
+                origin = [
+                    ad.zeros_like_aval(own[i]) if i in own else x for i, x in enumerate(known)
+                ]
                 out = self.formula_cotangents(origin, list(own), cotangents, **params)
             return [c if c is None else _fit(c, a) for c, a in zip(out, own.values(), strict=True)]
 
@@ -225,9 +229,7 @@ def _fit(cotangent: Array, aval: Aval) -> Array:
 
 def _mapped_dims(operands: Sequence[Aval], depth: int) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     """The sizes and the Explicit axes of the dimensions that vmap added."""
-    shape = tuple(
-        next((x.shape[i] for x in operands if x.shape[i] != 1), 1) for i in range(depth)
-    )
+    shape = tuple(next((x.shape[i] for x in operands if x.shape[i] != 1), 1) for i in range(depth))
     specs = [avals.spec_of(x) for x in operands]
     return shape, tuple(next((s[i] for s in specs if s[i]), None) for i in range(depth))
 

@@ -213,7 +213,10 @@ _loss = Operator(
     functools.partial(_kernel, for_gradient=False),
 )
 _saving = Operator(
-    "ctc_loss_saving", _saving_formula, _saved_results, functools.partial(_kernel, for_gradient=True)
+    "ctc_loss_saving",
+    _saving_formula,
+    _saved_results,
+    functools.partial(_kernel, for_gradient=True),
 )
 _gradient = Operator(
     "ctc_gradient", _gradient_formula, lambda x, *_, **__: [avals.like(x)], _gradient_kernel

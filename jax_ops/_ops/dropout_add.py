@@ -193,7 +193,10 @@ def _add_norm_results(x: Aval, residual: Aval, *_: Aval, **__: Any) -> list[Aval
 
 
 _add = Operator(
-    "dropout_add", _add_formula, lambda x, residual, *_: [avals.like(x, residual.dtype)], _add_kernel
+    "dropout_add",
+    _add_formula,
+    lambda x, residual, *_: [avals.like(x, residual.dtype)],
+    _add_kernel,
 )
 _add_norm = Operator("dropout_add_norm", _add_norm_formula, _add_norm_results, _add_norm_kernel)
 
@@ -282,7 +285,9 @@ def _add_pullback(operands: Sequence[Array], saved: Any, cotangents: Any, moving
     if 2 not in moving and x.dtype == residual.dtype:
         return *dropout.masked(dtotal, *draw, upscale=True, broadcast_dims=()), dtotal
     absent = [np.zeros((), draw[-1].dtype)] * 3
-    backward = functools.partial(_backward, norm=None, epsilon=0.0, sums=(2 in moving, False, False))
+    backward = functools.partial(
+        _backward, norm=None, epsilon=0.0, sums=(2 in moving, False, False)
+    )
     dx, _, dbias, *_ = backward(dtotal, np.zeros((), x.dtype), dtotal, *absent, *draw)
     return dx, dtotal, dbias
 

@@ -130,7 +130,10 @@ def _formula(*operands: Array, chunks: Chunks, **params: Any) -> Any:
 
 
 def _backpropagate(
-    operands: Sequence[Array], chunks: Chunks, moving: Sequence[int], kernel_call: Callable[..., Any]
+    operands: Sequence[Array],
+    chunks: Chunks,
+    moving: Sequence[int],
+    kernel_call: Callable[..., Any],
 ) -> list[Array]:
     """Row results, then the gradients of the sources in `moving`.
 

@@ -63,7 +63,9 @@ def multiply(x: Array, factor: Any, *, in_place: bool = False) -> Array:
     `in_place` is for buffers that this package made. It costs nothing when the factor is 1.
     """
     # Adding -0 changes no value, not even a zero's sign.
-    return affine(x, factor, np.array(-0.0).astype(factor.dtype), bias_first=False, in_place=in_place)[0]
+    return affine(
+        x, factor, np.array(-0.0).astype(factor.dtype), bias_first=False, in_place=in_place
+    )[0]
 
 
 def _by_row(factor: Array, rank: int) -> Array:
@@ -128,7 +130,13 @@ _backward = Operator(
 
 
 def _pullback(
-    operands: Sequence[Array], saved: Any, cotangents: Any, moving: Any, *, bias_first: bool, **_: Any
+    operands: Sequence[Array],
+    saved: Any,
+    cotangents: Any,
+    moving: Any,
+    *,
+    bias_first: bool,
+    **_: Any,
 ) -> Any:
     x, factor, bias = operands
     dx, dfactor = _backward(x, factor, cotangents[0])

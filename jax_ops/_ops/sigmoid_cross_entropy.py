@@ -61,7 +61,9 @@ def sigmoid_cross_entropy(
     checks.shape("labels", y, x.shape, "that of logits")
     ignored = checks.ignore_index(ignore_index)
     if checks.flag("normalize", normalize) and reduction == "mean":
-        raise ValueError("normalize=True already divides by a count: use reduction='sum', not 'mean'")
+        raise ValueError(
+            "normalize=True already divides by a count: use reduction='sum', not 'mean'"
+        )
     y, ignored_label = _kernel_labels(y, ignored, x.dtype)
     one = dtype.type(1)
     return _sigmoid_cross_entropy(
@@ -200,7 +202,9 @@ _sum_and_gradient = _operator(
 )
 
 
-def _pullback(operands: Sequence[Array], saved: Any, cotangents: Any, moving: Any, **params: Any) -> Any:
+def _pullback(
+    operands: Sequence[Array], saved: Any, cotangents: Any, moving: Any, **params: Any
+) -> Any:
     if cotangents[0] is None:
         return [None]
     return _gradient(*operands[:-1], operands[-1] * cotangents[0], **params)

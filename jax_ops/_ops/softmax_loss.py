@@ -69,7 +69,9 @@ def checked(
         try:
             lax.axis_size(axis_name)
         except NameError as error:
-            raise ValueError(f"axis_name must be an axis of shard_map, got {axis_name!r}") from error
+            raise ValueError(
+                f"axis_name must be an axis of shard_map, got {axis_name!r}"
+            ) from error
 
     def optional(name: str, check: Any, *args: Any, **kwargs: Any) -> Any:
         return None if given[name] is None else check(name, given[name], *args, **kwargs)
@@ -177,7 +179,9 @@ def _look_up_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _look_up(*primals), tangent
 
 
-def _row_weights(targets: Targets, options: Options, label: Array, skipped: Array, bad: Array) -> Array:
+def _row_weights(
+    targets: Targets, options: Options, label: Array, skipped: Array, bad: Array
+) -> Array:
     """What each row's loss is multiplied by, the mean's divisor included."""
     dtype = avals.arithmetic_type(options.dtype)
     weights = jnp.ones_like(skipped, dtype)
@@ -244,7 +248,9 @@ def loss(
     stats = Statistics(*head.statistics(*operands, **params))
     if axis is not None:
         argmax = jnp.where(stats.argmax == NO_ARGMAX, NO_ARGMAX, stats.argmax + first_class)
-        stats = merge(stats._replace(argmax=argmax), lambda how, x: getattr(lax, f"p{how}")(x, axis))
+        stats = merge(
+            stats._replace(argmax=argmax), lambda how, x: getattr(lax, f"p{how}")(x, axis)
+        )
     losses = _weighted_losses(stats, skipped, weights, options.z_loss)
     if options.reduction != "none":
         losses = losses.sum()

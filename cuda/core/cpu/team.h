@@ -67,7 +67,8 @@ class Range {
   template <class F, class... Arrays>
   INLINE void each(F f, const Arrays&... arrays) const {
     const auto visit = [&](const auto& at) {
-      f(at, (!Arrays::kOptional || arrays.data ? arrays.template load<V>(at.index, at.count) : V(0))...);
+      f(at, (!Arrays::kOptional || arrays.data ? arrays.template load<V>(at.index, at.count)
+                                               : V(0))...);
     };
     int offset = 0;
     if constexpr (kInlineMoves<V>) {

@@ -13,11 +13,13 @@ void check(cudaError_t status) {
   cudaGetLastError();
   std::string message = cudaGetErrorString(status);
   if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
-    message += ". Update the NVIDIA driver, or rebuild jax_ops with JAX_OPS_NVCC set to an nvcc "
-               "that is no newer than the driver (see docs/install.md)";
+    message +=
+        ". Update the NVIDIA driver, or rebuild jax_ops with JAX_OPS_NVCC set to an nvcc "
+        "that is no newer than the driver (see docs/install.md)";
   } else if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Rebuild jax_ops with this GPU in JAX_OPS_CUDA_ARCHITECTURES; it needs compute "
-               "capability 8.0 or later (see docs/install.md)";
+    message +=
+        ". Rebuild jax_ops with this GPU in JAX_OPS_CUDA_ARCHITECTURES; it needs compute "
+        "capability 8.0 or later (see docs/install.md)";
   }
   throw std::runtime_error(message);
 }
@@ -62,7 +64,8 @@ Plan plan_packs(const Work& work, int64_t packs, int staged, int summed) {
   packs = std::max<int64_t>(packs, 1);
   const int planes = std::max(staged + summed, 1);
   // A thread with more slots than these would leave a multiprocessor too few threads.
-  const int usual_packs = work.revisited ? std::max(kResidentPlanes / planes, 1) : work.packs_per_thread;
+  const int usual_packs =
+      work.revisited ? std::max(kResidentPlanes / planes, 1) : work.packs_per_thread;
   const int64_t items = std::max(packs, work.side_items);
   // With few tasks, more threads a task shorten the wait.
   const int64_t to_fill_gpu =

@@ -12,7 +12,8 @@ class Staged {
  public:
   using Stored = Raw<S, N>;
 
-  INLINE Staged(const Team& team, uint32_t address) : address_(address), stride_(team.plan.plane_bytes) {}
+  INLINE Staged(const Team& team, uint32_t address)
+      : address_(address), stride_(team.plan.plane_bytes) {}
 
   INLINE Stored read() const {
     Stored raw;
@@ -27,7 +28,7 @@ class Staged {
       const uint32_t to = address_ + i * stride_;
       const char* source = reinterpret_cast<const char*>(from) + 16 * i;
       if constexpr (Stored::kChunkBytes == 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(source) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(source) : "memory");
       } else {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(source),
                      "n"(Stored::kChunkBytes)
@@ -76,9 +77,15 @@ class Range {
     });
   }
 
-  // Starts moving the range into L2.
+  // Starts moving the range into L2. Elements must have at least two bytes.
   template <class... Arrays>
   INLINE void prefetch(const Arrays&... arrays) const {
+#if __CUDA_ARCH__ >= 900
+    if (begin_ % 8 == 0 && length_ % 8 == 0) {
+      if (team_.rank == 0) (prefetch_all(arrays), ...);
+      return;
+    }
+#endif
     NO_UNROLL for (int offset = team_.rank * 16; offset < length_; offset += team_.size * 16) {
       (prefetch_at(arrays, offset), ...);
     }
@@ -169,6 +176,14 @@ class Range {
     if (Input::kOptional && !input.data) return;
     const char* address = static_cast<char*>(input.data) + (begin_ + offset) * input.element_bytes;
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  }
+
+  template <class Input>
+  INLINE void prefetch_all(const Input& input) const {
+    if (Input::kOptional && !input.data) return;
+    const char* address = static_cast<char*>(input.data) + begin_ * input.element_bytes;
+    const uint32_t bytes = min(length_, 1 << 16) * input.element_bytes;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
   }
 
   const Team& team_;

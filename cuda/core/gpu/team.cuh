@@ -9,14 +9,14 @@ constexpr int kWarp = 32, kBlock = 256, kMaxCluster = 8;
 // staging needs no barrier and has no bank conflicts.
 struct Plan {
   int64_t tasks;
-  int size;              // Threads in a team.
-  int block;             // Threads in a block.
-  int cluster = 1;       // Blocks in a team.
+  int size;               // Threads in a team.
+  int block;              // Threads in a block.
+  int cluster = 1;        // Blocks in a team.
   bool resident = false;  // A thread has a slot for each of its packs.
   bool allows_plain = true;
-  int slot_bytes = 0;    // From one slot to the next.
-  int plane_bytes = 0;   // From one plane to the next.
-  int first_sum = -1;    // Where a slot's ColumnSums start, if they are in shared memory.
+  int slot_bytes = 0;   // From one slot to the next.
+  int plane_bytes = 0;  // From one plane to the next.
+  int first_sum = -1;   // Where a slot's ColumnSums start, if they are in shared memory.
   int shared_bytes = 0;
 };
 
@@ -29,7 +29,7 @@ struct Lanes {
   template <class T, class F>
   INLINE T fold(T x, F f) const {
     if constexpr (Span > 0) {
-      UNROLL for (int step = Span / 2; step > 0; step /= 2) x = f(x, __shfl_xor_sync(~0u, x, step));
+    UNROLL for (int step = Span / 2; step > 0; step /= 2) x = f(x, __shfl_xor_sync(~0u, x, step));
     } else {
       NO_UNROLL for (int step = span / 2; step > 0; step /= 2) {
         x = f(x, __shfl_xor_sync(members, x, step));

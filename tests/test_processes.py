@@ -1,0 +1,82 @@
+"""What needs a Python process of its own."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jax_ops
+
+HERE = Path(__file__).parent
+
+
+def start(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def output_of(process):
+    try:
+        output, _ = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.mark.parametrize("disable_avx2", ["", "1"], ids=["best", "baseline"])
+def test_self_check_runs_every_operator(disable_avx2):
+    output = output_of(start("-m", "jax_ops", JAX_OPS_DISABLE_AVX2=disable_avx2))
+    operators = set(jax_ops.__all__) - {"SoftmaxAux", "export_checks", "sparse"}
+    operators |= {f"sparse.{name}" for name in jax_ops.sparse.__all__}
+    assert {line[:-4] for line in output.splitlines() if line.endswith(": ok")} == operators
+    assert not disable_avx2 or "CPU kernels: baseline" in output
+
+
+def test_persistent_compilation_cache_hits(tmp_path):
+    program = """
+import jax, numpy as np, jax_ops
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+x = jax.device_put(np.ones((8, 12), np.float32), jax.NamedSharding(mesh, jax.P("x")))
+jax.jit(jax.grad(lambda x: jax_ops.softmax_cross_entropy(x, x, reduction="sum")))(x)
+"""
+    environment = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (output_of(start("-c", program, **environment)) for _ in range(2))
+    assert "cache_misses" in first
+    assert "cache_hits" in second
+    assert "cache_misses" not in second
+
+
+def test_two_distributed_processes():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*unused.getsockname())
+    environment = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    workers = [start(HERE / "mesh_worker.py", address, i, **environment) for i in range(2)]
+    try:
+        assert all("every case passed" in output_of(worker) for worker in workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+@pytest.mark.gpu
+def test_compiles_for_four_mocked_gpus():
+    environment = {
+        "JAX_MOCK_GPU_TOPOLOGY": "4x1x1",
+        "XLA_FLAGS": "--xla_gpu_shard_autotuning=false",
+    }
+    assert "every case passed" in output_of(start(HERE / "mesh_worker.py", **environment))
