@@ -44,7 +44,9 @@ def sequence_scale(x: ArrayLike, offsets: ArrayLike, scales: ArrayLike) -> Array
     if not isinstance(bounds, jax.Array):
         if bounds[0] < 0 or bounds[-1] > len(x) or (bounds[1:] < bounds[:-1]).any():
             raise ValueError(f"offsets must be in [0, {len(x)}] and not decrease, got {bounds}")
-        bounds = bounds.astype(np.uint32 if len(x) < 2**32 else np.int64)
+        bounds = bounds.astype(np.uint32 if bounds[-1] < 2**32 else np.int64)
+        if jax.dtypes.canonicalize_dtype(bounds.dtype) != bounds.dtype:
+            raise ValueError(f"offsets past 2^32 need jax_enable_x64, got {bounds[-1]}")
     return _sequence_scale(x, bounds, factors.astype(avals.arithmetic_type(x.dtype)))
 
 
