@@ -14,8 +14,9 @@ from jax.experimental.sparse import BCOO
 import jax_ops
 from jax_ops._core import backend, primitive
 
-_KEY, _LABELS = np.array([0, 1], np.uint32), np.array([1, 2, 3, 0])
-_INDICES = np.arange(4, dtype=np.int32)[:, None]
+_KEY: Any = np.array([0, 1], np.uint32)
+_INDICES: Any = np.arange(4, dtype=np.int32)[:, None]
+_LABELS = [1, 2, 3, 0]
 
 # Each takes a [4, 37] array.
 _RUNS: dict[str, Callable[[Any], Any]] = {

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jax_ops._core import avals, checks
+from jax_ops._core.checks import ArrayLike
 from jax_ops._ops import scale as dense
 
 if TYPE_CHECKING:

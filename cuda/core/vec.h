@@ -10,12 +10,14 @@
 #define OUTLINE __device__ __noinline__
 #define COLD INLINE  // A call would make the hot loop around it spill.
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY_4 _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 #else
 #define INLINE inline __attribute__((always_inline))
 #define OUTLINE __attribute__((noinline))
 #define COLD OUTLINE
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_BY_4
 #define NO_UNROLL
 #endif
 

@@ -285,9 +285,10 @@ struct Gradient {
     // Every frame's shares add up to P. Dividing by the frame's own total cancels the rounding
     // errors that they have in common.
     Position<A> paths;
-    for (int u = team.rank; u <= count; u += team.size) {
+    if (team.rank == 0) paths.blank = forward[count].blank * backward[0].blank;
+    // Unrolled, because each turn would otherwise wait for memory alone.
+    UNROLL_BY_4 for (int u = team.rank; u < count; u += team.size) {
       paths.blank = paths.blank + forward[u].blank * backward[count - u].blank;
-      if (u == count) break;
       paths.label = paths.label + through_label(u) * Wide::from_log2(emissions[1 + u]);
     }
     paths = team.reduce(paths);  // After this, the softmax is written too.

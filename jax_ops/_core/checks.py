@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+ArrayLike = jax.typing.ArrayLike | Sequence[Any]
+
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
@@ -58,9 +60,9 @@ def integers(name: str, value: Any) -> Any:
     return x
 
 
-def saturated(x: Any, dtype: DTypeLike = np.int32) -> Any:
+def saturated(x: Any, dtype: Any = np.int32) -> Any:
     """Integers as `dtype`. Those that do not fit become its limits rather than wrap."""
-    own, new = np.iinfo(x.dtype), np.iinfo(np.dtype(dtype))
+    own, new = np.iinfo(x.dtype), np.iinfo(dtype)
     if own.min < new.min or own.max > new.max:
         x = x.clip(x.dtype.type(max(own.min, new.min)), x.dtype.type(min(own.max, new.max)))
     return x.astype(dtype)

@@ -245,6 +245,6 @@ def _mapped(f: Rule, depth: int) -> Rule:
         axes = [0 if single or x.shape[0] != 1 else None for x in leaves]
         leaves = [x if axis == 0 else x[0] for x, axis in zip(leaves, axes, strict=True)]
         inner = _mapped(f, depth - 1)
-        return jax.vmap(lambda *xs: inner(*tree.unflatten(xs)), tuple(axes))(*leaves)
+        return jax.vmap(lambda *xs: inner(*jax.tree.unflatten(tree, xs)), tuple(axes))(*leaves)
 
     return mapped

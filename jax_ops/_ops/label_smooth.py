@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jax_ops._core import avals, checks
+from jax_ops._core.checks import ArrayLike
 from jax_ops._ops.scale import affine
 
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
+from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
 from jax_ops._core.primitive import Operator
 from jax_ops._ops import softmax_cross_entropy, softmax_loss

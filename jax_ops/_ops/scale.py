@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jax_ops._core import avals, checks
+from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
 from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import MaybeArray, Operator

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
+from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule, ratio_or_zero, times_or_zero
 from jax_ops._core.launch import Launch
 from jax_ops._core.primitive import MaybeArray, Operator

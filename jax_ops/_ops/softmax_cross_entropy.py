@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jax_ops._core import avals, checks
+from jax_ops._core.checks import ArrayLike
 from jax_ops._core.launch import Launch, or_large
 from jax_ops._core.primitive import Operator
 from jax_ops._ops import softmax_loss

@@ -62,7 +62,8 @@ def _logits_and_mass(
 ) -> tuple[Array, Array, Any]:
     """x, a, and the slope of the cap. An unread row is like one with no classes."""
     logits, label, soft_labels, on, off = operands
-    x, slope = jnp.where(unread[..., None], -np.inf, logits.astype(on.dtype)), 1
+    x = jnp.where(unread[..., None], -np.inf, logits.astype(on.dtype))
+    slope: Any = 1
     if softcap:
         tanh = jnp.tanh(x / softcap)
         x, slope = jnp.where(x == -np.inf, -np.inf, softcap * tanh), 1 - tanh**2

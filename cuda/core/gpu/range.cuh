@@ -118,7 +118,7 @@ class Range {
 
     int start = team_.rank * N - lead();
     uint32_t slot = first_slot, ahead = first_slot;
-    if (stage) {
+    if (stage && whole_starts > 0) {
       NO_UNROLL for (int i = 0; i < Depth; ++i, ahead = next(ahead)) copy(start + i * step(), ahead);
     }
     const auto turn = [&](auto visit) {
