@@ -1,5 +1,4 @@
 import os
-import re
 
 # Four CPU devices serve the sharding tests, also where the rest runs on a GPU.
 _FLAGS = ["--xla_force_host_platform_device_count=4"]
@@ -25,19 +24,6 @@ for _profile, _examples in ("long", 100), ("quick", 8):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 hypothesis.settings.load_profile("quick")
-
-
-ABOUT_KERNELS = re.compile(
-    r"test_(recorded|scale|dropout|\w+_cross_entropy|ctc_loss|garbage|properties|repeatable)\w*\.py"
-    r"|test_value_gradient_and_dtype|test_second_order|test_examples"
-)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if ABOUT_KERNELS.search(item.nodeid):
-            item.add_marker("kernels")
 
 
 def pytest_runtest_setup(item):

@@ -162,9 +162,8 @@ def test_softmax_cross_entropy(rng, shape, dtype, soft, level, data):
     labels = np.asarray(rng.choice([*np.flatnonzero(live)[[0, -1]], -100], rows), np.int32)
     if soft:
         labels = (uniform(rng, shape, "float64") * live / classes).astype(x.dtype)
-    ours, reference = (
-        partial(f.softmax_cross_entropy, labels=labels, **options) for f in (jax_ops, ref)
-    )
+    ours = partial(jax_ops.softmax_cross_entropy, labels=labels, **options)
+    reference = partial(ref.softmax_cross_entropy, labels=widened(labels), **options)
     with jax.enable_x64():
         want = jax.value_and_grad(lambda x: reference(x).sum())(widened(x))
     with precision_of(dtype):

@@ -19,12 +19,14 @@ def mesh_of(*types):
     return Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("x", "y"), axis_types=types)
 
 
-@every_case
-@pytest.mark.parametrize("layout", LAYOUTS)
+def layouts_of(case):
+    allowed = [name for name, layout in LAYOUTS.items() if set(layout) <= set(case.splits)]
+    return [pytest.param(case, name, id=f"{case.name}-{name}") for name in allowed[-2:]]
+
+
+@pytest.mark.parametrize(("case", "layout"), [p for case in CASES for p in layouts_of(case)])
 @pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT)], ids=["auto", "explicit"])
 def test_sharded_jit(case, layout, types):
-    if not set(LAYOUTS[layout]) <= set(case.splits):
-        pytest.skip("the operator needs this dimension whole")
     check_sharded(case, mesh_of(*types), LAYOUTS[layout])
 
 

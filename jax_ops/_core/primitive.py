@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_ops._core import avals, backend
 from jax_ops._core.avals import Aval
+from jax_ops._core.checks import on_device
 from jax_ops._core.launch import Launch
 
 # Stands for a tangent or cotangent of zero, or for an operand that a transpose is solving for.
@@ -162,7 +163,7 @@ class Operator:
             return list(results), list(out)
 
         present = [
-            None if isinstance(t, ad.Zero) or not avals.is_floating(x) else t
+            None if isinstance(t, ad.Zero) or not avals.is_floating(x) else on_device(t)
             for x, t in zip(operands, tangents, strict=True)
         ]
         results, out = _mapped(instance, depth)(list(operands), present)
@@ -186,7 +187,7 @@ class Operator:
                 out = self.formula_cotangents(origin, list(own), cotangents, **params)
             return [c if c is None else _fit(c, a) for c, a in zip(out, own.values(), strict=True)]
 
-        present = [None if isinstance(c, ad.Zero) else c for c in cotangents]
+        present = [None if isinstance(c, ad.Zero) else on_device(c) for c in cotangents]
         if all(c is None for c in present):
             return [None] * len(operands)
         known = [None if i in unknown else x for i, x in enumerate(operands)]
