@@ -52,7 +52,8 @@ sanitize-gpu: $(INSTALLED)
 	for tool in memcheck racecheck initcheck; do \
 	  XLA_FLAGS=--xla_gpu_enable_command_buffer= XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --report-api-errors no $$([ $$tool = initcheck ] || echo --kernel-name kns=run_teams) \
+	    --target-processes application-only --report-api-errors no \
+	    $$([ $$tool = initcheck ] || echo --kernel-name kns=run_teams) \
 	    $(BIN)/python -m pytest -q tests/test_garbage.py || exit 1; \
 	done
 

@@ -1,6 +1,7 @@
 """Every case on a 2 x 2 mesh that spans processes. test_processes.py starts it.
 
-Given a coordinator's address and a process number, it runs each case. Otherwise it only compiles.
+Given a coordinator's address and a process number, it runs each case. Otherwise it compiles for
+four mocked GPUs.
 """
 
 import sys
@@ -39,6 +40,8 @@ if __name__ == "__main__":
         jax.distributed.initialize(
             sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1]
         )
+    else:
+        jax.config.update("jax_mock_gpu_topology", "4x1x1")
     devices = np.array(jax.devices()).reshape(2, 2)
     # test_sharding.py runs every case on both kinds of axis. Here they take turns.
     for i, case in enumerate(CASES):

@@ -75,8 +75,6 @@ def test_two_distributed_processes():
 
 @pytest.mark.gpu
 def test_compiles_for_four_mocked_gpus():
-    environment = {
-        "JAX_MOCK_GPU_TOPOLOGY": "4x1x1",
-        "XLA_FLAGS": "--xla_gpu_shard_autotuning=false",
-    }
+    # With sharded autotuning, the compiler waits for the devices that are not there.
+    environment = {"XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
     assert "every case passed" in output_of(start(HERE / "mesh_worker.py", **environment))
