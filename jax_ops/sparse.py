@@ -10,6 +10,7 @@ from jax import Array
 
 from jax_ops._core import avals, checks
 from jax_ops._core.checks import ArrayLike
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops import scale as dense
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ __all__ = ["divide", "scale"]
 _Matrix = TypeVar("_Matrix", "BCOO", "BCSR", "COO", "CSR")
 
 
+@standard_promotion
 def scale(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
     """`matrix * scalar`.
 
@@ -40,6 +42,7 @@ def scale(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
     return _scaled(matrix, values, dense.coefficient("scalar", scalar, values.dtype))
 
 
+@standard_promotion
 def divide(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
     """`matrix * (1 / scalar)`. Dividing by 0 gives inf or NaN in the stored values alone.
 

@@ -191,7 +191,7 @@ CASES = [
     ),
     Case(
         "dropout_mask",
-        lambda key, x: x * jax_ops.dropout_mask(key, x.shape, 0.3),
+        lambda key, x: jnp.where(jax_ops.dropout_mask(key, x.shape, 0.3), x, 0),
         lambda key, x: x * ref.mask(key, x.shape, 0.3),
         (KEY, X),
         ("dropout_mask",),

@@ -54,6 +54,11 @@ def test_python_and_numpy_inputs():
     assert jax_ops.scale([[1, 2]], 3, np.int8(1)).tolist() == [[4, 7]]
 
 
+def test_differentiating_python_scalars_and_lists_of_them():
+    assert jax.jvp(jax_ops.scale, (3.0, 2.0), (1.0, 1.0)) == (6, 5)
+    assert jax.grad(lambda a: jax_ops.sequence_scale([1.0, 2.0], [0, 1, 2], [a, a]).sum())(1.0) == 3
+
+
 def test_linear_transpose_in_the_factor():
     x = np.array([1.0, 2.0], np.float32)
     assert jax.linear_transpose(lambda a: jax_ops.scale(x, a), 1.0)(x) == (5,)

@@ -49,10 +49,12 @@ def test_value_gradient_and_dtype(case, dtype):
     assert first.dtype == (dtype if dtype == "float64" or not case.is_loss else "float32")
 
 
-def test_eager_and_pure(case):
+def test_eager_and_pure_under_strict_promotion(case):
     originals = case.draw()
     args = list(map(jnp.asarray, originals))
-    assert_close(with_gradients(case.function)(*args), expected(case, originals))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        results = with_gradients(case.function)(*args)
+    assert_close(results, expected(case, originals))
     assert_same_bits(args, originals)
 
 

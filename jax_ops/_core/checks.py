@@ -30,6 +30,8 @@ def real(name: str, value: Any) -> Any:
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            value = jnp.asarray(value)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if not (is_float(value.dtype) or is_integer(value.dtype) or value.dtype == bool):

@@ -20,6 +20,7 @@ from jax_ops._core import avals, backend
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import on_device
 from jax_ops._core.launch import Launch
+from jax_ops._core.promotion import standard_promotion
 
 # Stands for a tangent or cotangent of zero, or for an operand that a transpose is solving for.
 MaybeArray = Array | None
@@ -144,10 +145,13 @@ class Operator:
         results = self._primitive.bind(*operands, depth=depth + 1, **params)
         return results, [0] * len(results)
 
+    @standard_promotion
     def _jvp(
         self, operands: Sequence[Array], tangents: Sequence[Any], *, depth: int, **params: Any
     ) -> Any:
         wrt, rule = self._jvp_rule or ((), None)
+        # jax.jvp passes Python scalars through as they are.
+        operands = [x if hasattr(x, "dtype") else on_device(x) for x in operands]
 
         def instance(operands: Sequence[Array], tangents: Sequence[MaybeArray]) -> Any:
             ruled = [t if i in wrt else None for i, t in enumerate(tangents)]
@@ -172,6 +176,7 @@ class Operator:
             for r, t in zip(results, out, strict=True)
         ]
 
+    @standard_promotion
     def _transpose(
         self, cotangents: Sequence[Any], *operands: Any, depth: int, **params: Any
     ) -> list[MaybeArray]:
@@ -197,6 +202,7 @@ class Operator:
             for i in range(len(operands))
         ]
 
+    @standard_promotion
     def _lower(
         self, platform: str | None, ctx: Any, *operands: Any, depth: int, **params: Any
     ) -> Any:

@@ -18,8 +18,10 @@ from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule, scale_derivative
 from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import Operator
+from jax_ops._core.promotion import standard_promotion
 
 
+@standard_promotion
 def ctc_loss(
     logits: ArrayLike,
     logit_lengths: ArrayLike,

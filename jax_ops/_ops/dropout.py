@@ -14,10 +14,12 @@ from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import make_self_adjoint
 from jax_ops._core.launch import Launch
 from jax_ops._core.primitive import Operator
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops import philox
 from jax_ops._ops.scale import multiply
 
 
+@standard_promotion
 def dropout(
     key: Array | None,
     x: ArrayLike,
@@ -62,6 +64,7 @@ def dropout(
     return multiply(x, 1 + 0 * share) if isinstance(share, jax.Array) else x
 
 
+@standard_promotion
 def dropout_mask(
     key: Array, shape: Sequence[int], rate: ArrayLike = 0.5, *, broadcast_dims: Sequence[int] = ()
 ) -> Array:

@@ -18,11 +18,13 @@ from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
 from jax_ops._core.launch import Launch, or_large
 from jax_ops._core.primitive import Operator
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops import dropout, philox
 
 _NORMS = (None, "layer", "rms")  # Norm in dropout_add.cc
 
 
+@standard_promotion
 def dropout_add(
     key: Array | None,
     x: ArrayLike,
@@ -55,6 +57,7 @@ def dropout_add(
     return _total(branch, stream, offset, draw)
 
 
+@standard_promotion
 def dropout_add_norm(
     key: Array | None,
     x: ArrayLike,

@@ -5,9 +5,11 @@ from jax import Array
 
 from jax_ops._core import avals, checks
 from jax_ops._core.checks import ArrayLike
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.scale import affine
 
 
+@standard_promotion
 def label_smooth(
     labels: ArrayLike, epsilon: ArrayLike = 0.1, *, prior: ArrayLike | None = None
 ) -> Array:

@@ -17,6 +17,7 @@ from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
 from jax_ops._core.primitive import Operator
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops import softmax_cross_entropy, softmax_loss
 from jax_ops._ops import softmax_statistics as rows
 from jax_ops._ops.chunks import Chunks
@@ -25,6 +26,7 @@ from jax_ops._ops.chunks import Chunks
 _CHUNK_BYTES = 2**30
 
 
+@standard_promotion
 def linear_cross_entropy(
     hidden: ArrayLike,
     kernel: ArrayLike,

@@ -14,8 +14,10 @@ from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
 from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import MaybeArray, Operator
+from jax_ops._core.promotion import standard_promotion
 
 
+@standard_promotion
 def scale(
     x: ArrayLike, scale: ArrayLike = 1.0, bias: ArrayLike = 0.0, *, bias_after_scale: bool = True
 ) -> Array:

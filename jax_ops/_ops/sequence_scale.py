@@ -14,11 +14,13 @@ from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.launch import Launch
 from jax_ops._core.primitive import Operator
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.scale import multiply
 
 _TILE = 256  # kTile in sequence_scale.cc
 
 
+@standard_promotion
 def sequence_scale(x: ArrayLike, offsets: ArrayLike, scales: ArrayLike) -> Array:
     """Multiplies rows `offsets[i]:offsets[i + 1]` of `x` by `scales[i]`.
 

@@ -19,9 +19,11 @@ from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule, ratio_or_zero, times_or_zero
 from jax_ops._core.launch import Launch
 from jax_ops._core.primitive import MaybeArray, Operator
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.saved_gradient import loss_tangent
 
 
+@standard_promotion
 def sigmoid_cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,

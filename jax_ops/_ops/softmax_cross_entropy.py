@@ -10,10 +10,12 @@ from jax_ops._core import avals, checks
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.launch import Launch, or_large
 from jax_ops._core.primitive import Operator
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops import softmax_loss
 from jax_ops._ops import softmax_statistics as rows
 
 
+@standard_promotion
 def softmax_cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,

@@ -14,6 +14,7 @@ from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.derivatives import ratio_or_zero
 from jax_ops._core.primitive import MaybeArray, Operator
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.saved_gradient import loss_tangent
 from jax_ops._ops.softmax_statistics import NO_ARGMAX, NO_CLASS, SKIP_ROW, Statistics, merge
 
@@ -169,6 +170,7 @@ def _look_up(table: Array, index: Array) -> Array:
 
 
 @_look_up.defjvp
+@standard_promotion
 def _look_up_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The transpose of a gather is a scatter-add, whose order of addition is not fixed.
     def select(dtable: Array, index: Array) -> list[Array]:
