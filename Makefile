@@ -61,6 +61,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install -e '.[$(EXTRAS)]' '$(JAX)'
+	$(BIN)/pip install --no-compile -e '.[$(EXTRAS)]' '$(JAX)'
 	rm -f $(VENV)/installed-*
 	touch $@
