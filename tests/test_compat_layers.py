@@ -26,15 +26,6 @@ X = np.random.default_rng(0).standard_normal((3, 4, 8)).astype("float32")
 TRANSFORMS = ["jit", "scan", "vmap", "remat"]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _compile_quickly():
-    """These programs are tiny, so optimising them would take most of the tests' time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def key(seed=0):
     return jax.random.key(seed)
 

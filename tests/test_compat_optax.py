@@ -19,15 +19,6 @@ SIGMOID = "sigmoid_binary_cross_entropy"
 SHAPE = (3, 4, 5)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _compile_quickly():
-    """These programs are tiny, so optimising them would take most of the tests' time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
