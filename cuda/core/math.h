@@ -162,21 +162,33 @@ INLINE Vec<A, N> log1p_unit(const Vec<A, N>& x) {
   }
 }
 
-template <class A, int N>
-INLINE Vec<A, N> tanh(const Vec<A, N>& x) {
-  if constexpr (std::is_same_v<A, double>) {
-    return by_lane(x, [](double value) { return ::tanh(value); });
-  } else {
-    constexpr float kSeriesLimit = 0.39f;
-    const auto square = x * x;
-    const auto series = x + x * square *
-                                polynomial(square, -0.333333284f, 0.133327603f, -0.0538498573f,
-                                           0.0209932681f, -0.00609218841f);
-    if (largest(square) < kSeriesLimit) return series;
-    const auto decay = exponential(-2.f * abs(x));
-    const auto magnitude = (1.f - decay) * reciprocal(1.f + decay);
-    return select(square < kSeriesLimit, series, select(x < 0.f, -magnitude, magnitude));
+// value = cap * tanh(x / cap), except that -inf stays.
+template <class V>
+struct SoftCap {
+  using A = typename V::Value;
+  V value, tanh;
+
+  INLINE SoftCap(const V& x, A cap, A inverse_cap) {
+    const V u = x * inverse_cap;
+    if constexpr (std::is_same_v<A, double>) {
+      tanh = by_lane(u, [](double lane) { return ::tanh(lane); });
+      value = cap * tanh;
+    } else {
+      constexpr float kSeriesLimit = 0.39f;
+      const V square = u * u;
+      const V ratio = polynomial(square, 1.f, -0.333333284f, 0.133327603f, -0.0538498573f,
+                                 0.0209932681f, -0.00609218841f);
+      value = x * ratio, tanh = u * ratio;
+      if (largest(square) < kSeriesLimit) return;
+      const V decay = exponential(-2.f * abs(u));
+      const V magnitude = (1.f - decay) * reciprocal(1.f + decay);
+      tanh = select(square < kSeriesLimit, tanh, select(u < 0.f, -magnitude, magnitude));
+      // A logit gets the same value whatever else its pack holds, so that ties stay ties.
+      value = select(square < kSeriesLimit, value, cap * tanh);
+    }
+    value = select(x == -kInfinity<A>, x, value);
   }
-}
+  INLINE V slope() const { return A(1) - tanh * tanh; }
+};
 
 }  // namespace jax_ops

@@ -35,17 +35,19 @@ struct Statistics {
   }
 };
 
-// The operands that all three kernels start with. A kBare kernel leaves out soft labels, the cap
-// and a mass for each class, since even testing for them is a fifth of a 16-bit pack's
-// instructions.
-template <class T, bool kBare>
+// Which options a kernel has. Even testing for soft labels, the cap and a mass for each class is a
+// fifth of a 16-bit pack's instructions.
+enum Options { kNone, kOnlyCap, kAll };
+
+// The operands that all three kernels start with.
+template <class T, Options kOptions>
 struct Inputs {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   Rows<V> rows;
   Array<T> logits;
   Broadcast<int32_t> label;
-  std::conditional_t<kBare, Absent<T>, Optional<Array<T, A>>> soft_labels;
+  std::conditional_t<kOptions == kAll, Optional<Array<T, A>>, Absent<T>> soft_labels;
   Broadcast<A> on, off;
   Origin origin;
   A softcap, inverse_softcap;  // 0 for none.
@@ -76,7 +78,7 @@ struct Inputs {
 };
 
 // One team's view of its part of a row.
-template <class T, bool kBare, int Depth = kUsualDepth>
+template <class T, Options kOptions, int Depth = kUsualDepth>
 class Row {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
@@ -86,12 +88,12 @@ class Row {
   const int64_t first;  // Index of the whole row, for operands with one value a row.
   bool skipped;
 
-  INLINE Row(const Inputs<T, kBare>& in, Team& team, int64_t task)
+  INLINE Row(const Inputs<T, kOptions>& in, Team& team, int64_t task)
       : part(in.rows.part(task)),
         first(part.begin - part.column),
         in_(in),
         team_(team),
-        range_(team, part.begin, part.length, kBare || !in.by_class) {
+        range_(team, part.begin, part.length, kOptions != kAll || !in.by_class) {
     const int32_t label = in.label.template get<int32_t>(first);
     skipped = label == kSkipRow;
     first_class_ = uint32_t(in.origin.get() + part.column);
@@ -108,9 +110,7 @@ class Row {
     Statistics<A> stats;
     range_.each(
         [&](const auto& at, const V& logit, const V& soft) {
-          V x = logit;
-          if (!kBare && in_.softcap) x = capped(logit, tanh(logit * in_.inverse_softcap));
-          x = inside(at, x, -kInfinity<A>);
+          const V x = inside(at, has_cap() ? capped(logit).value : logit, -kInfinity<A>);
           const A top = largest(x);
           if (top > stats.softmax.max) {
             stats.raise(top);
@@ -148,9 +148,9 @@ class Row {
                                   : dsum * e - ddistance * row_off_;
         return has_label(at) ? select(label_lane(at), dx - ddistance * label_on_, dx) : dx;
       };
-      if (!kBare && in_.softcap) {
-        const V t = tanh(logit * in_.inverse_softcap);
-        out.store(at, before_cap(capped(logit, t)) * (A(1) - t * t));
+      if (has_cap()) {
+        const SoftCap<V> x = capped(logit);
+        out.store(at, before_cap(x.value) * x.slope());
       } else {
         out.store(at, before_cap(logit));
       }
@@ -168,12 +168,13 @@ class Row {
     if (part.length > 0) run.start += run.step * part.column;
     return run;
   }
-  INLINE V capped(const V& logit, const V& t) const {
-    return select(logit == -kInfinity<A>, logit, in_.softcap * t);
+  INLINE bool has_cap() const { return kOptions == kAll ? in_.softcap != 0 : kOptions == kOnlyCap; }
+  INLINE SoftCap<V> capped(const V& logit) const {
+    return {logit, in_.softcap, in_.inverse_softcap};
   }
   template <class At>
   INLINE bool is_dense(const At&) const {
-    return in_.soft_labels.data || (!kBare && !At::kPlain && in_.by_class);
+    return in_.soft_labels.data || (kOptions == kAll && !At::kPlain && in_.by_class);
   }
   // All of a but an integer label's share.
   template <class At>
@@ -196,7 +197,7 @@ class Row {
     return V::kSize - int(largest(select(x == value, countdown, A(0))));
   }
 
-  const Inputs<T, kBare>& in_;
+  const Inputs<T, kOptions>& in_;
   Team& team_;
   Range<V, Depth> range_;
   Run on_, off_;
@@ -236,18 +237,18 @@ struct StatisticsOut {
 };
 
 // Statistics of each part of each row. The caller merges the parts.
-template <class T, bool kBare>
+template <class T, Options kOptions>
 struct Forward {
-  Inputs<T, kBare> in;
+  Inputs<T, kOptions> in;
   StatisticsOut<Arithmetic<T>> out;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    out.compute(Row<T, kBare>(in, team, task), team, task);
+    out.compute(Row<T, kOptions>(in, team, task), team, task);
   }
 
   static void run(const Call& call) {
-    Inputs<T, kBare> in(call,
-                        call.operands("logits", "label", "soft_labels", "on", "off", "origin"));
+    Inputs<T, kOptions> in(call,
+                           call.operands("logits", "label", "soft_labels", "on", "off", "origin"));
     const auto results = call.results("max", "sum", "mass", "distance", "argmax");
     in.rows.split_for(results[0]);
     const Plan plan = in.plan(false);
@@ -255,15 +256,15 @@ struct Forward {
   }
 };
 
-template <class T, bool kBare>
+template <class T, Options kOptions>
 struct Backward {
   using A = Arithmetic<T>;
-  Inputs<T, kBare> in;
+  Inputs<T, kOptions> in;
   Broadcast<A> max, dsum, ddistance;
   Array<T> gradient;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const Row<T, kBare> row(in, team, task);
+    const Row<T, kOptions> row(in, team, task);
     row.template write_gradient<false>(gradient, max.template get<A>(row.first),
                                        dsum.template get<A>(row.first),
                                        ddistance.template get<A>(row.first));
@@ -284,17 +285,17 @@ struct Backward {
 };
 
 // Statistics of whole rows, and the gradient of sum(weight * (loss + z_loss * logsumexp^2)).
-template <class T, bool kBare>
+template <class T, Options kOptions>
 struct SinglePass {
   using A = Arithmetic<T>;
-  Inputs<T, kBare> in;
+  Inputs<T, kOptions> in;
   StatisticsOut<A> out;
   Broadcast<A> weights;
   Array<T> gradient;
   A z_loss;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const Row<T, kBare, kSinglePassDepth> row(in, team, task);
+    const Row<T, kOptions, kSinglePassDepth> row(in, team, task);
     const A weight = weights.template get<A>(row.first);
     const Statistics<A> stats = out.compute(row, team, task);
     const A max = stats.softmax.max, sum = stats.softmax.sum;
@@ -308,7 +309,7 @@ struct SinglePass {
     const auto operands =
         call.operands("logits", "label", "soft_labels", "on", "off", "weights", "origin");
     const auto results = call.results("max", "sum", "mass", "distance", "argmax", "gradient");
-    Inputs<T, kBare> in(call, operands);
+    Inputs<T, kOptions> in(call, operands);
     const Plan plan = in.plan(true);
     launch<Budget<80>>(call, plan,
                        SinglePass{in,
@@ -319,27 +320,28 @@ struct SinglePass {
   }
 };
 
-template <template <class, bool> class Op>
-struct BareIfPossible {
+template <template <class, Options> class Op>
+struct Leanest {
   template <class T>
   struct For {
     static void run(const Call& call) {
       if constexpr (kOnGpu && kIs16BitFloat<T>) {
         const Tensor logits = call.operand(0), off = call.operand(4);
-        if (call.real("softcap") == 0 && call.operand(2).rank == 0 &&
+        if (call.operand(2).rank == 0 &&
             IndexMap::broadcasting(off, logits).constant_over(logits.extent(1))) {
-          return Op<T, true>::run(call);
+          if (call.real("softcap") == 0) return Op<T, kNone>::run(call);
+          if constexpr (std::is_same_v<T, BFloat>) return Op<T, kOnlyCap>::run(call);
         }
       }
-      Op<T, false>::run(call);
+      Op<T, kAll>::run(call);
     }
   };
 };
 
-const Target forward("softmax_statistics", kForFloats<BareIfPossible<Forward>::For>);
-const Target backward("softmax_gradient", kForFloats<BareIfPossible<Backward>::For>);
+const Target forward("softmax_statistics", kForFloats<Leanest<Forward>::For>);
+const Target backward("softmax_gradient", kForFloats<Leanest<Backward>::For>);
 const Target single_pass("softmax_statistics_and_gradient",
-                         dispatch<BareIfPossible<SinglePass>::For, BFloat, float, double>);
+                         dispatch<Leanest<SinglePass>::For, BFloat, float, double>);
 
 }  // namespace
 }  // namespace jax_ops
