@@ -25,9 +25,19 @@ struct Pack {
   uint32_t slot;  // Its address in shared memory (GPU).
 };
 
+// Starts moving a line into the GPU's L2.
+INLINE void prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// A pack as the GPU stores it, in chunks that one instruction moves.
+template <class S, int N>
+struct Raw;
+
 #ifdef __CUDACC__
 
-// A pack as it is stored, in chunks that one instruction moves.
 template <class S, int N>
 struct Raw {
   static constexpr int kBytes = N * sizeof(S);

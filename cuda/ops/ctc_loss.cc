@@ -25,8 +25,8 @@ struct alignas(16) Position {
 
 // Chains the positions that have the same label, so that one thread adds them up in order.
 struct Link {
-  int32_t next;  // -1 at the end.
-  int32_t starts_chain;
+  int32_t next;   // After position i in its chain, or -1.
+  int32_t start;  // Of chain i, or -1 after the last chain.
 };
 
 // Lengths and labels are clamped into range here. The caller makes the bad examples NaN.
@@ -94,8 +94,8 @@ struct Saved {
 template <class V, class T>
 Plan plan_frames(const Batch& batch, const Tensor& logits, Array<T>& staged) {
   Work work = Rows<V>(logits, logits.rank - 1).work();
-  work.side_items = batch.max_labels + 1;
-  work.packs_per_thread = 8;
+  work.side_items = ceil_div(batch.max_labels + 1, 2);  // A position is half the work of a pack.
+  work.packs_per_thread = 4;
   return plan_teams<V>(work, staged);
 }
 
@@ -119,7 +119,7 @@ struct Emissions {
     const A max = softmax.reference(), log_sum = softmax.sum == 0 ? A(0) : std::log(softmax.sum);
     if (team.rank == 0) saved.normalisers[2 * row] = max, saved.normalisers[2 * row + 1] = log_sum;
     const int count = batch.label_count(example);
-    for (int i = team.rank; i <= count; i += team.size) {
+    UNROLL_BY_4 for (int i = team.rank; i <= count; i += team.size) {
       const A x = logits.template get<A>(first + (i ? batch.label(example, i - 1) : batch.blank));
       saved.emissions[row * batch.positions() + i] = (x - max - log_sum) * A(kLog2E);
     }
@@ -167,7 +167,7 @@ struct Lattice {
       return states[before + u].blank +
              Wide{previous.mantissa, u ? previous.exponent : -kInfinity<A>};
     };
-    bool saw_nan = false;
+    A all_blanks = 0;
     const auto advance = [&](int u, bool skip, A blank_emission, A label_emission) {
       const Position<A> own = states[before + u];
       const Wide blank = blank_arrival(u);
@@ -176,53 +176,72 @@ struct Lattice {
       states[after + u] = {(blank * Wide::from_log2(blank_emission)).normalised(),
                            (label * Wide::from_log2(label_emission)).normalised()};
       if (saved.arrivals) arrivals[u] = {blank, label};
-      saw_nan |= blank_emission != blank_emission;
+      all_blanks += blank_emission;
     };
 
-    const bool own_skip = may_skip(team.rank);
-    const int own_column = column(team.rank);
-    // Loads go out in batches, because waiting for one waits for all that are in flight.
-    struct {
-      A blank[kAhead], label[kAhead];
-    } ahead = {};
-    const auto fetch = [&](int distance, int left) {
-    UNROLL for (int i = 0; i < kAhead; ++i) {
-        if (distance + i >= left) continue;
-        const A* row = emissions + int64_t{distance + i} * stride;
-        ahead.blank[i] = row[0], ahead.label[i] = row[own_column];
-      }
+    const int arrivals_stride = saved.arrivals ? stride : 0;
+    const auto next_frame = [&] {
+      emissions += stride, arrivals += arrivals_stride;
+      before = after, after = positions - after;
+      team.sync_block();  // The new state is written, and the old one is no longer read.
     };
-    fetch(0, frames);
-    team.sync();  // The start state is written.
-    for (int left = frames; left > 0;) {
-      const auto now = ahead;
-      fetch(kAhead, left);
-      UNROLL for (int i = 0; i < kAhead; ++i) {
-        if (left == 0) continue;
-        if (team.rank <= count) advance(team.rank, own_skip, now.blank[i], now.label[i]);
-        NO_UNROLL for (int u = team.rank + team.size; u <= count; u += team.size) {
-          advance(u, may_skip(u), emissions[0], emissions[column(u)]);
+    team.sync_block();  // The start state is written.
+
+    int left = frames;
+    // Where each thread has one position, a step is short enough for loads and branches to count.
+    // Loads go out in batches, because waiting for one waits for all that are in flight.
+    if (kOnGpu && count < team.size && left >= kAhead) {
+      const bool skip = may_skip(team.rank);
+      const int own_column = column(team.rank);
+      struct {
+        A blank[kAhead], label[kAhead];
+      } ahead;
+      const A* row = emissions;
+      const auto fetch = [&] {
+        UNROLL for (int i = 0; i < kAhead; ++i, row += stride) {
+          ahead.blank[i] = row[0], ahead.label[i] = row[own_column];
+          if (left >= 4 * kAhead) prefetch(row + int64_t{2 * kAhead} * stride + own_column);
         }
-        if (--left > 0) emissions += stride, arrivals += saved.arrivals ? stride : 0;
-        before = after, after = positions - after;
-        team.sync();  // The new state is written, and the old one is no longer read.
+      };
+      for (fetch(); left >= kAhead; left -= kAhead) {
+        const auto now = ahead;
+        if (left >= 2 * kAhead) fetch();
+        UNROLL for (int i = 0; i < kAhead; ++i, next_frame()) {
+          if (team.rank <= count) advance(team.rank, skip, now.blank[i], now.label[i]);
+        }
+      }
+    }
+    NO_UNROLL for (; left > 0; --left, next_frame()) {
+      NO_UNROLL for (int u = team.rank; u <= count; u += team.size) {
+        advance(u, may_skip(u), emissions[0], emissions[column(u)]);
       }
     }
 
-    if (backward) return link_labels(team, example, count);
-    // A NaN logit reaches every emission of its frame, so thread 0 has seen it.
+    if (backward) return link_labels(team, example, count, states);
+    // A NaN logit reaches every emission of its frame, the blank's too.
     if (team.rank == 0) {
-      saved.loss[example] = saw_nan ? kNaN<A> : larger(-blank_arrival(count).log(), A(0));
+      saved.loss[example] = all_blanks != all_blanks ? kNaN<A> : larger(-blank_arrival(count).log(), A(0));
     }
   }
 
-  INLINE void link_labels(const Team& team, int64_t example, int count) const {
+  INLINE void link_labels(const Team& team, int64_t example, int count, Position<A>* spare) const {
+    Link* links = saved.links + example * batch.positions();
+    const auto starts_chain = [&](int u) -> A& { return spare[u].label.mantissa; };
     for (int u = team.rank; u < count; u += team.size) {
       const int label = batch.label(example, u);
       int next = u + 1, previous = u - 1;
       while (next < count && batch.label(example, next) != label) ++next;
       while (previous >= 0 && batch.label(example, previous) != label) --previous;
-      saved.links[example * batch.positions() + u] = {next < count ? next : -1, previous < 0};
+      links[u].next = next < count ? next : -1;
+      starts_chain(u) = previous < 0;
+    }
+    team.sync_block();  // Every start is marked.
+    // Listing the starts together lets a team walk all chains at once.
+    for (int u = team.rank; u < count; u += team.size) {
+      int chain = 0;
+      for (int v = 0; v < u; ++v) chain += starts_chain(v) != 0;
+      const bool starts = starts_chain(u) != 0;
+      links[starts ? chain : count - 1 - (u - chain)].start = starts ? u : -1;
     }
   }
 };
@@ -301,11 +320,12 @@ struct Gradient {
 
     if (team.rank == 0) correct(batch.blank, blanks);
     const Link* links = saved.links + example * batch.positions();
-    for (int u = team.rank; u < count; u += team.size) {
-      if (!links[u].starts_chain) continue;
-      Wide through = through_label(u);
-      for (int v = u, next; (next = links[v].next) > v && next < count; v = next) {
-        through = through + through_label(next);
+    for (int chain = team.rank; chain < count; chain += team.size) {
+      const int u = links[chain].start;
+      if (u < 0 || u >= count) break;
+      Wide through;
+      for (int v = u, last = -1; last < v && v < count; last = v, v = links[v].next) {
+        through = through + through_label(v);
       }
       correct(batch.label(example, u), through * Wide::from_log2(emissions[1 + u]));
     }

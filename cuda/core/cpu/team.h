@@ -15,6 +15,7 @@ struct Team {
   static constexpr int rank = 0, size = 1;
 
   void sync() const {}
+  void sync_block() const {}
   template <class State>
   State reduce(State state) const {
     return state;

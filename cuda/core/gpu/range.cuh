@@ -174,8 +174,7 @@ class Range {
   template <class Input>
   INLINE void prefetch_at(const Input& input, int offset) const {
     if (Input::kOptional && !input.data) return;
-    const char* address = static_cast<char*>(input.data) + (begin_ + offset) * input.element_bytes;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    jax_ops::prefetch(static_cast<char*>(input.data) + (begin_ + offset) * input.element_bytes);
   }
 
   template <class Input>

@@ -74,6 +74,8 @@ class Team {
 
   // Orders the team's earlier memory accesses before its later ones. Not for clusters.
   INLINE void sync() const { size <= kWarp ? __syncwarp(members()) : __syncthreads(); }
+  // The same with no test, for the teams of plan_blocks.
+  INLINE void sync_block() const { __syncthreads(); }
 
   // Also syncs. State::combine(lanes) merges the lanes' states, and State() is its identity.
   template <class State>
