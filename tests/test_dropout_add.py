@@ -60,7 +60,11 @@ def check_norm(shape, dtype, residual_dtype, norm):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "residual_dtype", "norm"),
-    [("bfloat16", "float32", "layer"), ("float32", "float32", "rms")],
+    [
+        ("bfloat16", "float32", "layer"),
+        ("float32", "float32", "rms"),
+        pytest.param("bfloat16", "bfloat16", "layer", marks=pytest.mark.gpu),
+    ],
 )
 def test_norm_widths(shape, dtype, residual_dtype, norm):
     check_norm(shape, dtype, residual_dtype, norm)

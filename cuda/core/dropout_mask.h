@@ -100,7 +100,21 @@ struct Draw {
   INLINE A factor(bool upscale) const { return upscale ? 1 / (1 - rate) : A(1); }
 };
 
-// The mask over a main operand. The attribute mask_strides numbers its elements.
+// Stands for a stride that was symbolic when the program was exported.
+constexpr int64_t kFromShape = -1;
+
+// The strides that number the mask's elements. They are 0 along dimensions that share the mask.
+inline std::vector<int64_t> mask_strides(const Call& call, const Tensor& main) {
+  std::vector<int64_t> strides = call.integers("mask_strides");
+  int64_t inner = 1;
+  for (int i = std::min<int>(main.rank, strides.size()) - 1; i >= 0; --i) {
+    if (strides[i] == kFromShape) strides[i] = inner;
+    if (strides[i] != 0) inner *= main.dims[i];
+  }
+  return strides;
+}
+
+// The mask over a main operand.
 template <class A>
 struct DropoutMask {
   Broadcast<uint32_t> key[4];
@@ -113,7 +127,7 @@ struct DropoutMask {
       : key{{words[0], main}, {words[1], main}, {words[2], main}, {words[3], main}},
         rate(rate, main),
         origin(origin),
-        numbering(main, call.integers("mask_strides")) {}
+        numbering(main, mask_strides(call, main)) {}
 
   INLINE Draw<A> draw_over(int64_t begin, int64_t length) const {
     Draw<A> draw;
@@ -131,12 +145,13 @@ struct DropoutMask {
     return draw;
   }
 
-  // `value` where the mask keeps it.
-  template <class At, class V>
+  // `value` where the mask keeps it. kShortcut skips Philox at rate 0, but on the GPU its branch
+  // keeps earlier loads from overlapping with Philox.
+  template <bool kShortcut = true, class At, class V>
   INLINE V apply(const Draw<A>& draw, const At& at, const V& value) const {
     constexpr int N = V::kSize;
     if constexpr (At::kPlain) {
-      if (draw.threshold == 0) return value;
+      if (kShortcut && draw.threshold == 0) return value;
       const RandomWords<N> words(draw.key, (draw.shift + at.index) / 4);
       return select(words.template at_least<V>(draw.threshold), value, draw.dropped);
     } else {

@@ -31,6 +31,8 @@ struct Work {
   int64_t side_items = 0;     // Things besides packs that a team shares out.
   int depth = kUsualDepth;    // That of the Range.
   int packs_per_thread = 16;  // At most, if the range is read once and a block has threads enough.
+  int threads_to_fill =
+      1024;  // How many the kernel's registers leave room for on a multiprocessor.
 };
 
 // What a kernel may use on the GPU: registers a thread, and threads a block.

@@ -53,7 +53,7 @@ struct Deal {
     groups = x.size(0, group_rank);
     rows_per_group = x.size(group_rank, x.rank - 1);
     // Several rows a team, where there are plenty, make up for the cost of starting it.
-    use(ceil_div(rows_per_group, std::clamp<int64_t>(x.size() >> 24, 1, 4)));
+    use(ceil_div(rows_per_group, std::clamp<int64_t>(x.size() >> 24, 1, 2)));
   }
   void use(int64_t teams) { teams_per_group = Divisor(working_teams = teams); }
   int64_t tasks() const { return groups * teams_per_group.value; }
@@ -112,7 +112,8 @@ struct DropoutAdd {
   }
 };
 
-template <class T, class R>
+// In a kLean kernel each parameter is a vector of T, or a scalar that T holds exactly.
+template <class T, class R, bool kLean>
 struct DropoutAddNorm {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
@@ -125,19 +126,34 @@ struct DropoutAddNorm {
   A epsilon;
   bool centred;
 
+  // Gives a parameter's packs. With no branch on its type, other work can hide the wait for them.
+  INLINE auto reader(const Broadcast<T, A>& parameter, int64_t begin) const {
+    const Run run = parameter.along_row(begin, deal.width);
+    const A scalar = parameter.values.template get<A>(run.start);
+    return [&parameter, run, scalar](const auto& at) {
+      if constexpr (kLean) {
+        const T* vector = static_cast<const T*>(parameter.values.data) + run.start;
+        auto raw = Raw<T, V::kSize>::narrow(V(scalar));
+        if (run.step) raw = raw.read(vector + at.offset, at.count);
+        return raw.template widen<A>();
+      } else {
+        return parameter.template load<V>(run, at);
+      }
+    };
+  }
+
   INLINE void operator()(Team& team, int64_t task) const {
     const int64_t begin = deal.group_begin(task);
     const auto draw = mask.draw_over(begin, deal.rows_per_group * deal.width);
     const A factor = draw.factor(true);
-    const Run biases = bias.along_row(begin, deal.width), scales = scale.along_row(begin, deal.width);
-    const Run offsets = offset.along_row(begin, deal.width);
+    const auto biases = reader(bias, begin), scales = reader(scale, begin), offsets = reader(offset, begin);
     const auto normalise = [&](int64_t row, const auto& range) {
       Moments<A> moments;
       range.each(
           [&](const auto& at, const V& value, const V& stream) {
-            const V biased = value + bias.template load<V>(biases, at);
+            const V biased = value + biases(at);
             const V added =
-                range.store_and_keep(total, at, stream + mask.apply(draw, at, biased * factor));
+                range.store_and_keep(total, at, stream + mask.template apply<!kOnGpu>(draw, at, biased * factor));
             moments.merge(Moments<A>::of(at, added, centred));
           },
           x, residual);
@@ -148,12 +164,19 @@ struct DropoutAddNorm {
       range.again(
           [&](const auto& at, const V& added) {
             const V unit = (added - mean) * rstd;
-            normed.store(at, unit * scale.template load<V>(scales, at) +
-                                 offset.template load<V>(offsets, at));
+            normed.store(at, unit * scales(at) + offsets(at));
           },
           total);
     };
     deal.each_row<V, kUsualDepth>(team, task, draw.plain, normalise);
+  }
+
+  static bool is_lean(const Call& call) {
+    const auto fits = [&](const Tensor& parameter) {
+      const bool absent = parameter.rank == 0 && call.operand(0).extent(1) > 1;
+      return absent || parameter.dtype == kDType<T>;
+    };
+    return fits(call.operand(2)) && fits(call.operand(3)) && fits(call.operand(4));
   }
 
   static void run(const Call& call) {
@@ -185,13 +208,13 @@ struct DropoutAddNorm {
 
 // Each team leaves one row of partial sums for each parameter gradient in the attribute `sums`.
 // Without a norm, dresidual is dtotal and is not written.
-// A kBare kernel has a norm and both cotangents.
-template <class T, class R, bool kBare>
+// A kLean kernel has a norm and both cotangents.
+template <class T, class R, bool kLean>
 struct Backward {
   // With column sums beside them, a thread has only two packs.
   static constexpr int kDepth = 2;
   template <class S>
-  using Input = std::conditional_t<kBare, Array<S>, Optional<Array<S>>>;
+  using Input = std::conditional_t<kLean, Array<S>, Optional<Array<S>>>;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   enum Sum { kBias, kScale, kOffset, kSumCount };
@@ -209,7 +232,7 @@ struct Backward {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const int width = deal.width;
-    const bool normed = kBare || norm != kNone;
+    const bool normed = kLean || norm != kNone;
     const auto column_sums = [&](Sum which) {
       A* row = partials[which] ? partials[which] + task * width : nullptr;
       return ColumnSums<V>(team, place[which], row, width);
@@ -246,7 +269,7 @@ struct Backward {
               dscale.add(at, upstream * unit);
               doffset.add(at, upstream);
             }
-            const V dbranch = mask.apply(draw, at, dstream * factor);
+            const V dbranch = mask.template apply<!kOnGpu>(draw, at, dstream * factor);
             dx.store(at, dbranch);
             dbias.add(at, dbranch);
           },
@@ -254,6 +277,10 @@ struct Backward {
     };
     deal.each_row<V, kDepth>(team, task, draw.plain, backpropagate, dnormed, total, dtotal);
     dbias.finish(), dscale.finish(), doffset.finish();
+  }
+
+  static bool is_lean(const Call& call) {
+    return call.integer("norm") != kNone && call.operand(0).rank > 0 && call.operand(1).rank > 0;
   }
 
   static void run(const Call& call) {
@@ -291,6 +318,7 @@ struct Backward {
     work.tasks = op.deal.tasks();
     work.revisited = true;
     work.depth = kDepth;
+    work.threads_to_fill = 65536 / Roomy::kRegisters;
     const Plan plan = plan_teams<V>(work, op.dnormed, op.total, op.dtotal);
     if (work.column_sums) {
       // Teams that had to wait for others to finish would double the time.
@@ -301,32 +329,28 @@ struct Backward {
   }
 };
 
-template <class T, class R>
-struct BareIfPossible {
-  static void run(const Call& call) {
-    if constexpr (kOnGpu && std::is_same_v<T, BFloat>) {
-      if (call.integer("norm") != kNone && call.operand(0).rank > 0 && call.operand(1).rank > 0) {
-        return Backward<T, R, true>::run(call);
-      }
-    }
-    Backward<T, R, false>::run(call);
-  }
-};
-
 // The second operand has the residual's type R: that of x, or its arithmetic type.
-template <template <class, class> class Op>
-struct ByResidual {
+// Only bfloat16 on the GPU gains enough from a kLean kernel to compile one.
+template <template <class, class, bool> class Op>
+struct Variants {
   template <class T>
   struct For {
     static void run(const Call& call) {
-      call.operand(1).dtype == kDType<T> ? Op<T, T>::run(call) : Op<T, Arithmetic<T>>::run(call);
+      call.operand(1).dtype == kDType<T> ? run_with<T>(call) : run_with<Arithmetic<T>>(call);
+    }
+    template <class R>
+    static void run_with(const Call& call) {
+      if constexpr (kOnGpu && std::is_same_v<T, BFloat>) {
+        if (Op<T, R, true>::is_lean(call)) return Op<T, R, true>::run(call);
+      }
+      Op<T, R, false>::run(call);
     }
   };
 };
 
 const Target add("dropout_add", kForFloats<DropoutAdd>);
-const Target add_norm("dropout_add_norm", kForFloats<ByResidual<DropoutAddNorm>::For>);
-const Target backward("dropout_add_norm_backward", kForFloats<ByResidual<BareIfPossible>::For>);
+const Target add_norm("dropout_add_norm", kForFloats<Variants<DropoutAddNorm>::For>);
+const Target backward("dropout_add_norm_backward", kForFloats<Variants<Backward>::For>);
 
 }  // namespace
 }  // namespace jax_ops

@@ -68,13 +68,16 @@ Plan plan_packs(const Work& work, int64_t packs, int staged, int summed) {
       work.revisited ? std::max(kResidentPlanes / planes, 1) : work.packs_per_thread;
   const int64_t items = std::max(packs, work.side_items);
   // With few tasks, more threads a task shorten the wait.
-  const int64_t to_fill_gpu =
-      device_attribute(cudaDevAttrMultiProcessorCount) * 1024 / std::max<int64_t>(work.tasks, 1);
+  const int64_t to_fill_gpu = device_attribute(cudaDevAttrMultiProcessorCount) *
+                              work.threads_to_fill / std::max<int64_t>(work.tasks, 1);
+  // Neighbours share sectors and cache lines, but each thread pays for starting the task.
+  const int64_t to_coalesce = packs < 6 ? 1 : packs < 24 ? 2 : 4;
   const int most_planes = shared_limit() / kPlaneBytes;
 
   Plan plan{work.tasks};
-  plan.size = team_size(std::max(ceil_div(items, usual_packs), std::min(items, to_fill_gpu)),
-                        work.depth * staged > most_planes ? kBlock / 2 : kBlock);
+  plan.size =
+      team_size(std::max({ceil_div(items, usual_packs), std::min(items, to_fill_gpu), to_coalesce}),
+                work.depth * staged > most_planes ? kBlock / 2 : kBlock);
   plan.block = plan.size <= kWarp ? kBlock / 2 : plan.size;
 
   if (work.revisited) {
