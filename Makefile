@@ -48,13 +48,16 @@ sanitize-cpu:
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  .venv-sanitize/bin/python -m pytest -q $(WORKERS) $(SANITIZED) --hypothesis-profile=long
 
+# The sanitizer crashes if it follows XLA's child processes. initcheck must see every kernel's writes,
+# and it reports the counter of any lax.scan, so it leaves out the test that has a loop.
 sanitize-gpu: $(INSTALLED)
 	for tool in memcheck racecheck initcheck; do \
 	  XLA_FLAGS=--xla_gpu_enable_command_buffer= XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --target-processes application-only --report-api-errors no \
 	    $$([ $$tool = initcheck ] || echo --kernel-name kns=run_teams) \
-	    $(BIN)/python -m pytest -q tests/test_garbage.py || exit 1; \
+	    $(BIN)/python -m pytest -q tests/test_garbage.py \
+	    -k "$$([ $$tool != initcheck ] || echo not looped)" || exit 1; \
 	done
 
 $(BIN)/python:

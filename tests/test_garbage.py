@@ -42,9 +42,10 @@ def test_softmax_labels(width, reduction, prior):
     assert_close(f(logits, labels)[1], want)
 
 
-def test_linear_labels():
+@pytest.mark.parametrize("chunk_size", [None, 4], ids=["whole", "looped"])
+def test_linear_labels(chunk_size):
     def loss(hidden, labels):
-        return jax_ops.linear_cross_entropy(hidden, np.ones((3, 77)), labels, chunk_size=4)
+        return jax_ops.linear_cross_entropy(hidden, np.ones((3, 77)), labels, chunk_size=chunk_size)
 
     losses, gradient = with_pullback(loss)(normal(rng, (7, 3)), np.array([*GARBAGE, 5], np.int32))
     assert np.isnan(losses).tolist() == np.isnan(gradient).any(1).tolist() == [True] * 6 + [False]
@@ -116,6 +117,15 @@ def test_rates(name, width):
     got = f(x, np.array([np.nan, 0.25, -1e30, 0.25, np.inf], np.float32))
     assert np.isnan(got[0][::2]).all()
     assert_close([y[1::2] for y in got], [y[1::2] for y in want])
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize("softcap", [None, 2])
+def test_many_narrow_rows(reduction, softcap):
+    f = with_pullback(partial(jax_ops.softmax_cross_entropy, reduction=reduction, softcap=softcap))
+    labels = np.where(np.arange(70_000) % 2, GARBAGE[0], 0).astype(np.int32)
+    _, gradient = f(np.zeros((70_000, 50), jnp.bfloat16), labels)
+    assert_close(gradient, np.where(labels[:, None], np.nan, 0.02 - (np.arange(50) == 0)))
 
 
 @pytest.mark.parametrize("shape", [(700, 8), (40, 768), (24, 12288)], ids=str)
