@@ -7,9 +7,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 HEADLINES = {
-    "dropout, 2^28 bfloat16": "dropout",
+    "dropout, 65536 x 4096 bfloat16": "dropout",
     "dropout_add_norm +grad, 32768 x 4096": "dropout + residual + norm",
-    "sigmoid mean +grad, 2^28": "sigmoid loss",
+    "sigmoid mean +grad, 65536 x 4096": "sigmoid loss",
     "softmax smoothed mean +grad, 8192 x 128256": "softmax loss, 128256 classes",
     "linear mean +grad, 16384 x 768": "linear + softmax loss",
     "ctc +grad, B 32": "CTC loss",

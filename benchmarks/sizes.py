@@ -16,6 +16,8 @@ def jobs(scale: int, width: int) -> list[workloads.Workload]:
         next(workloads.scaling(8 * scale, width, dtype)),
         next(workloads.sequences(64 * scale, dtype)),
         next(workloads.norms(8 * scale, min(width, 4096), dtype)),
+        next(workloads.dropouts(8 * scale, width, dtype)),
+        next(workloads.sigmoids(8 * scale, width, dtype)),
         workloads.smoothed_softmax(8 * scale, width, dtype),
         workloads.linear(8 * scale, 64, width, dtype),
         workloads.ctc(scale, 50, min(width, 1024), 10, "float32"),
@@ -28,12 +30,7 @@ def main() -> None:
         + "| --- " * 5
         + "|"
     )
-    tiny = [
-        *jobs(1, 128),
-        next(workloads.dropouts(12, "bfloat16")),
-        next(workloads.sigmoids(12, "bfloat16")),
-    ]
-    for job in tiny:
+    for job in jobs(1, 128):
         args, pair = job.inputs(), [job.contenders[name] for name in ("ours", "usual")]
         times = [
             measure.milliseconds(lambda f=f, args=args: f(*args), jax.block_until_ready)

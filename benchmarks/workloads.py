@@ -94,17 +94,17 @@ def sequences(rows: int, dtype: str) -> Iterator[Workload]:
         )
 
 
-def dropouts(power: int, dtype: str) -> Iterator[Workload]:
+def dropouts(rows: int, width: int, dtype: str) -> Iterator[Workload]:
     def inputs() -> list[Array]:
-        return [jax.random.PRNGKey(0), normal((2**power // 4096, 4096), dtype)]
+        return [jax.random.PRNGKey(0), normal((rows, width), dtype)]
 
     forward = _each(
         lambda f: partial(f, rate=0.1),
         {"ours": jax_ops.dropout, "usual": plain.usual_dropout, "best JAX": plain.best_dropout},
     )
-    yield Workload(f"dropout, 2^{power} {dtype}", inputs, 2, forward, torch_peers.dropout)
+    yield Workload(f"dropout, {rows} x {width} {dtype}", inputs, 2, forward, torch_peers.dropout)
     backward = _each(lambda f: lambda key, x: _backward(f, 1)(key, x, x)[1], forward)
-    yield Workload(f"dropout backward, 2^{power} {dtype}", inputs, 2, backward)
+    yield Workload(f"dropout backward, {rows} x {width} {dtype}", inputs, 2, backward)
 
 
 def norms(rows: int, width: int, dtype: str) -> Iterator[Workload]:
@@ -134,9 +134,9 @@ def norms(rows: int, width: int, dtype: str) -> Iterator[Workload]:
     )
 
 
-def sigmoids(power: int, dtype: str) -> Iterator[Workload]:
+def sigmoids(rows: int, width: int, dtype: str) -> Iterator[Workload]:
     def inputs(ignores: bool = False) -> list[Array]:
-        shape = 2**power // 4096, 4096
+        shape = rows, width
         noise = normal(shape, dtype, 1)
         labels = jnp.where(ignores & (noise > 1.28), -100, noise > 0).astype(dtype)
         return [normal(shape, dtype), labels]
@@ -145,7 +145,7 @@ def sigmoids(power: int, dtype: str) -> Iterator[Workload]:
         "ours": partial(jax_ops.sigmoid_cross_entropy, reduction="mean"),
         "usual": plain.usual_sigmoid,
     }
-    size, both = f"2^{power} {dtype}", _each(jax.value_and_grad, value)
+    size, both = f"{rows} x {width} {dtype}", _each(jax.value_and_grad, value)
     yield Workload(f"sigmoid mean, {size}", inputs, 2, value)
     with_best = {**both, "best JAX": plain.best_sigmoid}
     yield Workload(f"sigmoid mean +grad, {size}", inputs, 3, with_best, torch_peers.sigmoid)
@@ -246,8 +246,8 @@ def for_gpu() -> Iterator[Workload]:
     yield from scaling(8192, 32768, "bfloat16")
     yield from sequences(262144, "bfloat16")
     for dtype in "bfloat16", "float32":
-        yield from dropouts(28, dtype)
-    yield from sigmoids(28, "bfloat16")
+        yield from dropouts(65536, 4096, dtype)
+    yield from sigmoids(65536, 4096, "bfloat16")
     for shape in (8192, 32768), (8192, 50257), (8192, 128256), (4096, 262144), (262144, 1000):
         yield smoothed_softmax(*shape, "bfloat16")
     for shape in (2**24, 2), (2**22, 32), (1024, 2**20 + 1), (8, 2**24):
@@ -266,8 +266,8 @@ def for_cpu() -> Iterator[Workload]:
     for dtype in "float32", "bfloat16":
         yield from scaling(512, 32768, dtype)
         yield from sequences(16384, dtype)
-        yield from dropouts(24, dtype)
-        yield from sigmoids(24, dtype)
+        yield from dropouts(4096, 4096, dtype)
+        yield from sigmoids(4096, 4096, dtype)
         for shape in (512, 32768), (16384, 1000):
             yield smoothed_softmax(*shape, dtype)
         yield from other_softmaxes(512, 32768, dtype)
