@@ -22,7 +22,7 @@ SOFTMAX = {
     "weights": [np.ones(3), X],
     "ignore_index": [1.5],
     "z_loss": [-1, np.nan, jnp.ones(())],
-    "softcap": [0, np.inf, "30"],
+    "softcap": [0, 1e39, np.inf, "30"],
     "reduction": ["max", None],
     "return_aux": ["yes"],
     "axis_name": ["unbound"],

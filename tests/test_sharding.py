@@ -104,6 +104,35 @@ def test_sharded_keys_with_an_unsharded_input(kind):
     assert_close(f(placed, x), f(keys, x))
 
 
+@pytest.mark.parametrize("name", ["sequence_scale", "softmax_mean"])
+def test_explicit_arrays_outside_set_mesh(name):
+    [case] = [case for case in CASES if case.name == name]
+    args = case.draw(**SIZES)
+    placed = place(case, args, mesh_of(EXPLICIT, EXPLICIT), LAYOUTS["batch"])
+    # Shared arguments come from the host, so that they name no mesh.
+    placed = [
+        x if "b" in d else y for x, y, (d, _) in zip(placed, args, case.arguments, strict=True)
+    ]
+    compiled = jax.jit(case.function).lower(*placed).compile()
+    assert_close(compiled(*placed), case.function(*args))
+    assert largest_transfer(compiled.as_text()) == 0
+
+
+def test_gradients_inside_a_shard_map_over_some_explicit_axes():
+    def f(x, weights):
+        options = {"weights": weights, "reduction": "sum", "return_aux": True}
+        return jax_ops.softmax_cross_entropy(x, abs(x), **options)[0]
+
+    args = np.linspace(-2, 2, 32, dtype=np.float32).reshape(4, 8), np.arange(4, dtype=np.float32)
+    expected = jax.jit(jax.grad(f, (0, 1)))(*args)
+    with jax.set_mesh(mesh_of(EXPLICIT, EXPLICIT)):
+        mapped = jax.shard_map(
+            lambda *xs: jax.lax.psum(f(*xs), "y"), in_specs=P("y"), out_specs=P(), axis_names={"y"}
+        )
+        got = jax.jit(jax.grad(mapped, (0, 1)))(*jax.device_put(args, P("y")))
+    assert_close(got, expected)
+
+
 def test_in_shardings_alone():
     [case] = [case for case in CASES if case.name == "softmax_mean"]
     args, mesh, f = case.draw(**SIZES), mesh_of(AUTO, AUTO), with_gradients(case.function)

@@ -111,6 +111,13 @@ def test_ignore_index_is_compared_exactly(labels, ignore_index, ignored):
         assert (jax.jit(f)(labels) == 0).tolist() == ignored
 
 
+def test_weight_of_zero_keeps_a_nan_label_out_of_shared_gradients():
+    def f(boost):
+        return loss([0.0, 1.0], [1, np.nan], weights=[1, 0], pos_weight=boost, reduction="sum")
+
+    assert_close(jax.grad(f)(1.0), np.log(2))
+
+
 def test_float16_gradient_survives_under_a_loss_scale():
     x = jnp.full(2**20, 8, jnp.float16)
     gradient = jax.grad(lambda x: 2.0**20 * loss(x, x > 0, reduction="mean"))(x)

@@ -74,6 +74,17 @@ def test_dtypes_and_soft_labels(shape, dtype, soft):
 
 
 @pytest.mark.gpu
+@both_routes
+@pytest.mark.parametrize("shape", [(300, 64), (300, 200), (64, 50257)], ids=str)
+def test_softcap_alone_in_bfloat16(shape, reduction):
+    """The cap is low enough for some packs to leave its series."""
+    labels, options = rng.integers(0, shape[1], shape[0]), {"softcap": 3, "reduction": reduction}
+    ours, reference = (
+        partial(f, labels=labels, **options) for f in (loss, ref.softmax_cross_entropy)
+    )
+    check(ours, reference, normal(rng, shape, "bfloat16"))
+
+
 def test_rows_wider_than_a_cluster():
     check_shape((64, 300_001), "float32", "sum")
 
@@ -186,8 +197,9 @@ def test_prediction_is_the_first_argmax(classes, reduction):
         assert_close(aux.logsumexp[1:], np.array([-np.inf, np.log(9), 0]))
 
 
-def test_large_softcap_loses_no_precision():
-    options = {"softcap": 1e4, "reduction": "sum"}
+@pytest.mark.parametrize("softcap", [1e4, 8e37])
+def test_large_softcap_loses_no_precision(softcap):
+    options = {"softcap": softcap, "reduction": "sum"}
     reference = partial(ref.softmax_cross_entropy, **options)
     check(partial(loss, **options), reference, normal(rng, (4, 99)), np.arange(4, dtype=np.int32))
 
@@ -195,6 +207,37 @@ def test_large_softcap_loses_no_precision():
 def test_weight_of_zero_still_has_a_derivative():
     f = partial(loss, jnp.zeros((2, 4)), [0, 1], reduction="sum")
     assert_close(jax.grad(lambda w: f(weights=w))(jnp.array([0.0, 1.0])), np.log([4, 4]))
+
+
+@both_routes
+def test_weight_of_zero_has_second_derivatives_beside_a_masked_class(reduction):
+    logits, weights = np.array([MASKED], np.float32), np.zeros(1, np.float32)
+
+    def f(x, w):
+        return loss(x, [1], weights=w, reduction=reduction).sum()
+
+    value, gradient = jax.jacrev(jax.value_and_grad(f), 1)(logits, weights)
+    assert_close((value, gradient.ravel()), (np.log([2]), np.array([0, -0.5, 0.5])))
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("logits", "labels"), [(MASKED, [1, 0, 0]), ([-np.inf] * 3, [1, 0, 0]), ([0] * 3, [np.nan] * 3)]
+)
+def test_weight_of_zero_keeps_a_row_out_of_shared_gradients(logits, labels, reduction):
+    x, y = np.float32([[1, 2, 4], logits]), np.float32([[0, 1, 0], labels])
+
+    def gradients(rows):
+        options = {"weights": np.array([1, 0])[rows], "reduction": reduction}
+        shared = {"class_weights": jnp.ones(3), "prior": jnp.ones(3) / 3, "label_smoothing": 0.1}
+        return jax.jit(jax.grad(lambda p: loss(x[rows], y[rows], **p, **options).sum()))(shared)
+
+    assert_close(gradients([0, 1]), gradients([0]))
+
+
+def test_host_arrays_keep_their_values():
+    assert loss(np.zeros((0, 3)), []).shape == (0,)
+    assert_close(loss([0.0, 0.0], 0, class_weights=np.array([2**32, 1])), 2**32 * np.log(2))
 
 
 def test_float16_gradient_survives_under_a_loss_scale():

@@ -50,18 +50,6 @@ def test_stored_mask(record):
     assert np.packbits(mask).tobytes().hex() == record["bits"]
 
 
-def test_symbolic_batch_size():
-    def f(key, x, labels):
-        loss = jax_ops.softmax_cross_entropy(jax_ops.dropout(key, x), labels, reduction="mean")
-        return loss + jax_ops.sigmoid_cross_entropy(x, x > 0, reduction="mean")
-
-    f = jax.jit(jax.value_and_grad(f, 1))
-    args = np.array([1, 2], np.uint32), np.eye(5, 9, dtype=np.float32), np.arange(5, dtype=np.int32)
-    specs = jax.export.symbolic_args_specs(args, ("_", "b, _", "b"))
-    exported = jax.export.export(f, disabled_checks=jax_ops.export_checks())(*specs)
-    assert_close(exported.call(*args), f(*args))
-
-
 if __name__ == "__main__":
     covered = {
         t for path in STORED.glob("*.jaxexport") for t in custom_calls(load(path).mlir_module())

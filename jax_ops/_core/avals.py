@@ -108,4 +108,5 @@ def with_auto_axes(f: Callable[..., Any], results: Sequence[Aval]) -> Callable[.
                 lambda *xs: list(f(*xs)), axes=mesh.explicit_axes, out_sharding=shardings
             )(*operands)
 
-    return wrapped
+    # Values saved for a gradient could not leave a shard_map with Auto axes in their types.
+    return jax.checkpoint(wrapped) if mesh.manual_axes else wrapped

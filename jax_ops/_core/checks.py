@@ -152,13 +152,18 @@ def rank(name: str, x: Any, least: int, most: int | None, layout: str) -> None:
         raise ValueError(f"{name} must have shape {layout}, got {x.shape}")
 
 
+def _factors(x: Any) -> Array:
+    # JAX would wrap 64-bit integers on their way to the device.
+    return on_device(x if isinstance(x, jax.Array) or not is_integer(x.dtype) else x.astype(float))
+
+
 def weights(name: str, value: Any, target: Sequence[int]) -> Array:
     """An array of any real dtype that broadcasts to `target`."""
     x = real(name, value)
     sizes = zip(x.shape[::-1], target[::-1], strict=False)
     if x.ndim > len(target) or any(own != 1 and own != full for own, full in sizes):
         raise ValueError(f"{name} must broadcast to shape {tuple(target)}, got {x.shape}")
-    return on_device(x if isinstance(x, jax.Array) or x.dtype.kind not in "iu" else x.astype(float))
+    return _factors(x)
 
 
 def by_class(name: str, value: Any, classes: int) -> Array:
@@ -166,4 +171,4 @@ def by_class(name: str, value: Any, classes: int) -> Array:
     x = real(name, value)
     if x.shape not in ((classes,), (1, classes)):
         raise ValueError(f"{name} must have shape ({classes},) or (1, {classes}), got {x.shape}")
-    return on_device(x[0] if x.ndim == 2 else x)
+    return _factors(x[0] if x.ndim == 2 else x)

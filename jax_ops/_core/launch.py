@@ -48,6 +48,21 @@ def or_large(size: Any) -> int:
     return size if isinstance(size, int) else 2**20
 
 
+def _auto_devices(ctx: Any) -> int:
+    """Over how many devices XLA's partitioner may split the call."""
+    mesh = avals.mesh_of(*ctx.avals_out)
+    if mesh.empty:
+        return getattr(ctx.module_context.axis_context, "num_devices", 1)
+    return avals.shard_count(mesh, mesh.auto_axes)
+
+
+def can_launch(ctx: Any) -> bool:
+    """Handlers take no empty arrays, and a call can be split only if its sizes are known."""
+    sizes = [aval.size for aval in (*ctx.avals_in, *ctx.avals_out)]
+    split = _auto_devices(ctx) > 1 or bool(avals.mesh_of(*ctx.avals_out).explicit_axes)
+    return 0 not in sizes and not (split and any(map(jax.export.is_symbolic_dim, sizes)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Launch:
     """What a kernel's lowering knows: the platform, the mesh, and the dimensions vmap added."""
@@ -71,11 +86,8 @@ class Launch:
         spec = (self.group_spec + avals.spec_of(main)[self.depth :])[: len(shape) - whole]
         mesh = avals.mesh_of(*self.ctx.avals_out)
         explicit = [avals.shard_count(mesh, axes) for axes in spec]
-        if mesh.empty:
-            devices = getattr(self.ctx.module_context.axis_context, "num_devices", 1)
-        else:
-            devices = avals.shard_count(mesh, mesh.auto_axes)
-        auto = auto_pieces([n // e for n, e in zip(shape, explicit, strict=False)], devices)
+        local = [n // e for n, e in zip(shape, explicit, strict=False)]
+        auto = auto_pieces(local, _auto_devices(self.ctx))
         padding = whole + len(extra)
         return Grid(
             self.depth,

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax_ops._core import avals, backend
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import on_device
-from jax_ops._core.launch import Launch
+from jax_ops._core.launch import Launch, can_launch
 from jax_ops._core.promotion import standard_promotion
 
 # Stands for a tangent or cotangent of zero, or for an operand that a transpose is solving for.
@@ -87,20 +87,27 @@ class Operator:
 
     def formula(self, *operands: Array, **params: Any) -> Sequence[Array]:
         results = self.results(*map(jax.typeof, operands), **params)
-        mesh = avals.mesh_of(*map(jax.typeof, operands))
+        mesh = avals.mesh_of(*map(jax.typeof, operands), *results)
         results = [avals.reshaped(r, r.shape, avals.spec_of(r), mesh) for r in results]
         return avals.with_auto_axes(functools.partial(self._formula, **params), results)(*operands)
 
     def formula_tangents(
         self, operands: Sequence[Array], tangents: Sequence[MaybeArray], **params: Any
     ) -> list[MaybeArray]:
+        return self.formula_jvp(operands, tangents, **params)[1]
+
+    def formula_jvp(
+        self, operands: Sequence[Array], tangents: Sequence[MaybeArray], **params: Any
+    ) -> tuple[Sequence[Array], list[MaybeArray]]:
         moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
         results, out = jax.jvp(
             self._formula_in(moving, operands, params),
             [operands[i] for i in moving],
             [tangents[i] for i in moving],
         )
-        return [t if avals.is_floating(r) else None for r, t in zip(results, out, strict=True)]
+        return results, [
+            t if avals.is_floating(r) else None for r, t in zip(results, out, strict=True)
+        ]
 
     def formula_cotangents(
         self,
@@ -126,10 +133,10 @@ class Operator:
 
     def _abstract_eval(self, *operands: Aval, depth: int, **params: Any) -> list[Aval]:
         shape, spec = _mapped_dims(operands, depth)
-        mesh = avals.mesh_of(*operands)
         results = self.results(
             *(avals.like(x, dims=slice(depth, None)) for x in operands), **params
         )
+        mesh = avals.mesh_of(*operands, *results)
         return [avals.reshaped(r, shape + r.shape, spec + avals.spec_of(r), mesh) for r in results]
 
     def _batch(
@@ -208,10 +215,9 @@ class Operator:
     ) -> Any:
         if platform == "cuda":
             backend.require_cuda()
-        is_empty = any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out))
 
         def lowered(*operands: Array) -> Sequence[Array]:
-            if platform and self._kernel and _kernels_enabled and not is_empty:
+            if platform and self._kernel and _kernels_enabled and can_launch(ctx):
                 launch = Launch(platform, ctx, *_mapped_dims(ctx.avals_in, depth))
                 results = self._kernel(launch, *operands, **params)
                 if results is not None:

@@ -193,7 +193,7 @@ def _saved_results(logits: Aval, frames: Aval, labels: Aval, *_: Any, **__: Any)
 def _saving_formula(*operands: Array, blank: int) -> Any:
     # The gradient's formula starts from the logits, so it needs none of this.
     types = _saved_types(operands[0], operands[2])[1:]
-    unused = [jnp.zeros((len(operands[0]), *shape), dtype) for shape, dtype in types]
+    unused = [jnp.zeros((operands[0].shape[0], *shape), dtype) for shape, dtype in types]
     return *_formula(*operands, blank=blank), *avals.varying_together(operands[0], *unused)[1:]
 
 

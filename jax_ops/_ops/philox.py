@@ -11,6 +11,8 @@ from jax import Array
 from jax_ops._core import words
 from jax_ops._core.launch import Grid
 
+_FROM_SHAPE = -1  # kFromShape in dropout_mask.h
+
 
 def key_words(key: Any) -> list[Any]:
     """The four words of a typed or raw key, padded with zeros."""
@@ -38,8 +40,9 @@ def _strides(shape: Sequence[int], broadcast_dims: Sequence[int]) -> tuple[int, 
 def numbering(grid: Grid, broadcast_dims: Sequence[int] = ()) -> dict[str, Any]:
     """The options of `grid.call` that number a kernel's elements as the mask does."""
     strides = (0,) * grid.depth + _strides(grid.shape[grid.depth :], broadcast_dims)
+    known = [_FROM_SHAPE if jax.export.is_symbolic_dim(stride) else stride for stride in strides]
     # The extra 0 keeps the attribute from being empty for a scalar.
-    return {"origin_strides": strides, "mask_strides": (*strides, 0)}
+    return {"origin_strides": strides, "mask_strides": (*known, 0)}
 
 
 def _philox(counter: Sequence[Array], key: Sequence[Array]) -> Sequence[Array]:

@@ -12,7 +12,7 @@ from jax import Array
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
-from jax_ops._core.launch import Launch
+from jax_ops._core.launch import Launch, or_large
 from jax_ops._core.primitive import Operator
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.scale import multiply
@@ -42,10 +42,12 @@ def sequence_scale(x: ArrayLike, offsets: ArrayLike, scales: ArrayLike) -> Array
     checks.rank("x", x, 1, None, "[rows, ...]")
     bounds, factors = checks.integers("offsets", offsets), checks.real("scales", scales)
     checks.rank("scales", factors, 1, 1, "[S]")
-    checks.shape("offsets", bounds, [len(factors) + 1], "one longer than scales")
+    checks.shape("offsets", bounds, [factors.shape[0] + 1], "one longer than scales")
     if not isinstance(bounds, jax.Array):
-        if bounds[0] < 0 or bounds[-1] > len(x) or (bounds[1:] < bounds[:-1]).any():
-            raise ValueError(f"offsets must be in [0, {len(x)}] and not decrease, got {bounds}")
+        rows = x.shape[0]
+        too_far = isinstance(rows, int) and bounds[-1] > rows
+        if bounds[0] < 0 or too_far or (bounds[1:] < bounds[:-1]).any():
+            raise ValueError(f"offsets must be in [0, {rows}] and not decrease, got {bounds}")
         bounds = bounds.astype(np.uint32 if bounds[-1] < 2**32 else np.int64)
         if jax.dtypes.canonicalize_dtype(bounds.dtype) != bounds.dtype:
             raise ValueError(f"offsets past 2^32 need jax_enable_x64, got {bounds[-1]}")
@@ -56,7 +58,7 @@ def sequence_scale(x: ArrayLike, offsets: ArrayLike, scales: ArrayLike) -> Array
 def _sequence_scale(x: Array, offsets: Array, scales: Array) -> Array:
     rows = avals.like(jax.typeof(x), dims=slice(1))
     offsets = checks.saturated(offsets, np.int64 if offsets.dtype.itemsize == 8 else np.uint32)
-    if len(scales) > 1:
+    if or_large(scales.size) > 1:
         offsets = _without_outliers(offsets)
     factors = _spread(scales, offsets, rows=(rows.shape, avals.spec_of(rows), rows.sharding.mesh))
     return multiply(x, factors[0])
@@ -103,8 +105,8 @@ _spread = Operator("sequence_spread", _spread_formula, _spread_results, _spread_
 
 
 def _sum_formula(values: Array, offsets: Array) -> Any:
-    sequences = _sequence_of(offsets, len(values))
-    return [jax.ops.segment_sum(values, sequences, len(offsets) + 1)[1:-1]]
+    sequences = _sequence_of(offsets, values.size)
+    return [jax.ops.segment_sum(values, sequences, offsets.size + 1)[1:-1]]
 
 
 def _sum_kernel(launch: Launch, values: Array, offsets: Array) -> Any:

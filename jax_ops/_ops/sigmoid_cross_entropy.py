@@ -139,7 +139,8 @@ def _formula(*operands: Array, ignored: float | None) -> Any:
     x, weights = logits.astype(factor.dtype), weights.astype(factor.dtype)
     kept = _kept(labels, ignored)
     x = jnp.where(kept & ((weights != 0) | jnp.isfinite(x)), x, 0)
-    y = (1 - smoothing) * jnp.where(kept, labels.astype(x.dtype), 0) + smoothing / 2
+    y = labels.astype(x.dtype)
+    y = (1 - smoothing) * jnp.where(kept & ((weights != 0) | jnp.isfinite(y)), y, 0) + smoothing / 2
     positive, negative = pos_weight * y, 1 - y
     # Unlike abs and maximum, these selects have the right derivatives at 0.
     size = jnp.where(x < 0, -x, x)

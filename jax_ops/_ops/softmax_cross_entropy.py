@@ -66,10 +66,13 @@ def softmax_cross_entropy(
     x = checks.floating("logits", logits)
     if x.ndim == 0 or not 0 < or_large(x.shape[-1]) <= MAX_CLASSES:
         raise ValueError(f"logits must have shape [..., K], 0 < K <= {MAX_CLASSES}, got {x.shape}")
+    given = checks.real("labels", labels)
+    if isinstance(labels, list | tuple) and given.size == 0 and given.ndim < x.ndim:
+        given = given.astype(int)  # An empty list has no dtype of its own.
     targets, options = softmax_loss.checked(
         x.shape,
         x.dtype,
-        checks.real("labels", labels),
+        given,
         label_smoothing=label_smoothing,
         prior=prior,
         class_weights=class_weights,

@@ -78,6 +78,10 @@ def checked(
         return None if given[name] is None else check(name, given[name], *args, **kwargs)
 
     dtype = avals.arithmetic_type(logits_dtype)
+    softcap = optional("softcap", checks.static_float, positive=True) or 0.0
+    least = float(np.finfo(dtype).tiny)
+    if softcap and not least <= softcap <= 1 / least:
+        raise ValueError(f"softcap must be in [{least:.1e}, {1 / least:.1e}], got {softcap}")
     smoothing = checks.fraction("label_smoothing", given["label_smoothing"], dtype)
     targets = Targets(
         labels,
@@ -91,7 +95,7 @@ def checked(
         classes,
         ignore_index,
         checks.static_float("z_loss", given["z_loss"]),
-        optional("softcap", checks.static_float, positive=True) or 0.0,
+        softcap,
         checks.reduction(given["reduction"]),
         checks.flag("return_aux", given["return_aux"]),
         axis_name,
@@ -135,6 +139,8 @@ class Head:
         self.statistics, self._single_pass, self._sources = statistics, single_pass, sources
         self.total = Operator(f"{name}_total", self._total_formula, self._total_results)
         self.total.define_jvp(range(sources), self._total_jvp)
+        # The kernel skips rows of weight 0, whose statistics a derivative for the weights needs.
+        single_pass.define_jvp(range(sources + 5), single_pass.formula_jvp)
 
     def _finish(self, stats: Any, operands: Sequence[Array], z_loss: float, aux: bool) -> list[Any]:
         stats, skipped = Statistics(*stats), operands[self._sources] == SKIP_ROW
@@ -186,7 +192,7 @@ def _row_weights(
 ) -> Array:
     """What each row's loss is multiplied by, the mean's divisor included."""
     dtype = avals.arithmetic_type(options.dtype)
-    weights = jnp.ones_like(skipped, dtype)
+    weights = avals.sharded_as(jnp.ones_like(skipped, dtype), jax.typeof(skipped))
     if targets.weights is not None:
         weights *= targets.weights
     if options.reduction == "mean":

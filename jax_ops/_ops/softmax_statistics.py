@@ -57,6 +57,12 @@ def merge(parts: Statistics, reduce: Callable[[str, Array], Array]) -> Statistic
     )
 
 
+def _times(a: Array, b: Array) -> Array:
+    """`a * b`. Where `b` is not finite `a` counts as a constant, lest a masked row give it NaN."""
+    finite = jnp.isfinite(b)
+    return jnp.where(finite, a * jnp.where(finite, b, 0), lax.stop_gradient(a) * b)
+
+
 def _logits_and_mass(
     operands: Sequence[Array], unread: Array, softcap: float
 ) -> tuple[Array, Array, Any]:
@@ -68,15 +74,14 @@ def _logits_and_mass(
         tanh = jnp.tanh(x / softcap)
         x, slope = jnp.where(x == -np.inf, -np.inf, softcap * tanh), 1 - tanh**2
     target = soft_labels.astype(x.dtype) + (label[..., None] == jnp.arange(x.shape[-1]))
-    return x, jnp.where(unread[..., None], 0, on * target + off), slope
+    return x, jnp.where(unread[..., None], 0, _times(on, target) + off), slope
 
 
 def _formula(*operands: Array, softcap: float, find_argmax: bool) -> Statistics:
     x, a, _ = _logits_and_mass(operands, operands[1] == SKIP_ROW, softcap)
     maximum = lax.stop_gradient(x).max(-1)
     gap = _reference(maximum)[..., None] - x
-    # A NaN reaches the loss through the sum. Here it would reach other rows, through `on`.
-    distance = times_or_zero(a, jnp.where(jnp.isnan(gap), 0, gap)).sum(-1)
+    distance = _times(a, jnp.where((a == 0) & ~jnp.isfinite(gap), 0, gap)).sum(-1)
     argmax = jnp.where(maximum == -np.inf, NO_ARGMAX, x.argmax(-1).astype(np.int32))
     return Statistics(maximum, jnp.exp(-gap).sum(-1), a.sum(-1), distance, argmax)
 
@@ -136,8 +141,9 @@ statistics = Operator(
 
 def _gradient_formula(*operands: Array, softcap: float, in_place: bool) -> Any:
     *inputs, maximum, dsum, ddistance = operands
-    zero = (dsum == 0) & (ddistance == 0) & ~jnp.isfinite(inputs[0]).all(-1)
-    unread = (inputs[1] == SKIP_ROW) | zero
+    # Sound rows are read even without cotangents, for the derivative with respect to those.
+    sound = ((inputs[0] < np.inf) & jnp.isfinite(inputs[2])).all(-1)
+    unread = (inputs[1] == SKIP_ROW) | ((dsum == 0) & (ddistance == 0) & ~sound)
     x, a, slope = _logits_and_mass(inputs, unread, softcap)
     reference = jnp.where(unread, 0, _reference(maximum))
     dx = dsum[..., None] * jnp.exp(x - reference[..., None]) - ddistance[..., None] * a
