@@ -66,8 +66,16 @@ def test_digit_strips_are_read():
 
 
 @pytest.fixture(scope="module")
-def one_device_losses():
-    return figures("held-out loss", language_model("--steps", "20"))
+def text_file(tmp_path_factory):
+    """The default text changes with Python's version, and takes longer to learn from."""
+    path = tmp_path_factory.mktemp("language_model") / "text"
+    path.write_text(" ".join(["the quick brown fox jumps over the lazy dog"] * 99))
+    return path
+
+
+@pytest.fixture(scope="module")
+def one_device_losses(text_file):
+    return figures("held-out loss", language_model(text_file, "--steps", "20"))
 
 
 def test_language_model_learns(one_device_losses):
@@ -76,8 +84,13 @@ def test_language_model_learns(one_device_losses):
     assert one_device_losses[-1] < 0.7 * one_device_losses[0]
 
 
-def test_language_model_on_a_mesh_matches_one_device(one_device_losses):
-    result = language_model("--steps", "20", "--mesh", "2x2")
+def test_language_model_has_a_default_text():
+    before, after = figures("held-out loss", language_model("--steps", "1"))
+    assert after < before
+
+
+def test_language_model_on_a_mesh_matches_one_device(text_file, one_device_losses):
+    result = language_model(text_file, "--steps", "20", "--mesh", "2x2")
     assert "{'data': 2, 'vocabulary': 2}" in result.stdout
     np.testing.assert_allclose(figures("held-out loss", result), one_device_losses, atol=1e-3)
 

@@ -88,7 +88,7 @@ def _kernel_labels(labels: Any, ignored: int | None, logits_dtype: Any) -> tuple
     narrowed = checks.is_float(labels.dtype) and labels.dtype.itemsize > dtype.itemsize
     if ignored is not None and (narrowed or abs(ignored) >= 2**24):
         # Rounding could make another label equal to this one.
-        where = jnp.where if isinstance(labels, jax.Array) else np.where
+        where: Any = jnp.where if isinstance(labels, jax.Array) else np.where
         return where(checks.equal_to(labels, ignored), -np.inf, labels.astype(dtype)), -np.inf
     if labels.dtype not in (logits_dtype, bool, np.uint8, np.int32):
         labels = labels.astype(dtype)
