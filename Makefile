@@ -16,6 +16,7 @@ INSTALLED := $(VENV)/installed-$(JAX_OPS_CUDA_ARCHITECTURES)
 # Every worker on a GPU holds its own CUDA context.
 WORKERS := -n auto --maxprocesses 8
 SANITIZED := tests/test_properties.py tests/test_garbage.py
+LONG := --hypothesis-profile=long --dist worksteal
 
 .PHONY: demo test lint benchmark fuzz test-huge sanitize-cpu sanitize-gpu
 
@@ -36,7 +37,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 fuzz: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(WORKERS) tests/test_properties.py --hypothesis-profile=long
+	$(BIN)/python -m pytest -q $(WORKERS) tests/test_properties.py $(LONG)
 
 test-huge: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m huge
@@ -46,7 +47,7 @@ sanitize-cpu:
 	  $(MAKE) VENV=.venv-sanitize .venv-sanitize/installed-none
 	JAX_PLATFORMS=cpu ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  .venv-sanitize/bin/python -m pytest -q $(WORKERS) $(SANITIZED) --hypothesis-profile=long
+	  .venv-sanitize/bin/python -m pytest -q $(WORKERS) $(SANITIZED) $(LONG)
 
 # The sanitizer crashes if it follows XLA's child processes. initcheck must see every kernel's writes,
 # and it reports the counter of any lax.scan, so it leaves out the test that has a loop.
