@@ -178,13 +178,15 @@ struct SoftCap {
       const V square = u * u;
       const V ratio = polynomial(square, 1.f, -0.333333284f, 0.133327603f, -0.0538498573f,
                                  0.0209932681f, -0.00609218841f);
-      value = x * ratio, tanh = u * ratio;
-      if (largest(square) < kSeriesLimit) return;
+      if (largest(square) < kSeriesLimit) {
+        value = x * ratio, tanh = u * ratio;
+        return;
+      }
       const V decay = exponential(-2.f * abs(u));
       const V magnitude = (1.f - decay) * reciprocal(1.f + decay);
-      tanh = select(square < kSeriesLimit, tanh, select(u < 0.f, -magnitude, magnitude));
+      tanh = select(square < kSeriesLimit, u * ratio, select(u < 0.f, -magnitude, magnitude));
       // A logit gets the same value whatever else its pack holds, so that ties stay ties.
-      value = select(square < kSeriesLimit, value, cap * tanh);
+      value = select(square < kSeriesLimit, x * ratio, cap * tanh);
     }
     value = select(x == -kInfinity<A>, x, value);
   }
