@@ -7,7 +7,16 @@ import numpy as np
 import references as ref
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FLOATS, assert_close, check, normal, precision_of, uniform, widened
+from support import (
+    FLOATS,
+    assert_close,
+    check,
+    normal,
+    precision_of,
+    uniform,
+    widened,
+    with_gradients,
+)
 
 import jax_ops
 
@@ -28,6 +37,11 @@ def with_specials(rng, x):
     specials = [np.inf, -np.inf, np.nan, -0.0, limits.smallest_subnormal, limits.max / 16]
     chosen = rng.choice(np.array(specials, float), x.shape).astype(x.dtype)
     return np.where(rng.random(x.shape) < 0.1, chosen, x)
+
+
+def beside_one(loss, gradient):
+    """A certain outcome has loss and gradient 0, reached by cancelling terms of size 1."""
+    return np.asarray(loss) + 1, np.append(gradient, gradient.dtype.type(0.1))
 
 
 def check_special_values(f, reference, *args):
@@ -168,11 +182,7 @@ def test_softmax_cross_entropy(rng, shape, dtype, soft, level, data):
         want = jax.value_and_grad(lambda x: reference(x).sum())(widened(x))
     with precision_of(dtype):
         value, gradient = jax.jit(jax.value_and_grad(lambda x: ours(x).sum()))(x)
-    # A certain class has loss and gradient 0, reached by cancelling terms of size 1.
-    assert_close(
-        (value + 1, np.append(gradient, gradient.dtype.type(0.1))),
-        (want[0] + 1, np.append(want[1], 0.1)),
-    )
+    assert_close(beside_one(value, gradient), beside_one(*want))
 
 
 @given(generators, leading, st.integers(2, 300), st.integers(1, 9), st.data())
@@ -204,9 +214,14 @@ def test_ctc_loss(rng, labels, classes, dtype, reduction, spread):
     x = normal(rng, (3, frames, classes), dtype, spread)
     x[..., (blank + 4) % classes] = -np.inf if classes > 4 else 0
     options = {"blank": blank, "reduction": reduction}
-    check(
-        lambda x: jax_ops.ctc_loss(x, *args, **options),
-        lambda x: ref.ctc_loss(x, *args, **options),
-        x,
-        at_least=1e-9 if dtype == "float64" else 1e-5 * spread,
-    )
+    with jax.enable_x64():
+        want, [dwant] = with_gradients(lambda x: ref.ctc_loss(x, *args, **options))(widened(x))
+    with precision_of(dtype):
+        ours = partial(jax_ops.ctc_loss, **options)
+        value, (again, [gradient]) = (
+            jax.jit(ours)(x, *args),
+            jax.jit(with_gradients(ours))(x, *args),
+        )
+    at_least = 1e-9 if dtype == "float64" else 1e-5 * spread
+    for got in value, again:
+        assert_close(beside_one(got, gradient), beside_one(want, dwant), at_least)
