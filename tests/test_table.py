@@ -96,6 +96,8 @@ def test_vmap(case, mapped):
     draws = [case.draw(seed=seed) for seed in range(3)]
     main = main_argument(draws[0])
     chosen = [mapped == "all" or (i == main) == (mapped == "main") for i in range(len(draws[0]))]
+    if not any(chosen):
+        pytest.skip("the operator has one argument")
     draws = [[x if c else x0 for x, x0, c in zip(d, draws[0], chosen, strict=True)] for d in draws]
     args = [x if c else x0 for x, x0, c in zip(stack(draws, 1), draws[0], chosen, strict=True)]
     axes = [min(1, x.ndim) if c else None for x, c in zip(draws[0], chosen, strict=True)]
@@ -109,6 +111,8 @@ def test_vmap(case, mapped):
 
 
 def test_gradient_through_nested_vmap(case):
+    if len(case.arguments) == 1:
+        pytest.skip("the operator has one argument")
     draws = [case.draw(seed=seed) for seed in range(2)]
     main = main_argument(draws[0])
     inner = [0 if i == main else None for i in range(len(draws[0]))]
