@@ -80,9 +80,14 @@ def or_zeros(cotangent: MaybeArray, like: Array) -> Array:
     return jnp.zeros_like(like) if cotangent is None else cotangent
 
 
+def masked_by(weight: Array, x: Array) -> Array:
+    """`x`, with 0 for an inf or NaN whose weight is 0. Finite values stay, for d/dweight."""
+    return jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
+
+
 def times_or_zero(a: Array, b: Array) -> Array:
-    """`a * b`, where an `a` of 0 wins over an infinite or NaN `b`. Finite ones keep d/da."""
-    return a * jnp.where((a == 0) & ~jnp.isfinite(b), 0, b)
+    """`a * b`, where an `a` of 0 wins over an infinite or NaN `b`."""
+    return a * masked_by(a, b)
 
 
 def ratio_or_zero(a: Any, b: Array) -> Array:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
-from jax_ops._core.derivatives import pullback_rule, ratio_or_zero, times_or_zero
+from jax_ops._core.derivatives import masked_by, pullback_rule, ratio_or_zero, times_or_zero
 from jax_ops._core.launch import Launch
 from jax_ops._core.primitive import MaybeArray, Operator
 from jax_ops._core.promotion import standard_promotion
@@ -138,9 +138,9 @@ def _formula(*operands: Array, ignored: float | None) -> Any:
     logits, labels, pos_weight, weights, smoothing, factor = operands
     x, weights = logits.astype(factor.dtype), weights.astype(factor.dtype)
     kept = _kept(labels, ignored)
-    x = jnp.where(kept & ((weights != 0) | jnp.isfinite(x)), x, 0)
-    y = labels.astype(x.dtype)
-    y = (1 - smoothing) * jnp.where(kept & ((weights != 0) | jnp.isfinite(y)), y, 0) + smoothing / 2
+    x = jnp.where(kept, masked_by(weights, x), 0)
+    y = jnp.where(kept, masked_by(weights, labels.astype(x.dtype)), 0)
+    y = (1 - smoothing) * y + smoothing / 2
     positive, negative = pos_weight * y, 1 - y
     # Unlike abs and maximum, these selects have the right derivatives at 0.
     size = jnp.where(x < 0, -x, x)

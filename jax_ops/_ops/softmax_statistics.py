@@ -22,7 +22,7 @@ from jax import Array, lax
 
 from jax_ops._core import avals
 from jax_ops._core.avals import Aval
-from jax_ops._core.derivatives import or_zeros, pullback_rule, times_or_zero
+from jax_ops._core.derivatives import masked_by, or_zeros, pullback_rule, times_or_zero
 from jax_ops._core.launch import Grid, Launch, Result
 from jax_ops._core.primitive import Operator
 
@@ -81,7 +81,7 @@ def _formula(*operands: Array, softcap: float, find_argmax: bool) -> Statistics:
     x, a, _ = _logits_and_mass(operands, operands[1] == SKIP_ROW, softcap)
     maximum = lax.stop_gradient(x).max(-1)
     gap = _reference(maximum)[..., None] - x
-    distance = _times(a, jnp.where((a == 0) & ~jnp.isfinite(gap), 0, gap)).sum(-1)
+    distance = _times(a, masked_by(a, gap)).sum(-1)
     argmax = jnp.where(maximum == -np.inf, NO_ARGMAX, x.argmax(-1).astype(np.int32))
     return Statistics(maximum, jnp.exp(-gap).sum(-1), a.sum(-1), distance, argmax)
 
