@@ -225,3 +225,4 @@ def test_ctc_loss(rng, labels, classes, dtype, reduction, spread):
     at_least = 1e-9 if dtype == "float64" else 1e-5 * spread
     for got in value, again:
         assert_close(beside_one(got, gradient), beside_one(want, dwant), at_least)
+    assert gradient.dtype == x.dtype
