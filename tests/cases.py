@@ -299,3 +299,4 @@ CASES = [
         for reduction in ("none", "mean")
     ),
 ]
+BY_NAME = {case.name: case for case in CASES}

@@ -9,15 +9,15 @@ import sys
 import jax
 import numpy as np
 from cases import CASES
-from jax.sharding import AxisType, Mesh, NamedSharding
-from sharded import SIZES, largest_transfer, place, spec_for
+from jax.sharding import AxisType, Mesh
+from sharded import SIZES, largest_transfer, place, shardings_for
 from support import assert_close, custom_calls, is_float, with_gradients
 
 
 def check(case, mesh, run):
     args, f = case.draw(**SIZES), with_gradients(case.function)
     layout = {"b": "x", case.splits[1:][-1:]: "y"}
-    shardings = [NamedSharding(mesh, spec_for(dims, layout)) for dims, _ in case.arguments]
+    shardings = shardings_for(case, mesh, layout)
     specs = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s)
         for x, s in zip(args, shardings, strict=True)

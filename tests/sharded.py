@@ -20,11 +20,14 @@ def spec_for(dims, layout):
     return P(*(layout.get(letter) for letter in dims))
 
 
+def shardings_for(case, mesh, layout):
+    return [NamedSharding(mesh, spec_for(dims, layout)) for dims, _ in case.arguments]
+
+
 def place(case, args, mesh, layout):
-    shardings = [NamedSharding(mesh, spec_for(dims, layout)) for dims, _ in case.arguments]
     return [
         jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
-        for x, sharding in zip(args, shardings, strict=True)
+        for x, sharding in zip(args, shardings_for(case, mesh, layout), strict=True)
     ]
 
 

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from cases import CASES
+from cases import BY_NAME, CASES
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from sharded import LAYOUTS, SIZES, largest_transfer, place, spec_for
+from sharded import LAYOUTS, SIZES, largest_transfer, place, shardings_for, spec_for
 from support import assert_close, custom_calls, is_float, with_gradients
 
 import jax_ops
@@ -77,7 +77,7 @@ def test_uneven_shards_stay_right(case):
     layout = {"b": "x", "k": "y"}
 
     def constrained(*xs):
-        shardings = [NamedSharding(mesh, spec_for(dims, layout)) for dims, _ in case.arguments]
+        shardings = shardings_for(case, mesh, layout)
         return case.function(*jax.lax.with_sharding_constraint(list(xs), shardings))
 
     expected = jax.jit(with_gradients(case.function))(*args)
@@ -106,7 +106,7 @@ def test_sharded_keys_with_an_unsharded_input(kind):
 
 @pytest.mark.parametrize("name", ["sequence_scale", "softmax_mean"])
 def test_explicit_arrays_outside_set_mesh(name):
-    [case] = [case for case in CASES if case.name == name]
+    case = BY_NAME[name]
     args = case.draw(**SIZES)
     placed = place(case, args, mesh_of(EXPLICIT, EXPLICIT), LAYOUTS["batch"])
     # Shared arguments come from the host, so that they name no mesh.
@@ -134,9 +134,9 @@ def test_gradients_inside_a_shard_map_over_some_explicit_axes():
 
 
 def test_in_shardings_alone():
-    [case] = [case for case in CASES if case.name == "softmax_mean"]
+    case = BY_NAME["softmax_mean"]
     args, mesh, f = case.draw(**SIZES), mesh_of(AUTO, AUTO), with_gradients(case.function)
-    shardings = [NamedSharding(mesh, spec_for(d, LAYOUTS["columns"])) for d, _ in case.arguments]
+    shardings = shardings_for(case, mesh, LAYOUTS["columns"])
     compiled = jax.jit(f, in_shardings=shardings).lower(*args).compile()
     assert_close(compiled(*args), jax.jit(f)(*args), 3e-5)
     assert largest_transfer(compiled.as_text()) < args[0].size // 4
@@ -181,5 +181,5 @@ def test_smoothing_over_split_classes(kind):
 
 
 def test_explicit_feature_axis_of_a_norm_is_not_gathered():
-    [case] = [case for case in CASES if case.name == "dropout_add_layer_norm"]
+    case = BY_NAME["dropout_add_layer_norm"]
     check_sharded(case, mesh_of(EXPLICIT, EXPLICIT), LAYOUTS["columns"])

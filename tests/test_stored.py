@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from cases import CASES
+from cases import BY_NAME, CASES
 from support import assert_close, custom_calls, widened, with_gradients
 
 import jax_ops
@@ -31,7 +31,7 @@ def load(path):
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*.jaxexport")), ids=lambda path: path.stem)
 def test_stored_program_still_runs(path):
-    [case] = [case for case in CASES if case.name == path.stem]
+    case = BY_NAME[path.stem]
     args = case.draw()
     with jax.enable_x64():
         outputs, gradients = with_gradients(case.reference)(*widened(args))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from cases import CASES
+from cases import BY_NAME, CASES
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, custom_calls, in_floats, is_float
@@ -34,7 +34,7 @@ def unchunked_linear(hidden, kernel, labels, bias):
 
 # Chunks and sparse matrices need known sizes.
 SYMBOLIC = [case for case in CASES if not case.name.startswith(("sparse", "linear"))]
-SYMBOLIC += [replace(case, function=unchunked_linear) for case in CASES if case.name == "linear"]
+SYMBOLIC.append(replace(BY_NAME["linear"], function=unchunked_linear))
 
 
 @pytest.mark.parametrize("case", SYMBOLIC, ids=lambda case: case.name)
