@@ -59,7 +59,7 @@ struct Raw {
   static INLINE Raw read(const S* from, Count count) {
     Raw raw;
     if (fits(from, count)) {
-    UNROLL for (int i = 0; i < kChunks; ++i) {
+      UNROLL for (int i = 0; i < kChunks; ++i) {
         raw.chunk[i] = reinterpret_cast<const Chunk*>(from)[i];
       }
       return raw;

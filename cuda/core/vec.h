@@ -43,7 +43,7 @@ struct Simd {
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T>
-using Native = typename Simd<T, kLanes<T> >::type;
+using Native = typename Simd<T, kLanes<T>>::type;
 #endif
 
 // Keeps x in a register, where the GPU's compiler would derive it again for every pack.

@@ -220,7 +220,8 @@ struct Lattice {
     if (backward) return link_labels(team, example, count, states);
     // A NaN logit reaches every emission of its frame, the blank's too.
     if (team.rank == 0) {
-      saved.loss[example] = all_blanks != all_blanks ? kNaN<A> : larger(-blank_arrival(count).log(), A(0));
+      saved.loss[example] =
+          all_blanks != all_blanks ? kNaN<A> : larger(-blank_arrival(count).log(), A(0));
     }
   }
 
@@ -263,8 +264,9 @@ struct Forward {
 
     Emissions<T> emissions{batch, saved, Array<T>(operands[0])};
     launch(call, plan_frames<VecOf<T>>(batch, operands[0], emissions.logits), emissions);
-    launch<Budget<64, 1024>>(call, plan_blocks(tasks, positions, 2 * positions * sizeof(Position<A>)),
-                 Lattice<A>{batch, saved, reinterpret_cast<Position<A>*>(states), directions});
+    launch<Budget<64, 1024>>(
+        call, plan_blocks(tasks, positions, 2 * positions * sizeof(Position<A>)),
+        Lattice<A>{batch, saved, reinterpret_cast<Position<A>*>(states), directions});
   }
 };
 
@@ -300,7 +302,9 @@ struct Gradient {
     const Position<A>* forward = saved.arrivals_at(batch, example, false, frame);
     const Position<A>* backward = saved.arrivals_at(batch, example, true, frame);
     const A* emissions = saved.emissions + row * batch.positions();
-    const auto through_label = [&](int u) { return forward[u].label * backward[count - 1 - u].label; };
+    const auto through_label = [&](int u) {
+      return forward[u].label * backward[count - 1 - u].label;
+    };
     // Every frame's shares add up to P. Dividing by the frame's own total cancels the rounding
     // errors that they have in common.
     Position<A> paths;

@@ -146,20 +146,22 @@ struct DropoutAddNorm {
     const int64_t begin = deal.group_begin(task);
     const auto draw = mask.draw_over(begin, deal.rows_per_group * deal.width);
     const A factor = draw.factor(true);
-    const auto biases = reader(bias, begin), scales = reader(scale, begin), offsets = reader(offset, begin);
+    const auto biases = reader(bias, begin), scales = reader(scale, begin),
+               offsets = reader(offset, begin);
     const auto normalise = [&](int64_t row, const auto& range) {
       Moments<A> moments;
       range.each(
           [&](const auto& at, const V& value, const V& stream) {
             const V biased = value + biases(at);
-            const V added =
-                range.store_and_keep(total, at, stream + mask.template apply<!kOnGpu>(draw, at, biased * factor));
+            const V added = range.store_and_keep(
+                total, at, stream + mask.template apply<!kOnGpu>(draw, at, biased * factor));
             moments.merge(Moments<A>::of(at, added, centred));
           },
           x, residual);
       moments = team.reduce(moments);
       const A mean = moments.mean;
-      const A rstd = reciprocal(A(::sqrt(A(moments.squares * reciprocal(moments.count)) + epsilon)));
+      const A rstd =
+          reciprocal(A(::sqrt(A(moments.squares * reciprocal(moments.count)) + epsilon)));
       if (team.rank == 0) means[row] = mean, rstds[row] = rstd;
       range.again(
           [&](const auto& at, const V& added) {
@@ -291,7 +293,8 @@ struct Backward {
     const Tensor& dx = results[0];
     const Deal deal(call, dx);
     const Rows<V> rows(dx, dx.rank - 1);
-    Backward op{deal, {dnormed, dx.size()},
+    Backward op{deal,
+                {dnormed, dx.size()},
                 Array<T>(dx),
                 {},
                 {dtotal, dx.size()},

@@ -17,18 +17,19 @@ class Staged {
 
   INLINE Stored read() const {
     Stored raw;
-    UNROLL for (int i = 0; i < Stored::kChunks; ++i) raw.chunk[i] = *chunk(i);
+    UNROLL for (int i = 0; i < Stored::kChunks; ++i) raw.chunk[i] = chunk(i);
     return raw;
   }
   INLINE void write(const Stored& raw) const {
-    UNROLL for (int i = 0; i < Stored::kChunks; ++i) *chunk(i) = raw.chunk[i];
+    UNROLL for (int i = 0; i < Stored::kChunks; ++i) chunk(i) = raw.chunk[i];
   }
   INLINE void start_copy(const S* from) const {
     UNROLL for (int i = 0; i < Stored::kChunks; ++i) {
       const uint32_t to = address_ + i * stride_;
       const char* source = reinterpret_cast<const char*>(from) + 16 * i;
       if constexpr (Stored::kChunkBytes == 16) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(source) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(source)
+                     : "memory");
       } else {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(source),
                      "n"(Stored::kChunkBytes)
@@ -38,8 +39,8 @@ class Staged {
   }
 
  private:
-  INLINE auto* chunk(int i) const {
-    return static_cast<typename Stored::Chunk*>(__cvta_shared_to_generic(address_ + i * stride_));
+  INLINE auto& chunk(int i) const {
+    return *static_cast<typename Stored::Chunk*>(__cvta_shared_to_generic(address_ + i * stride_));
   }
   uint32_t address_, stride_;
 };
@@ -119,7 +120,9 @@ class Range {
     int start = team_.rank * N - lead();
     uint32_t slot = first_slot, ahead = first_slot;
     if (stage && whole_starts > 0) {
-      NO_UNROLL for (int i = 0; i < Depth; ++i, ahead = next(ahead)) copy(start + i * step(), ahead);
+      NO_UNROLL for (int i = 0; i < Depth; ++i, ahead = next(ahead)) {
+        copy(start + i * step(), ahead);
+      }
     }
     const auto turn = [&](auto visit) {
       if (stage) asm volatile("cp.async.wait_group %0;" ::"n"(Depth - 1) : "memory");
@@ -165,8 +168,9 @@ class Range {
     if (Input::kOptional && !input.data) return V(0);
     return input.visit([&](auto* values) {
       const auto place = staged(values, at.slot + input.plane);
-      const auto raw = at.count == N ? place.read()
-                                     : decltype(place)::Stored::read_lanes(values + at.index, at.count);
+      const auto raw = at.count == N
+                           ? place.read()
+                           : decltype(place)::Stored::read_lanes(values + at.index, at.count);
       return raw.template widen<typename V::Value>();
     });
   }
@@ -211,7 +215,8 @@ class ColumnSums {
     if (row_) write(at, read(at) + x);
   }
   INLINE void finish() const {
-    if (plane_ >= 0) own_packs([&](const auto& at) { store(row_ + at.offset, at.count, read(at)); });
+    if (plane_ < 0) return;
+    own_packs([&](const auto& at) { store(row_ + at.offset, at.count, read(at)); });
   }
 
  private:

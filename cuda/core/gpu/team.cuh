@@ -29,7 +29,7 @@ struct Lanes {
   template <class T, class F>
   INLINE T fold(T x, F f) const {
     if constexpr (Span > 0) {
-    UNROLL for (int step = Span / 2; step > 0; step /= 2) x = f(x, __shfl_xor_sync(~0u, x, step));
+      UNROLL for (int step = Span / 2; step > 0; step /= 2) x = f(x, __shfl_xor_sync(~0u, x, step));
     } else {
       NO_UNROLL for (int step = span / 2; step > 0; step /= 2) {
         x = f(x, __shfl_xor_sync(members, x, step));
