@@ -31,7 +31,7 @@ if(NOT jaxlib_package)
   message(FATAL_ERROR "jaxlib must be installed: its XLA headers are needed to build jax_ops")
 endif()
 
-add_library(binding OBJECT cuda/core/binding.cc)
+add_library(binding OBJECT cuda/core/binding.cc cuda/core/call.cc)
 target_include_directories(binding PUBLIC cuda)
 target_include_directories(binding SYSTEM PRIVATE "${jaxlib_package}/include")
 

@@ -1,4 +1,5 @@
 import os
+import zlib
 
 # Four CPU devices serve the sharding tests, also where the rest runs on a GPU.
 _FLAGS = ["--xla_force_host_platform_device_count=4"]
@@ -9,6 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 # TensorFloat-32 would hide the kernels' own errors behind those of the matrix products.
@@ -29,6 +31,12 @@ hypothesis.settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so that it draws the same alone as in the suite."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Every case on four CPU devices: the single-device result, and no gathering of a large operand."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from sharded import LAYOUTS, SIZES, largest_transfer, place, shardings_for, spec
 from support import assert_close, custom_calls, is_float, with_gradients
 
 import jax_ops
+from jax_ops._core import launch
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -104,6 +107,13 @@ def test_sharded_keys_with_an_unsharded_input(kind):
     assert_close(f(placed, x), f(keys, x))
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_mask_of_mapped_shards_that_start_inside_a_counter(kind):
+    f = jax.jit(jax.vmap(lambda x: jax_ops.dropout(np.uint32([1, 2]), x)))
+    x = np.ones((4, 2, 183), np.float32)
+    assert_close(f(jax.device_put(x, NamedSharding(mesh_of(kind, kind), P(None, "x")))), f(x))
+
+
 @pytest.mark.parametrize("name", ["sequence_scale", "softmax_mean"])
 def test_explicit_arrays_outside_set_mesh(name):
     case = BY_NAME[name]
@@ -180,6 +190,79 @@ def test_smoothing_over_split_classes(kind):
     assert_close((loss, gradient), (0.779791, np.array([[0.1, 0.1, 0.225, -0.425]])))
 
 
-def test_explicit_feature_axis_of_a_norm_is_not_gathered():
-    case = BY_NAME["dropout_add_layer_norm"]
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_explicit_feature_axis_of_a_norm_is_not_gathered(norm):
+    case = BY_NAME[f"dropout_add_{norm}_norm"]
     check_sharded(case, mesh_of(EXPLICIT, EXPLICIT), LAYOUTS["columns"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bias"), [("float32", True), ("bfloat16", False)], ids=["bias", "narrow branch"]
+)
+def test_gradient_of_dropout_add_gathers_nothing(dtype, bias):
+    """Its backward call starts with a scalar."""
+
+    def f(x, offset):
+        key, offset = np.uint32([1, 2]), offset if bias else None
+        return (jax_ops.dropout_add(key, x.astype(dtype), x, bias=offset) ** 2).sum()
+
+    x = jax.device_put(np.ones((8, 64), np.float32), NamedSharding(mesh_of(AUTO, AUTO), P("x")))
+    compiled = jax.jit(jax.grad(f, (0, 1))).lower(x, np.ones(64, np.float32)).compile()
+    assert largest_transfer(compiled.as_text()) == 0
+
+
+@pytest.mark.parametrize("name", ["scale", "dropout_add_rms_norm", "sigmoid_mean", "linear_mean"])
+@pytest.mark.parametrize("kind", ["reduced", "unreduced"])
+@pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
+def test_reduced_and_unreduced_axes(name, kind, manual):
+    case = BY_NAME[name]
+
+    def marked(x):
+        if not is_float(x):
+            return x
+        if kind == "reduced":
+            return jax.reshard(x, P(reduced={"x"}))
+        shares = jax.reshard(np.float32([0.25, 0.75]), P("x"))
+        copies = jax.reshard(jax.numpy.stack([x, x]), P("x"))
+        return jax.numpy.tensordot(shares, copies, 1, out_sharding=P(unreduced={"x"}))
+
+    def on_shard(*xs):
+        return jax.tree.map(lambda y: jax.lax.pmean(y, "x"), case.function(*xs))
+
+    f, args = jax.shard_map(on_shard, out_specs=P()) if manual else case.function, case.draw()
+    with jax.set_mesh(mesh_of(EXPLICIT, EXPLICIT)):
+        got = jax.jit(with_gradients(lambda *xs: f(*map(marked, xs))))(*jax.device_put(args, P()))
+    assert_close(got, jax.jit(with_gradients(case.function))(*args), 3e-5)
+
+
+@pytest.mark.parametrize(
+    ("whole", "pieces", "fits"),
+    [
+        ([(8, 3), (4, 1, 2), (8, 3)], (4, 1), True),
+        ([(7, 3), (4, 1, 2), (7, 3)], (4, 1), False),
+        ([(8, 3), (2, 1, 2), (8, 3)], (2, 1), False),
+        ([(8, 3), (4, 1, 2), (4, 3)], (4, 1), False),
+        ([(4, 6), (2, 2, 2), (4, 6)], (2, 1), False),
+        ([(4, 3), (2, 1, 4), (4, 3)], (2, 1), False),
+        ([(8, 3), (4, 1, 2)], (4, 1), False),
+    ],
+    ids=["halves", "uneven", "whole origin", "whole result", "in a piece", "last axis", "too few"],
+)
+def test_handlers_refuse_shards_that_do_not_belong_together(whole, pieces, fits):
+    x, origin = np.ones((4, 3), np.float32), np.zeros((2, 1, 2), np.uint32)
+    call = jax.ffi.ffi_call("jax_ops_scale", jax.ShapeDtypeStruct(x.shape, x.dtype))
+    attributes = {"whole_sizes": np.concatenate(whole), "pieces": np.array(pieces)}
+    refusal = pytest.raises(Exception, match="shards that do not belong together")
+    with contextlib.nullcontext() if fits else refusal:
+        out = call(x, 2.0, 0.0, origin, row_rank=np.int64(0), bias_first=np.int64(0), **attributes)
+        assert_close(out, 2 * x)
+
+
+def test_a_partitioner_that_follows_an_uneven_operand_gives_an_error(monkeypatch):
+    """With an origin that lets the slice's layout through, XLA really makes such shards."""
+    monkeypatch.setattr(launch, "auto_pieces", lambda *_: (2, 7))
+    monkeypatch.setattr(jax.numpy, "repeat", lambda origin, *_: origin)
+    rows = NamedSharding(mesh_of(AUTO, AUTO), P("x", "y"))
+    with pytest.raises(Exception, match="shards that do not belong together"):
+        x = jax.device_put(np.ones((4, 8), np.float32), rows)
+        jax.jit(lambda x: jax_ops.scale(x[:, 1:], 2.0))(x).block_until_ready()

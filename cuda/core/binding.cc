@@ -14,31 +14,6 @@ namespace jax_ops {
 
 namespace ffi = xla::ffi;
 
-void Tensor::require(bool condition, const char* complaint) const {
-  if (!condition) throw std::invalid_argument(std::string(name) + " " + complaint);
-}
-
-const Tensor& Tensor::sized(int64_t expected) const {
-  if (size() != expected) {
-    throw std::invalid_argument(std::string(name) + " has " + std::to_string(size()) +
-                                " elements, expected " + std::to_string(expected));
-  }
-  return *this;
-}
-
-void Call::require_count(const char* kind, size_t given, size_t expected) {
-  if (given != expected) {
-    throw std::invalid_argument("got " + std::to_string(given) + " " + kind + ", expected " +
-                                std::to_string(expected));
-  }
-}
-
-int Call::leading_rank(const char* attribute, const Tensor& tensor) const {
-  const int64_t rank = integer(attribute);
-  tensor.require(0 <= rank && rank <= tensor.rank, "has too few dimensions");
-  return static_cast<int>(rank);
-}
-
 namespace {
 
 // XLA's large CPU buffers are fresh mappings, and faulting them in page by page takes longer than
@@ -115,7 +90,8 @@ class XlaCall final : public Call {
       : attributes_(attributes), stream_(stream), pool_(pool) {
     operands_.reserve(args.size());
     results_.reserve(rets.size());
-    for (size_t i = 0; i < args.size(); ++i) {
+    // Guides are operands for XLA's partitioner alone.
+    for (size_t i = has("guides") ? integer("guides") : 0; i < args.size(); ++i) {
       operands_.push_back(tensor_of(value_of(args.get<ffi::AnyBuffer>(i))));
     }
     for (size_t i = 0; i < rets.size(); ++i) {
@@ -123,8 +99,10 @@ class XlaCall final : public Call {
       if (pool) prefer_huge_pages(result.untyped_data(), result.size_bytes());
       results_.push_back(tensor_of(result));
     }
+    require_matching_shards();
   }
 
+  bool has(const char* name) const override { return attributes_.contains(name); }
   int64_t integer(const char* name) const override {
     return value_of(attributes_.get<int64_t>(name));
   }

@@ -55,12 +55,18 @@ class Call {
     return index < operands_.size() ? operands_[index] : Tensor();
   }
 
+  // For attributes that stored programs may lack.
+  virtual bool has(const char* attribute) const = 0;
   virtual int64_t integer(const char* attribute) const = 0;
   virtual double real(const char* attribute) const = 0;
   virtual std::vector<int64_t> integers(const char* attribute) const = 0;
 
   // The attribute, checked to count leading dimensions of `tensor`.
   int leading_rank(const char* attribute, const Tensor& tensor) const;
+
+  // Throws unless the buffers are one device's shards of the arrays in the attribute whole_sizes,
+  // all split alike and between pieces.
+  void require_matching_shards() const;
 
   // CUDA only.
   virtual void* stream() const = 0;

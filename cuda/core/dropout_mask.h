@@ -92,7 +92,7 @@ struct Draw {
   KeySchedule key;
   uint32_t threshold;
   bool keeps_any;
-  // The stretch is numbered index + shift, with whole counters in each aligned pack.
+  // The stretch is numbered index + shift, with whole counters in each whole pack.
   bool plain;
   uint64_t shift;
   A rate, dropped;
@@ -141,7 +141,9 @@ struct DropoutMask {
     draw.threshold = draw.keeps_any ? uint32_t(float(draw.rate) * 0x1p32f) : 0;
     const Run run = numbering.run_at(begin);
     draw.shift = uint64_t(origin.get()) + run.start - begin;
-    draw.plain = draw.keeps_any && run.step == 1 && run.length >= length && draw.shift % 4 == 0;
+    // The GPU's packs are aligned in the array, and the CPU's start where the stretch does.
+    const bool whole_counters = (draw.shift + (kOnGpu ? 0 : begin)) % 4 == 0;
+    draw.plain = draw.keeps_any && run.step == 1 && run.length >= length && whole_counters;
     return draw;
   }
 

@@ -79,6 +79,22 @@ def varying_together(*arrays: Any) -> list[Array]:
     ]
 
 
+def settled(x: Array) -> Array:
+    """`x` without `unreduced` or `reduced` mesh axes: its pending sums are done.
+
+    The rules here are for plain values. The transpose of this gives the gradient its proper type.
+    """
+    aval = jax.typeof(x)
+    if aval.sharding.spec.unreduced or aval.sharding.spec.reduced:
+        plain = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec_of(aval)))
+        x = jax.sharding.reshard(x, plain)
+    if axes := aval.manual_axis_type.unreduced:
+        x = lax.psum(x, tuple(sorted(axes)))
+    if axes := aval.manual_axis_type.reduced:
+        x = lax.pcast(x, tuple(sorted(axes)), to="varying")
+    return x
+
+
 def sharded_as(x: Array, aval: Aval) -> Array:
     if spec_of(jax.typeof(x)) == spec_of(aval):
         return x

@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_ops._core import avals
+
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
@@ -26,7 +28,7 @@ def is_float(dtype: Any) -> bool:
 
 
 def real(name: str, value: Any) -> Any:
-    """A JAX array as it is, and anything else as a NumPy array, so that no value changes."""
+    """A JAX array as a JAX array, and anything else as a NumPy array, so that no value changes."""
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value)
@@ -36,7 +38,7 @@ def real(name: str, value: Any) -> Any:
             raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if not (is_float(value.dtype) or is_integer(value.dtype) or value.dtype == bool):
         raise TypeError(f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {value.dtype}")
-    return value
+    return avals.settled(value) if isinstance(value, jax.Array) else value
 
 
 def on_device(x: Any) -> Array:

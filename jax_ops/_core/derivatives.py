@@ -80,21 +80,6 @@ def or_zeros(cotangent: MaybeArray, like: Array) -> Array:
     return jnp.zeros_like(like) if cotangent is None else cotangent
 
 
-def masked_by(weight: Array, x: Array) -> Array:
-    """`x`, with 0 for an inf or NaN whose weight is 0. Finite values stay, for d/dweight."""
-    return jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
-
-
-def times_or_zero(a: Array, b: Array) -> Array:
-    """`a * b`, where an `a` of 0 wins over an infinite or NaN `b`."""
-    return a * masked_by(a, b)
-
-
-def ratio_or_zero(a: Any, b: Array) -> Array:
-    """`a / b`, or 0 with gradient 0 where `b` is 0."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
-
-
 @jax.custom_jvp
 def scale_derivative(x: Array, factor: Array) -> Array:
     """`x`, with its derivative multiplied by `factor`."""

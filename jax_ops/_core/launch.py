@@ -1,12 +1,11 @@
-"""Emits a custom call that XLA can split over devices without gathering its operands.
+"""Lays out a kernel's operands so that XLA can split its call over devices without gathering them.
 
 XLA's batch partitioner splits every operand of the call in the same way. So a dimension is thought
 of as `pieces` equal parts, where every shard count that it could get divides `pieces`:
 
 - An operand that is shared along the dimension is repeated once a piece. A handler reads copy 0.
 - A sum along the dimension leaves as at least one partial a piece, for jax.numpy to add up.
-- A last operand, the origin, tells each piece where it starts. It alone has more dimensions than
-  the batch, so its sharding alone decides the split, and it cannot be split unevenly.
+- A last operand, the origin, tells each piece where it starts.
 """
 
 import dataclasses
@@ -18,15 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
 from jax_ops._core import avals, words
-
-Shape = tuple[int, ...]
-Result = tuple[Shape, DTypeLike]
+from jax_ops._core.custom_call import Result, Shape, custom_call
 
 # Copies multiply across dimensions, so only the first may have a piece for every device.
 _MAX_INNER_PIECES = 64
@@ -150,15 +144,11 @@ class Grid:
           **attributes: integers, floats, or tuples of integers.
         """
         arrays = [*map(self._aligned, operands), self._origin(origin_strides)]
+        local_results = [(self._local(shape), dtype) for shape, dtype in results]
 
         def local(*arrays: Array) -> list[Array]:
-            return _custom_call.bind(
-                *arrays,
-                target=f"jax_ops_{target}",
-                results=tuple((self._local(shape), np.dtype(dtype)) for shape, dtype in results),
-                pieces=self.auto_pieces,
-                in_place=tuple((in_place or {}).items()),
-                attributes=tuple(attributes.items()),
+            return custom_call(
+                target, arrays, local_results, self.auto_pieces, in_place or {}, attributes
             )
 
         if not any(self.spec) and not self.explicit_axes:
@@ -194,65 +184,10 @@ class Grid:
             step * (n // p) if step and p > 1 else 0
             for step, n, p in zip(steps, self.shape, self.pieces, strict=True)
         ]
-        return jnp.stack(words.strided_index(self.pieces, steps), axis=-1)
-
-
-def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], pieces: Shape) -> str:
-    """Shardy's rule: dimension i of every array shares a factor of size pieces[i], and no more."""
-    shared = {dim: factor for factor, dim in enumerate(d for d, n in enumerate(pieces) if n > 1)}
-    sizes = [pieces[dim] for dim in shared]
-
-    def name(factor: int) -> str:
-        return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
-
-    def own_factor(size: int) -> str:
-        sizes.append(size)
-        return name(len(sizes) - 1)
-
-    def factors(dim: int, size: int) -> str:
-        if dim not in shared:
-            return own_factor(size)
-        return name(shared[dim]) + (own_factor(size // pieces[dim]) if size > pieces[dim] else "")
-
-    def side(arrays: Sequence[Any]) -> str:
-        return ", ".join(
-            f"[{', '.join(factors(*dim) for dim in enumerate(x.shape))}]" for x in arrays
-        )
-
-    mapping = f"({side(operands)})->({side(results)})"
-    listed = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
-    return f"#sdy.op_sharding_rule<{mapping} {{{listed}}}, custom>"
-
-
-def _attribute(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return np.array(value, np.int64)
-    return np.float64(value) if isinstance(value, float) else np.int64(value)
-
-
-def _abstract_eval(*operands: Any, results: Sequence[Result], **_: Any) -> list[Any]:
-    first = operands[0]
-    return [avals.like(first, dtype, avals.SCALAR, shape) for shape, dtype in results]
-
-
-def _lower(
-    ctx: Any, *operands: Any, target: str, pieces: Shape, in_place: Any, attributes: Any, **_: Any
-) -> Any:
-    extra = None
-    if math.prod(pieces) > 1:
-        rule = _sharding_rule(ctx.avals_in, ctx.avals_out, pieces)
-        extra = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(pieces))}),
-            "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
-        }
-    lowering = jax.ffi.ffi_lowering(
-        target, extra_attributes=extra, operand_output_aliases=dict(in_place)
-    )
-    return lowering(ctx, *operands, **{name: _attribute(value) for name, value in attributes})
-
-
-# Lives only inside lowerings, so it needs no transformation rules.
-_custom_call = Primitive("jax_ops_custom_call")
-_custom_call.multiple_results = True
-_custom_call.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_custom_call, _lower)
+        origin = jnp.stack(words.strided_index(self.pieces, steps), axis=-1)
+        # Shardy lets an uneven split pass between dimensions that are one factor each, so the
+        # origin gets two entries a piece where a piece has one element.
+        for dim, size in enumerate(self.shape):
+            if self.auto_pieces[dim] > 1 and size == self.pieces[dim]:
+                origin = jnp.repeat(origin, 2, dim)
+        return origin

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops._core import avals
-from jax_ops._core.launch import Shape, auto_pieces
+from jax_ops._core.custom_call import Shape
+from jax_ops._core.launch import auto_pieces
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
+from jax_ops._core.guards import nan_unless
 from jax_ops._core.launch import Launch, or_large
 from jax_ops._core.primitive import Operator
 from jax_ops._core.promotion import standard_promotion
@@ -148,10 +149,19 @@ def _normalise(
     total: Array, scale: Any, offset: Any, dtype: Any, *, norm: str, epsilon: float
 ) -> tuple[Array, Array, Array]:
     total = total.astype(dtype)
-    mean = total.mean(-1, keepdims=True) if norm == "layer" else jnp.zeros_like(total[..., :1])
-    rstd = lax.rsqrt(jnp.square(total - mean).mean(-1, keepdims=True) + epsilon)
-    normed = (total - mean) * rstd * scale.astype(dtype) + offset.astype(dtype)
-    return normed, lax.stop_gradient(mean.sum(-1)), lax.stop_gradient(rstd.sum(-1))
+    mean = total.mean(-1, keepdims=True)
+    if norm == "layer":
+        # Rounding could put the mean of equal values beside them, and the norm would magnify that.
+        values, rounded = lax.stop_gradient((total, mean))
+        bounded = rounded.clip(values.min(-1, keepdims=True), values.max(-1, keepdims=True))
+        mean = bounded + (mean - rounded)
+    else:
+        mean = jnp.zeros_like(mean)
+    variance = jnp.square(total - mean).mean(-1, keepdims=True)
+    # An overflow would otherwise give zeros.
+    deviation = nan_unless(jnp.isfinite(variance), jnp.sqrt(variance + epsilon))
+    normed = (total - mean) / deviation * scale.astype(dtype) + offset.astype(dtype)
+    return normed, lax.stop_gradient(mean.sum(-1)), lax.stop_gradient(1 / deviation.sum(-1))
 
 
 def _add_norm_formula(*operands: Array, **params: Any) -> Any:

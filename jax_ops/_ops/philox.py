@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import words
+from jax_ops._core import avals, words
 from jax_ops._core.launch import Grid
 
 _FROM_SHAPE = -1  # kFromShape in dropout_mask.h
@@ -26,7 +26,7 @@ def key_words(key: Any) -> list[Any]:
         raise TypeError(f"key must be a JAX random key or its uint32 data, got dtype {key.dtype}")
     if key.shape not in ((1,), (2,), (4,)):
         raise ValueError(f"key must be a single key of 1, 2 or 4 words, got shape {key.shape}")
-    return [*jnp.unstack(key), *[np.uint32(0)] * (4 - len(key))]
+    return [*jnp.unstack(avals.settled(key)), *[np.uint32(0)] * (4 - len(key))]
 
 
 def _strides(shape: Sequence[int], broadcast_dims: Sequence[int]) -> tuple[int, ...]:

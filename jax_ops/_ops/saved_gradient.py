@@ -10,7 +10,7 @@ from typing import Any
 from jax import Array
 
 from jax_ops._core import avals
-from jax_ops._core.derivatives import times_or_zero
+from jax_ops._core.guards import times_or_zero
 from jax_ops._core.primitive import MaybeArray, Operator, add
 from jax_ops._ops.scale import multiply
 

@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
-from jax_ops._core.derivatives import masked_by, pullback_rule, ratio_or_zero, times_or_zero
+from jax_ops._core.derivatives import pullback_rule
+from jax_ops._core.guards import masked_by, ratio_or_zero, times_or_zero
 from jax_ops._core.launch import Launch
 from jax_ops._core.primitive import MaybeArray, Operator
 from jax_ops._core.promotion import standard_promotion

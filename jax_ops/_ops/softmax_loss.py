@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
-from jax_ops._core.derivatives import ratio_or_zero
+from jax_ops._core.guards import ratio_or_zero
 from jax_ops._core.primitive import MaybeArray, Operator
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.saved_gradient import loss_tangent

@@ -22,8 +22,10 @@ from jax import Array, lax
 
 from jax_ops._core import avals
 from jax_ops._core.avals import Aval
-from jax_ops._core.derivatives import masked_by, or_zeros, pullback_rule, times_or_zero
-from jax_ops._core.launch import Grid, Launch, Result
+from jax_ops._core.custom_call import Result
+from jax_ops._core.derivatives import or_zeros, pullback_rule
+from jax_ops._core.guards import masked_by, times_or_zero
+from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import Operator
 
 # Labels that match no class. The second also leaves its row unread.

@@ -1,0 +1,124 @@
+"""The XLA custom call, with what XLA's partitioner and the handler need to know about its shards.
+
+The partitioner may split dimension i of every array into any number of shards that divides
+`pieces[i]`, and in no other way. Shardy's rule gives such a layout to the origin, the last operand,
+but leaves the others as their producers split them. So the origin alone must decide:
+
+- Before jax 0.12.1 it does, because it alone has more dimensions than `num_batch_dims`.
+- Since then the operands' layouts are merged in order, and the first operand decides if that fails.
+  It fails where a whole operand follows a split one. So two guides go first: the origin again, and
+  a scalar. The handler skips them.
+
+None of this is documented, so the handler also refuses shards that do not fit the pieces.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.typing import DTypeLike
+
+from jax_ops._core import avals
+from jax_ops._core.avals import Aval
+
+Shape = tuple[int, ...]
+Result = tuple[Shape, DTypeLike]
+
+
+def _sharding_rule(operands: Sequence[Aval], results: Sequence[Aval], pieces: Shape) -> str:
+    """Dimension i of every array shares a factor of size pieces[i]. Other factors stay whole."""
+    shared = {dim: factor for factor, dim in enumerate(d for d, n in enumerate(pieces) if n > 1)}
+    sizes = [pieces[dim] for dim in shared]
+
+    def name(factor: int) -> str:
+        return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
+
+    def own_factor(size: int) -> str:
+        sizes.append(size)
+        return name(len(sizes) - 1)
+
+    def factors(dim: int, size: int) -> str:
+        if dim not in shared:
+            return own_factor(size)
+        return name(shared[dim]) + (own_factor(size // pieces[dim]) if size > pieces[dim] else "")
+
+    def side(arrays: Sequence[Aval]) -> str:
+        return ", ".join(
+            f"[{', '.join(factors(*dim) for dim in enumerate(x.shape))}]" for x in arrays
+        )
+
+    mapping = f"({side(operands)})->({side(results)})"
+    listed = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
+    whole = ", ".join(map(name, range(len(shared), len(sizes))))
+    return f"#sdy.op_sharding_rule<{mapping} {{{listed}}} need_replication={{{whole}}}, custom>"
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return np.array(value, np.int64)
+    return np.float64(value) if isinstance(value, float) else np.int64(value)
+
+
+def _abstract_eval(*operands: Aval, results: Sequence[Result], guides: int, **_: Any) -> list[Aval]:
+    return [avals.like(operands[guides], dtype, avals.SCALAR, shape) for shape, dtype in results]
+
+
+def _lower(
+    ctx: Any,
+    *operands: Any,
+    target: str,
+    pieces: Shape,
+    guides: int,
+    in_place: Any,
+    attributes: Any,
+    **_: Any,
+) -> Any:
+    attributes, partitioning = dict(attributes), None
+    sizes = tuple(size for x in (*ctx.avals_in[guides:], *ctx.avals_out) for size in x.shape)
+    if not any(map(jax.export.is_symbolic_dim, sizes)):
+        attributes["whole_sizes"] = sizes
+    if guides:
+        attributes.update(guides=guides, pieces=pieces)
+        rule = _sharding_rule(ctx.avals_in, ctx.avals_out, pieces)
+        partitioning = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(pieces))}),
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
+        }
+    aliases = {guides + operand: result for operand, result in in_place}
+    lowering = jax.ffi.ffi_lowering(
+        target, extra_attributes=partitioning, operand_output_aliases=aliases
+    )
+    return lowering(ctx, *operands, **{name: _attribute(x) for name, x in attributes.items()})
+
+
+# Lives only inside lowerings, so it needs no transformation rules.
+_primitive = Primitive("jax_ops_custom_call")
+_primitive.multiple_results = True
+_primitive.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_primitive, _lower)
+
+
+def custom_call(
+    target: str,
+    operands: Sequence[Any],
+    results: Sequence[Result],
+    pieces: Shape,
+    in_place: Mapping[int, int],
+    attributes: Mapping[str, Any],
+) -> list[Array]:
+    guides = [operands[-1], np.uint32(0)] if math.prod(pieces) > 1 else []
+    return _primitive.bind(
+        *guides,
+        *operands,
+        target=f"jax_ops_{target}",
+        results=tuple((shape, np.dtype(dtype)) for shape, dtype in results),
+        pieces=pieces,
+        guides=len(guides),
+        in_place=tuple(in_place.items()),
+        attributes=tuple(attributes.items()),
+    )

@@ -1,0 +1,45 @@
+"""Arithmetic that keeps NaN out of masked values and their derivatives, and puts it in bad ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ops._core.promotion import standard_promotion
+
+
+def masked_by(weight: Array, x: Array) -> Array:
+    """`x`, with 0 for an inf or NaN whose weight is 0. Finite values stay, for d/dweight."""
+    return jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
+
+
+def times_or_zero(a: Array, b: Array) -> Array:
+    """`a * b`, where an `a` of 0 wins over an infinite or NaN `b`."""
+    return a * masked_by(a, b)
+
+
+@jax.custom_jvp
+def ratio_or_zero(a: Array, b: Array) -> Array:
+    """`a / b`, or 0 with gradient 0 where `b` is 0."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+@ratio_or_zero.defjvp
+@standard_promotion
+def _ratio_or_zero_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # JAX's rule squares b, which leaves the range long before the derivative does.
+    ratio = ratio_or_zero(*primals)
+    b = primals[1]
+    return ratio, jnp.where(
+        b == 0, 0, (tangents[0] - ratio * tangents[1]) / jnp.where(b == 0, 1, b)
+    )
+
+
+def nan_unless(good: Array, x: Array) -> Array:
+    """`x`, but NaN, in value and derivative, where it is not `good`.
+
+    A NaN constant would set off `jax.debug_nans` on healthy input.
+    """
+    flag = good.astype(x.dtype)
+    return x * (flag / flag)
