@@ -30,6 +30,19 @@ find_python_package(jaxlib jaxlib_package)
 if(NOT jaxlib_package)
   message(FATAL_ERROR "jaxlib must be installed: its XLA headers are needed to build jax_ops")
 endif()
+# An older jaxlib cannot load these handlers, so the import checks for one.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import importlib.metadata as m; print(m.version('jaxlib'))"
+  OUTPUT_VARIABLE jaxlib_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+# A conda Python loads its own libstdc++, which may be older than this compiler's.
+if(LINUX AND NOT JAX_OPS_SANITIZE)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -static-libstdc++ has_static_libstdcxx)
+  if(has_static_libstdcxx)
+    add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL)
+  endif()
+endif()
 
 add_library(binding OBJECT cuda/core/binding.cc cuda/core/call.cc)
 target_include_directories(binding PUBLIC cuda)
@@ -39,8 +52,9 @@ file(GLOB operators CONFIGURE_DEPENDS cuda/ops/*.cc)
 
 # The same operator sources become one extension module for each backend.
 function(add_backend name)
-  nanobind_add_module(${name} STABLE_ABI NOMINSIZE cuda/module.cc ${ARGN})
-  target_compile_definitions(${name} PRIVATE JAX_OPS_MODULE=${name})
+  nanobind_add_module(${name} STABLE_ABI FREE_THREADED NOMINSIZE cuda/module.cc ${ARGN})
+  target_compile_definitions(${name} PRIVATE JAX_OPS_MODULE=${name}
+                                             "JAX_OPS_JAXLIB_VERSION=\"${jaxlib_version}\"")
   target_link_libraries(${name} PRIVATE binding)
   install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
 endfunction()
@@ -87,13 +101,32 @@ set(CMAKE_CUDA_ARCHITECTURES 80)
 enable_language(CUDA)
 if(JAX_OPS_CUDA_ARCHITECTURES)
   string(REPLACE "," ";" CMAKE_CUDA_ARCHITECTURES "${JAX_OPS_CUDA_ARCHITECTURES}")
-elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 else()
-  # Nothing here needs PTX newer than 9.0, so the slow front end runs twice and not four times.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
-  set(later_architectures 100 120)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    # Nothing here needs PTX newer than 9.0, so the slow front end runs twice and not four times.
+    set(later_architectures 100 120)
+  endif()
+  # sm_75 takes a third run, so it is built only on a machine that has such a GPU.
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE local_gpus ERROR_QUIET)
+  if(local_gpus MATCHES "7\\.5")
+    list(PREPEND CMAKE_CUDA_ARCHITECTURES 75-real)
+  endif()
 endif()
+
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known_gpus)
+string(REGEX MATCHALL "[0-9]+" wanted_gpus "${CMAKE_CUDA_ARCHITECTURES}")
+foreach(gpu ${wanted_gpus})
+  if(gpu LESS 75)
+    message(FATAL_ERROR "jax_ops needs compute capability 7.5 or later, and cannot run on sm_${gpu}. "
+                        "To use the CPU, run this again with JAX_OPS_CUDA_ARCHITECTURES=none")
+  elseif(NOT known_gpus MATCHES "sm_${gpu}[\r\n]")
+    message(FATAL_ERROR "nvcc ${CMAKE_CUDA_COMPILER_VERSION} does not know sm_${gpu}. Run this again "
+                        "with JAX_OPS_CUDA_ARCHITECTURES=90-virtual, which the driver compiles for "
+                        "any later GPU, or set JAX_OPS_NVCC to a newer nvcc")
+  endif()
+endforeach()
 
 # CMake gives a source file one language, so nvcc gets each operator through a stub.
 set(stubs)
@@ -103,7 +136,7 @@ foreach(source ${operators})
   list(APPEND stubs "${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu")
 endforeach()
 
-add_backend(_cuda cuda/core/gpu/launch.cu ${stubs})
+add_backend(_cuda cuda/core/gpu/device.cu cuda/core/gpu/launch.cu ${stubs})
 set(architecture_list ${CMAKE_CUDA_ARCHITECTURES})
 foreach(architecture ${later_architectures})
   list(APPEND architecture_list ${architecture}-real)

@@ -1,8 +1,8 @@
 # Each target sets up what it needs in $(VENV), and compiles only for this machine.
 PYTHON ?= python3
 VENV ?= .venv
-# A requirement such as jax==0.10.2, to test with a given version.
-JAX ?= jax
+# A requirement such as jax==0.10.2 takes the place of the versions in constraints.txt.
+JAX ?=
 ARGS ?=
 
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
@@ -10,15 +10,16 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
 export JAX_OPS_CUDA_ARCHITECTURES ?= $(or $(GPU),none)
 
 BIN := $(VENV)/bin
-EXTRAS := test$(if $(GPU),$(shell echo ,cuda13))
-NATIVE := pyproject.toml CMakeLists.txt $(shell find cuda -type f)
+USES_GPU := $(and $(GPU),$(filter-out none,$(JAX_OPS_CUDA_ARCHITECTURES)))
+EXTRAS := test$(if $(USES_GPU),$(shell echo ,cuda13))
+NATIVE := pyproject.toml constraints.txt CMakeLists.txt $(shell find cuda -type f)
 INSTALLED := $(VENV)/installed-$(JAX_OPS_CUDA_ARCHITECTURES)
 # Every worker on a GPU holds its own CUDA context.
 WORKERS := -n auto --maxprocesses 8
 SANITIZED := tests/test_properties.py tests/test_garbage.py
 LONG := --hypothesis-profile=long --dist worksteal
 
-.PHONY: demo test lint benchmark fuzz test-huge sanitize-cpu sanitize-gpu
+.PHONY: demo test lint lock wheel benchmark fuzz test-huge sanitize-cpu sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -32,6 +33,18 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $$(find cuda -type f)
 	$(BIN)/mypy
+
+lock: | $(BIN)/python
+	$(BIN)/pip install -q uv==0.13.15
+	PATH="$(abspath $(BIN)):$$PATH" .ci/lock
+
+# For other machines, so for the default architectures.
+wheel: JAX_OPS_CUDA_ARCHITECTURES =
+wheel: | $(BIN)/python
+	$(BIN)/pip install -q auditwheel==6.8.2 patchelf==0.19.3.0
+	rm -rf build/wheel
+	$(BIN)/pip wheel --no-deps -w build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair -w dist build/wheel/*.whl
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -65,6 +78,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --no-compile -e '.[$(EXTRAS)]' '$(JAX)'
+	$(BIN)/pip install --no-compile -e '.[$(EXTRAS)]' $(if $(JAX),'$(JAX)',-c constraints.txt)
 	rm -f $(VENV)/installed-*
 	touch $@

@@ -10,25 +10,36 @@ constexpr bool kCuda = true;
 constexpr bool kCuda = false;
 #endif
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// Every instruction set that _cpu_avx2 is compiled for.
+static bool has_avx2() {
+  unsigned a, b, features, d;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __get_cpuid(1, &a, &b, &features, &d) && (features & bit_F16C);
+}
+#else
+static bool has_avx2() { return false; }
+#endif
+
 namespace nb = nanobind;
 
 // NB_MODULE pastes its argument, so the name has to be expanded first.
 #define EXPANDED_MODULE(name, variable) NB_MODULE(name, variable)
 
 EXPANDED_MODULE(JAX_OPS_MODULE, m) {
-  m.def("targets", [] {
+  m.def("targets", [entries = jax_ops::entry_points(kCuda)] {
     nb::dict targets;
-    for (const auto& [name, entry] : jax_ops::entry_points(kCuda)) {
+    for (const auto& [name, entry] : entries) {
       targets[name.c_str()] = nb::capsule(entry);
     }
     return targets;
   });
+  m.attr("jaxlib_version") = JAX_OPS_JAXLIB_VERSION;
+  m.attr("has_avx2") = has_avx2();
 #ifdef JAX_OPS_CUDA_ARCHITECTURES
   m.attr("architectures") = JAX_OPS_CUDA_ARCHITECTURES;
   m.attr("runtime_version") = CUDART_VERSION;
-#elif defined(__x86_64__)
-  m.attr("has_avx2") = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  m.attr("has_avx2") = false;
 #endif
 }

@@ -29,14 +29,18 @@ RATE = 0.05
 HELD_OUT_SHARE = 10  # The last tenth of the file is held out.
 
 
-def initial_params(rng: np.random.Generator, mesh: Mesh) -> Params:
-    """Only the output projection is split, by vocabulary; the model's code never sees the mesh."""
+def initial_params(rng: np.random.Generator, mesh: Mesh, fsdp: bool) -> Params:
+    """The head is split by vocabulary, and with `fsdp` every parameter over the data axis too.
+
+    The model's code never sees the mesh.
+    """
+    data = "data" if fsdp else None
 
     def placed(x: np.ndarray, *axes: str | None) -> Array:
         return jax.device_put(x.astype(np.float32), NamedSharding(mesh, P(*axes)))
 
-    def matrix(rows: int, columns: int, *axes: str | None) -> Array:
-        return placed(rng.normal(0, 0.5 * rows**-0.5, (rows, columns)), *axes)
+    def matrix(rows: int, columns: int, column_axis: str | None = None) -> Array:
+        return placed(rng.normal(0, 0.5 * rows**-0.5, (rows, columns)), data, column_axis)
 
     def layer() -> Params:
         return {
@@ -44,14 +48,14 @@ def initial_params(rng: np.random.Generator, mesh: Mesh) -> Params:
             "out": matrix(WIDTH, WIDTH),
             "up": matrix(WIDTH, 4 * WIDTH),
             "down": matrix(4 * WIDTH, WIDTH),
-            "gains": placed(np.ones((2, WIDTH))),
+            "gains": placed(np.ones((2, WIDTH)), None, data),
         }
 
     return {
         "bytes": matrix(VOCABULARY, WIDTH),
         "positions": matrix(CONTEXT, WIDTH),
         "layers": [layer() for _ in range(LAYERS)],
-        "head": matrix(WIDTH, VOCABULARY, None, "vocabulary"),
+        "head": matrix(WIDTH, VOCABULARY, "vocabulary"),
     }
 
 
@@ -122,6 +126,7 @@ def main() -> None:
     parser.add_argument(
         "--mesh", type=make_mesh, default="1x1", metavar="DATAxVOCAB", help="default: %(default)s"
     )
+    parser.add_argument("--fsdp", action="store_true", help="split the parameters over DATA too")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error(f"--steps must be at least 1, got {args.steps}")
@@ -137,7 +142,7 @@ def main() -> None:
 
     unseen = sample(held_out, 4 * BATCH)
     optimiser = optax.adam(optax.cosine_decay_schedule(1e-2, args.steps, 0.1))
-    params = initial_params(rng, args.mesh)
+    params = initial_params(rng, args.mesh, args.fsdp)
     with jax.set_mesh(args.mesh):
         state = optimiser.init(params)
 

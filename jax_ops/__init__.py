@@ -13,7 +13,7 @@ from jax_ops._ops.sigmoid_cross_entropy import sigmoid_cross_entropy
 from jax_ops._ops.softmax_cross_entropy import softmax_cross_entropy
 from jax_ops._ops.softmax_loss import SoftmaxAux
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SoftmaxAux",

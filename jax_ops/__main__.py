@@ -1,5 +1,6 @@
 """`python -m jax_ops`: says what is installed, and runs each operator against its formula."""
 
+import importlib.util
 import platform
 import sys
 from collections.abc import Callable
@@ -9,22 +10,27 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
-from jax.experimental.sparse import BCOO
 
 import jax_ops
 from jax_ops._core import backend, primitive
 
 _KEY: Any = np.array([0, 1], np.uint32)
-_INDICES: Any = np.arange(4, dtype=np.int32)[:, None]
 _LABELS = [1, 2, 3, 0]
+
+
+def _matrix(x: Any) -> Any:
+    from jax.experimental.sparse import BCOO
+
+    return BCOO((x, jnp.arange(4)[:, None]), shape=x.shape)
+
 
 # Each takes a [4, 37] array.
 _RUNS: dict[str, Callable[[Any], Any]] = {
     "scale": lambda x: jax_ops.scale(x, 2.0, 1.0),
     "label_smooth": lambda x: jax_ops.label_smooth(x, prior=x[0]),
     "sequence_scale": lambda x: jax_ops.sequence_scale(x, [0, 1, 3], x[0, :2]),
-    "sparse.divide": lambda x: jax_ops.sparse.divide(BCOO((x, _INDICES), shape=x.shape), 3).data,
-    "sparse.scale": lambda x: jax_ops.sparse.scale(BCOO((x, _INDICES), shape=x.shape), 3).data,
+    "sparse.divide": lambda x: jax_ops.sparse.divide(_matrix(x), 3).data,
+    "sparse.scale": lambda x: jax_ops.sparse.scale(_matrix(x), 3).data,
     "dropout": lambda x: jax_ops.dropout(_KEY, x),
     "dropout_mask": lambda x: x * jax_ops.dropout_mask(_KEY, x.shape),
     "dropout_add": lambda x: jax_ops.dropout_add(_KEY, x, x, bias=x[0]),
@@ -62,9 +68,13 @@ def _describe() -> None:
 
 def main() -> None:
     _describe()
+    runs = _RUNS
+    if not importlib.util.find_spec("scipy"):
+        print("sparse: not checked, because JAX's sparse matrices need SciPy")
+        runs = {name: f for name, f in _RUNS.items() if not name.startswith("sparse.")}
     with primitive.formulas_only():
-        expected = {name: _value_and_gradient(f) for name, f in _RUNS.items()}
-    for name, f in _RUNS.items():
+        expected = {name: _value_and_gradient(f) for name, f in runs.items()}
+    for name, f in runs.items():
         try:
             results = _value_and_gradient(f)
         except RuntimeError as error:

@@ -44,7 +44,7 @@ def scale(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
 
 @standard_promotion
 def divide(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
-    """`matrix * (1 / scalar)`. Dividing by 0 gives inf or NaN in the stored values alone.
+    """`matrix / scalar`. Dividing by 0 gives inf or NaN in the stored values alone.
 
     Args:
       matrix: a `BCOO`, `BCSR`, `COO` or `CSR` matrix. Integer values become floats.
@@ -62,7 +62,17 @@ def divide(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
         values = values.astype(np.float64 if values.dtype.itemsize == 8 else np.float32)
     dtype = avals.arithmetic_type(values.dtype)
     with np.errstate(divide="ignore", over="ignore"):
-        return _scaled(matrix, values, dtype.type(1) / dense.coefficient("scalar", scalar, dtype))
+        divisor = dense.coefficient("scalar", scalar, dtype)
+        unit = _unit(divisor)
+        return _scaled(matrix, values, dtype.type(1) / (divisor * unit), unit)
+
+
+def _unit(divisor: Any) -> Any:
+    """The power of two, usually 1, that gives `divisor * unit` a normal reciprocal."""
+    limits, number = np.finfo(divisor.dtype), divisor.dtype.type
+    where: Any = jnp.where if isinstance(divisor, jax.Array) else np.where
+    small = where(abs(divisor) < limits.tiny, 1 / limits.eps, number(1))
+    return where(abs(divisor) > 1 / limits.tiny, number(0.25), small)
 
 
 @functools.cache
@@ -93,12 +103,14 @@ def _is_stored(matrix: Any) -> Array | None:
     return jnp.expand_dims(stored, range(stored.ndim, matrix.data.ndim))
 
 
-def _scaled(matrix: Any, values: Array, factor: Any) -> Any:
+def _scaled(matrix: Any, values: Array, factor: Any, unit: Any = 1) -> Any:
     # 0 * inf would turn padding into NaN.
     risky = checks.is_float(values.dtype) and (
         isinstance(factor, jax.Array) or not np.isfinite(factor)
     )
     scaled = dense.multiply(values, factor)
+    if not checks.is_known(unit, 1):
+        scaled = dense.multiply(scaled, unit, in_place=True)
     if risky and (stored := _is_stored(matrix)) is not None:
         scaled = jnp.where(stored, scaled, 0)
     (_, *indices), flags = matrix.tree_flatten()

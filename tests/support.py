@@ -1,13 +1,16 @@
 """Comparing an operator with its float64 reference."""
 
+import doctest
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_ops
+
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
-# Relative to the largest expected value. The 16-bit ones allow two roundings.
+# The 16-bit ones allow two roundings.
 TOLERANCE = {"float16": 1.5e-3, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-11}
 
 
@@ -31,8 +34,13 @@ def uniform(rng, shape, dtype="float32", low=0.5, high=1.5):
     return np.asarray(rng.uniform(low, high, shape)).astype(jnp.dtype(dtype))
 
 
-def assert_close(actual, expected, at_least=0.0):
-    """Compares pytrees, each leaf as closely as its own dtype allows."""
+def assert_close(actual, expected, at_least=0.0, terms=0.0):
+    """Compares pytrees, each leaf as closely as its own dtype allows.
+
+    An entry may be off by a share of its own size, and of the median size in its leaf. The largest
+    would hide every entry of a softmax gradient but the label's. Where small entries are what is
+    left when much larger ones cancel, `terms` gives the size of those.
+    """
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.shape == np.shape(want)
         if not is_float(got):
@@ -40,7 +48,8 @@ def assert_close(actual, expected, at_least=0.0):
             continue
         tolerance = max(TOLERANCE[got.dtype.name], at_least)
         want = np.asarray(want).astype(np.float64)
-        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+        sizes = np.abs(want[np.isfinite(want) & (want != 0)])
+        scale = max(np.median(sizes) if sizes.size else 0, terms)
         floor = float(jnp.finfo(got.dtype).smallest_subnormal) if got.dtype == np.float16 else 1e-30
         # A 16-bit result is rounded from a float32 one, so only its own size counts much.
         absolute = scale * max(
@@ -55,6 +64,15 @@ def assert_same_bits(actual, expected):
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         assert np.asarray(got).tobytes() == np.asarray(want).tobytes()
+
+
+def assert_docstring_runs(public):
+    names = {"jax": jax, "jnp": jnp, "np": np, "jax_ops": jax_ops}
+    examples = doctest.DocTestParser().get_doctest(
+        public.__doc__, names, public.__name__, None, None
+    )
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted and not failed
 
 
 def in_floats(f, args, wrt=None):
@@ -93,14 +111,14 @@ def with_gradients(f, wrt=None):
     return run
 
 
-def check(f, reference, *args, wrt=None, at_least=0.0):
+def check(f, reference, *args, wrt=None, at_least=0.0, terms=0.0):
     """Values and gradients under jit, against the reference in float64."""
     with jax.enable_x64():
         expected = with_gradients(reference, wrt)(*widened(args))
     with precision_of(next(x.dtype for x in args if is_float(x))):
-        assert_close(jax.jit(f)(*args), expected[0], at_least)
+        assert_close(jax.jit(f)(*args), expected[0], at_least, terms)
         outputs, gradients = jax.jit(with_gradients(f, wrt))(*args)
-    assert_close((outputs, gradients), expected, at_least)
+    assert_close((outputs, gradients), expected, at_least, terms)
     assert [g.dtype for g in gradients] == [x.dtype for x in in_floats(f, args, wrt)[1]]
 
 

@@ -19,11 +19,6 @@ SIGMOID = "sigmoid_binary_cross_entropy"
 SHAPE = (3, 4, 5)
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def both(name, **options):
     return [functools.partial(getattr(module, name), **options) for module in (ours, optax.losses)]
 
@@ -256,3 +251,29 @@ Z = np.zeros
 def test_errors_name_the_argument(name, args, options, error, message):
     with pytest.raises(error, match=message):
         getattr(ours, name)(*args, **options)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("value", [None, {"a": 1.0}])
+def test_what_is_no_array_is_named(name, value, rng):
+    f = getattr(ours, name)
+    good = dict(zip(inspect.signature(f).parameters, ordinary(name, rng), strict=False))
+    for argument in good:
+        with pytest.raises(TypeError, match=f"^{argument} must be an array"):
+            f(**{**good, argument: value})
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels", "axis"),
+    [((3, 1), (3, 5), -1), ((1, 4), (3, 4), (0, 1)), ((5,), (3, 5), None), ((4, 5), (3, 4, 5), 1)],
+)
+def test_logits_that_broadcast_along_the_classes(logits, labels, axis, rng):
+    args = normal(rng, logits), uniform(rng, labels)
+    assert_close(*(jax.jit(with_gradients(f))(*args) for f in both(SOFT, axis=axis)), terms=1)
+
+
+def test_every_other_name_is_forwarded():
+    for name in dir(optax.losses):
+        if not name.startswith("_"):
+            assert (getattr(ours, name) is getattr(optax.losses, name)) != (name in ours.__all__)
+    assert not hasattr(ours, "no_such_loss")

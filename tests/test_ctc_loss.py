@@ -11,8 +11,6 @@ from support import FLOATS, assert_close, check, normal, precision_of, with_grad
 
 from jax_ops import ctc_loss
 
-rng = np.random.default_rng(0)
-
 
 def value_and_gradient(logits, *args, **options):
     losses, pullback = jax.vjp(lambda x: ctc_loss(x, *args, **options), jnp.asarray(logits))
@@ -21,7 +19,7 @@ def value_and_gradient(logits, *args, **options):
 
 
 @pytest.mark.parametrize("labels", [[], [0], [0, 0], [0, 2], [2, 0, 2], [2, 2, 0], [0, 0, 0]])
-def test_against_every_alignment(labels, x64):
+def test_against_every_alignment(labels, x64, rng):
     blank, frames = 1, 5
 
     def collapsed(path):
@@ -39,7 +37,7 @@ def test_against_every_alignment(labels, x64):
     check(ours, brute_force, normal(rng, (1, frames, 3), "float64", 2))
 
 
-def batch(examples, frames, classes, labels, dtype="float32"):
+def batch(rng, examples, frames, classes, labels, dtype="float32"):
     """Ragged, with one example of full length. Every example has an alignment."""
     counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
     symbols = rng.integers(1, classes, (examples, labels))
@@ -65,15 +63,16 @@ def batch(examples, frames, classes, labels, dtype="float32"):
     ],
     ids=str,
 )
-def test_sizes(sizes, dtype):
-    check(ctc_loss, ref.ctc_loss, *batch(*sizes, dtype), at_least=1e-9)
+def test_sizes(sizes, dtype, rng):
+    # A gradient is a probability less a share of the paths.
+    check(ctc_loss, ref.ctc_loss, *batch(rng, *sizes, dtype), at_least=1e-9, terms=0.05)
 
 
 @pytest.mark.parametrize(
     ("frames", "labels", "spread"), [(50, 10, 1), (2000, 200, 1), (500, 50, 10)]
 )
-def test_float32_error_is_no_worse_than_optax(frames, labels, spread):
-    logits, lengths, symbols, counts = batch(4, frames, 30, labels)
+def test_float32_error_is_no_worse_than_optax(frames, labels, spread, rng):
+    logits, lengths, symbols, counts = batch(rng, 4, frames, 30, labels)
 
     def theirs(x):
         paddings = np.arange(frames) >= lengths[:, None], np.arange(labels) >= counts[:, None]
@@ -134,14 +133,14 @@ def test_huge_logits():
     assert jnp.isfinite(gradient).all()
 
 
-def test_loss_is_never_negative():
+def test_loss_is_never_negative(rng):
     logits = normal(rng, (200, 20, 2)) + np.array([-9, 9], np.float32)
     losses = ctc_loss(logits, [20] * 200, [[1]] * 200, [1] * 200)
     assert not np.signbit(losses).any()
 
 
-def test_padding_has_no_effect():
-    logits, lengths, labels, counts = batch(6, 20, 5, 6)
+def test_padding_has_no_effect(rng):
+    logits, lengths, labels, counts = batch(rng, 6, 20, 5, 6)
     want = value_and_gradient(logits, lengths, labels, counts)
     logits[np.arange(20) >= lengths[:, None]] = np.nan
     labels[np.arange(6) >= counts[:, None]] = -(2**31)
@@ -152,23 +151,23 @@ def test_padding_has_no_effect():
     ("argument", "value"),
     [(0, np.nan), (1, -1), (1, 21), (1, 2**32 + 20), (2, 0), (2, 5), (2, -1), (3, -1), (3, 7)],
 )
-def test_a_bad_example_spoils_only_itself(argument, value):
-    args = [x if i == 0 else x.astype(np.int64) for i, x in enumerate(batch(3, 20, 5, 6))]
+def test_a_bad_example_spoils_only_itself(argument, value, rng):
+    args = [x if i == 0 else x.astype(np.int64) for i, x in enumerate(batch(rng, 3, 20, 5, 6))]
     want = jax.tree.map(np.array, value_and_gradient(*args))
     args[argument].flat[0] = value
     want[0][0] = want[1][0] = np.nan
     assert_close(value_and_gradient(*args), want)
 
 
-def test_norm_by_times_divides_only_the_derivative():
-    logits, lengths, labels, counts = batch(3, 20, 5, 4)
+def test_norm_by_times_divides_only_the_derivative(rng):
+    logits, lengths, labels, counts = batch(rng, 3, 20, 5, 4)
     losses, gradient = value_and_gradient(logits, lengths, labels, counts)
     got = value_and_gradient(logits, lengths, labels, counts, norm_by_times=True)
     assert_close(got, (losses, gradient / np.maximum(lengths, 1)[:, None, None]))
 
 
-def test_no_temporary_of_the_logits_size():
-    args = batch(4, 50, 4096, 10)
+def test_no_temporary_of_the_logits_size(rng):
+    args = batch(rng, 4, 50, 4096, 10)
     compiled = (
         jax.jit(jax.value_and_grad(partial(ctc_loss, reduction="mean"))).lower(*args).compile()
     )

@@ -1,19 +1,16 @@
 """The examples in docstrings and in the manual run, and print what they say."""
 
-import doctest
 import importlib
 import re
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import jax_ops
+from support import assert_docstring_runs
 
 ROOT = Path(__file__).parent.parent
-MODULES = ["", ".sparse", ".compat.optax", ".compat.nnx", ".compat.linen", ".compat.equinox"]
+# Each layer's docstring runs with its framework's tests.
+MODULES = ["", ".sparse", ".compat.optax"]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (importlib.import_module(f"jax_ops{suffix}") for suffix in MODULES)
@@ -24,10 +21,7 @@ PUBLIC = {
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_example(name):
-    names = {"jax": jax, "jnp": jnp, "np": np, "jax_ops": jax_ops}
-    examples = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, None)
-    failed, attempted = doctest.DocTestRunner().run(examples)
-    assert attempted and not failed
+    assert_docstring_runs(PUBLIC[name])
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/sharding.md"])

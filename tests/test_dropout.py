@@ -10,7 +10,6 @@ from support import FLOATS, assert_close, assert_same_bits, check, normal
 import jax_ops
 from jax_ops._core import words
 
-rng = np.random.default_rng(0)
 KEY = np.array([0xDEADBEEF, 7], np.uint32)
 
 
@@ -52,7 +51,7 @@ def test_threshold_is_inclusive():
         ((2, 3, 2, 3, 2), (0, 2, 4)),
     ],
 )
-def test_mask_in_every_dtype_and_layout(shape, dims, dtype):
+def test_mask_in_every_dtype_and_layout(shape, dims, dtype, rng):
     options = {"rate": 0.3, "broadcast_dims": dims}
     ours, reference = partial(jax_ops.dropout, **options), partial(ref.dropout, **options)
     check(ours, reference, KEY, normal(rng, shape, dtype))
@@ -141,3 +140,12 @@ def test_keys_are_independent(related):
     keys = related(jax.random.key(0)) if related else jax.vmap(jax.random.key)(jnp.arange(16))
     masks = np.asarray(jax.vmap(lambda key: jax_ops.dropout_mask(key, (2**18,)))(keys))
     assert max(abs(z_score(masks[i] == masks[j], 0.5)) for i in range(16) for j in range(i)) < 4.5
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_both_parts_of_a_complex_number_share_a_mask(dtype, x64, rng):
+    x = (normal(rng, (5, 9)) + 1j * normal(rng, (5, 9))).astype(dtype)
+    f, kept = partial(jax_ops.dropout, KEY, broadcast_dims=[0]), ref.mask(KEY, x.shape, 0.5, [0])
+    out, pullback = jax.vjp(f, x)
+    assert_same_bits((out, pullback(x)), [np.where(kept, 2 * x, 0)] * 2)
+    assert_same_bits(jax_ops.dropout(None, x, deterministic=True), x)

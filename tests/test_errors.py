@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import BY_NAME, SIZES
 from jax.experimental.sparse import BCOO
+from support import custom_calls
 
 import jax_ops
 from jax_ops._core import backend
@@ -25,7 +27,7 @@ SOFTMAX = {
     "softcap": [0, 1e39, np.inf, "30"],
     "reduction": ["max", None],
     "return_aux": ["yes"],
-    "axis_name": ["unbound"],
+    "axis_name": ["unbound", {}],
 }
 ADD = {
     "key": [None],
@@ -140,6 +142,39 @@ def test_error_names_the_argument(function, good, bad):
         for value in values:
             with pytest.raises((TypeError, ValueError), match=f"^{name}"):
                 function(**{**good, name: value})
+    for name in good:
+        for value, shown in (None, "None"), ({"a": X}, "dict|{'a'"):
+            with pytest.raises(TypeError, match=f"^{name} .*({shown})"):
+                function(**{**good, name: value})
+
+
+def shapes_of(case, **sizes):
+    sizes = {**SIZES, "o": SIZES["n"] + 1, **sizes}
+    return [
+        jax.ShapeDtypeStruct([sizes[letter] for letter in dims], x.dtype)
+        for x, (dims, _) in zip(case.draw(), case.arguments, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "letter", "message"),
+    [
+        ("softmax", "k", "logits .* classes"),
+        ("linear", "k", "kernel .* classes"),
+        ("dropout_add_rms_norm", "k", "x .* features"),
+        ("ctc_mean", "k", "logits .* classes"),
+        ("ctc_mean", "s", "logits .* frames"),
+    ],
+)
+def test_a_row_too_long_for_32_bits(name, letter, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        jax.eval_shape(BY_NAME[name].function, *shapes_of(BY_NAME[name], **{letter: 2**31}))
+
+
+@pytest.mark.parametrize("name", ["sequence_scale", "sigmoid_mean", "linear_mean", "ctc_mean"])
+def test_more_rows_than_32_bits_count(name):
+    traced = jax.jit(BY_NAME[name].function).trace(*shapes_of(BY_NAME[name], b=2**31, s=1))
+    assert custom_calls(traced.lower().as_text())
 
 
 @pytest.mark.parametrize(

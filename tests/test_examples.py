@@ -89,8 +89,9 @@ def test_language_model_has_a_default_text():
     assert after < before
 
 
-def test_language_model_on_a_mesh_matches_one_device(text_file, one_device_losses):
-    result = language_model(text_file, "--steps", "20", "--mesh", "2x2")
+@pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["replicated", "fsdp"])
+def test_language_model_on_a_mesh_matches_one_device(flags, text_file, one_device_losses):
+    result = language_model(text_file, "--steps", "20", "--mesh", "2x2", *flags)
     assert "{'data': 2, 'vocabulary': 2}" in result.stdout
     np.testing.assert_allclose(figures("held-out loss", result), one_device_losses, atol=1e-3)
 

@@ -13,7 +13,6 @@ from support import assert_close, normal
 
 import jax_ops
 
-rng = np.random.default_rng(0)
 GARBAGE = [-(2**31), -3, -2, -1, 2**30, 2**31 - 1]
 KEY = np.array([1, 2], np.uint32)
 # Less than a pack, part of a warp, a block, and a cluster.
@@ -32,7 +31,7 @@ def with_pullback(f):
 @widths
 @pytest.mark.parametrize("reduction", ["none", "sum"])
 @pytest.mark.parametrize("prior", [False, True])
-def test_softmax_labels(width, reduction, prior):
+def test_softmax_labels(width, reduction, prior, rng):
     options = {"class_weights": np.ones(width), "label_smoothing": 0.1} if prior else {}
     f = with_pullback(partial(jax_ops.softmax_cross_entropy, reduction=reduction, **options))
     logits, bad = normal(rng, (15, width), "bfloat16"), [*GARBAGE, width]
@@ -43,7 +42,7 @@ def test_softmax_labels(width, reduction, prior):
 
 
 @pytest.mark.parametrize("chunk_size", [None, 4], ids=["whole", "looped"])
-def test_linear_labels(chunk_size):
+def test_linear_labels(chunk_size, rng):
     def loss(hidden, labels):
         return jax_ops.linear_cross_entropy(hidden, np.ones((3, 77)), labels, chunk_size=chunk_size)
 
@@ -53,7 +52,7 @@ def test_linear_labels(chunk_size):
 
 @pytest.mark.parametrize(("frames", "classes", "labels"), [(9, 5, 3), (60, 1001, 40), (5, 9, 1100)])
 @pytest.mark.parametrize("argument", range(3))
-def test_ctc_lengths_and_labels(frames, classes, labels, argument):
+def test_ctc_lengths_and_labels(frames, classes, labels, argument, rng):
     f, logits = with_pullback(jax_ops.ctc_loss), normal(rng, (13, frames, classes))
     args = [
         np.full(13, frames),
@@ -67,7 +66,7 @@ def test_ctc_lengths_and_labels(frames, classes, labels, argument):
 
 
 @pytest.mark.parametrize("width", [1, 37])
-def test_offsets(width):
+def test_offsets(width, rng):
     def scaled(arrays, offsets):
         return jax_ops.sequence_scale(arrays[0], offsets, arrays[1])
 
@@ -111,7 +110,7 @@ SHARES = {
 
 @pytest.mark.parametrize("width", [3, 4104, 20_001])
 @pytest.mark.parametrize("name", SHARES)
-def test_rates(name, width):
+def test_rates(name, width, rng):
     f, x = with_pullback(jax.vmap(SHARES[name])), normal(rng, (5, 3, width), "bfloat16")
     want = f(x, np.full(5, 0.25, np.float32))
     got = f(x, np.array([np.nan, 0.25, -1e30, 0.25, np.inf], np.float32))

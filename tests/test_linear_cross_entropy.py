@@ -9,15 +9,13 @@ from support import assert_close, check, normal
 
 from jax_ops import linear_cross_entropy as loss
 
-rng = np.random.default_rng(0)
-
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize(
     ("rows", "chunk_size"),
     [((), 1), ((13,), None), ((13,), 1), ((13,), 5), ((3, 7), 4), ((8,), 99)],
 )
-def test_chunk_sizes(rows, chunk_size, reduction):
+def test_chunk_sizes(rows, chunk_size, reduction, rng):
     options = {"softcap": 5.0, "reduction": reduction, "return_aux": True}
     check(
         partial(loss, chunk_size=chunk_size, **options),
@@ -52,7 +50,7 @@ def test_sums_across_chunks_are_in_float32(reduction):
     assert dkernel.tolist() == [dbias.tolist()] == [[-512, 512]]
 
 
-def test_mixed_dtypes():
+def test_mixed_dtypes(rng):
     check(
         partial(loss, chunk_size=4, reduction="mean"),
         lambda h, kernel, y: ref.softmax_cross_entropy(h @ kernel, y, reduction="mean"),

@@ -78,3 +78,27 @@ def test_compiles_for_four_mocked_gpus():
     # With sharded autotuning, the compiler waits for the devices that are not there.
     environment = {"XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
     assert "every case passed" in output_of(start(HERE / "mesh_worker.py", **environment))
+
+
+def test_importing_loads_no_framework():
+    code = (
+        "import sys, jax_ops, jax_ops.compat, jax_ops.compat.optax;"
+        "print(sorted({'optax', 'flax', 'equinox'} & set(sys.modules)))"
+    )
+    # -P keeps a source tree in the working directory from hiding the installed package.
+    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip() == "[]"
+
+
+def test_a_dimension_split_128_ways():
+    program = """
+import jax, numpy as np, jax_ops
+x, key = np.ones((2, 128), np.float32), np.uint32([1, 2])
+mesh = jax.sharding.Mesh(jax.devices(), "x")
+f = jax.jit(lambda x: jax_ops.dropout(key, x))
+print((f(jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, "x")))) == np.asarray(f(x))).all())
+"""
+    environment = {
+        "JAX_PLATFORMS": "cpu",
+        "XLA_FLAGS": "--xla_force_host_platform_device_count=128",
+    }
+    assert "True" in output_of(start("-c", program, **environment))

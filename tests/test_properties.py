@@ -39,11 +39,6 @@ def with_specials(rng, x):
     return np.where(rng.random(x.shape) < 0.1, chosen, x)
 
 
-def beside_one(loss, gradient):
-    """A certain outcome has loss and gradient 0, reached by cancelling terms of size 1."""
-    return np.asarray(loss) + 1, np.append(gradient, gradient.dtype.type(0.1))
-
-
 def check_special_values(f, reference, *args):
     """Element by element, so that a huge value hides no error in a small one."""
     with jax.enable_x64():
@@ -182,7 +177,8 @@ def test_softmax_cross_entropy(rng, shape, dtype, soft, level, data):
         want = jax.value_and_grad(lambda x: reference(x).sum())(widened(x))
     with precision_of(dtype):
         value, gradient = jax.jit(jax.value_and_grad(lambda x: ours(x).sum()))(x)
-    assert_close(beside_one(value, gradient), beside_one(*want))
+    # With one live class, the masses that a gradient is made of cancel.
+    assert_close((value, gradient), want, terms=1 / live.sum() ** 2)
 
 
 @given(generators, leading, st.integers(2, 300), st.integers(1, 9), st.data())
@@ -223,6 +219,7 @@ def test_ctc_loss(rng, labels, classes, dtype, reduction, spread):
             jax.jit(with_gradients(ours))(x, *args),
         )
     at_least = 1e-9 if dtype == "float64" else 1e-5 * spread
-    for got in value, again:
-        assert_close(beside_one(got, gradient), beside_one(want, dwant), at_least)
+    # A certain outcome has loss and gradient 0, reached by cancelling terms of size 1.
+    assert_close((value, again), (want, want), at_least, terms=1)
+    assert_close(gradient, dwant, at_least, terms=0.1)
     assert gradient.dtype == x.dtype

@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 import references as ref
 from jax.experimental import sparse
-from support import FLOATS, assert_close, assert_same_bits, check, normal, uniform
+from support import FLOATS, assert_close, assert_same_bits, check, normal, precision_of, uniform
 
 import jax_ops
-
-rng = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(), (7,), (257,), (3, 100_003)])
-def test_scale_sizes(shape, dtype):
+def test_scale_sizes(shape, dtype, rng):
     scalars = uniform(rng, (), dtype), uniform(rng, (), dtype)
     check(jax_ops.scale, lambda x, a, b: a * x + b, normal(rng, shape, dtype), *scalars)
 
@@ -23,7 +21,7 @@ def test_scale_sizes(shape, dtype):
 @pytest.mark.parametrize(
     "dtype", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
-def test_integers_are_exact_and_wrap(dtype, x64):
+def test_integers_are_exact_and_wrap(dtype, x64, rng):
     limits = np.iinfo(dtype)
     x = rng.integers(limits.min, limits.max, 20_011, dtype, endpoint=True)
     span = 2**limits.bits
@@ -66,7 +64,7 @@ def test_linear_transpose_in_the_factor():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("shape", [(1,), (999, 3), (33, 1024), (3, 50257)])
-def test_label_smooth_widths(shape, dtype):
+def test_label_smooth_widths(shape, dtype, rng):
     check(
         lambda y, prior: jax_ops.label_smooth(y, 0.25, prior=prior),
         lambda y, prior: ref.label_smooth(y, 0.25, prior),
@@ -97,7 +95,7 @@ def test_traced_epsilon_out_of_range_is_nan():
     ],
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
-def test_sequence_scale_layouts(shape, offsets, dtype):
+def test_sequence_scale_layouts(shape, offsets, dtype, rng):
     scales = normal(rng, len(offsets) - 1, "float64" if dtype == "float64" else "float32")
     offsets = np.array(offsets, np.int32)
     check(jax_ops.sequence_scale, ref.sequence_scale, normal(rng, shape, dtype), offsets, scales)
@@ -143,3 +141,21 @@ def test_sparse_integers():
     matrix = sparse.BCOO.fromdense(DENSE.astype(np.int32))
     assert_same_bits(jax_ops.sparse.divide(matrix, 2).todense(), DENSE / 2)
     assert_same_bits(jax_ops.sparse.scale(matrix, 2).todense(), 2 * DENSE.astype(np.int32))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_divisors_whose_reciprocal_is_out_of_range(dtype, transform):
+    def divided(values, scalar):
+        matrix = sparse.BCOO((values, np.arange(len(values))[:, None]), shape=(len(values),))
+        return jax_ops.sparse.divide(matrix, scalar).data
+
+    limits = jnp.finfo(dtype)
+    huge, tiny = 2.0 ** (limits.maxexp - 1), float(limits.tiny)
+    with precision_of(dtype):
+        values = jnp.array([0, huge / 4, -1.5 * huge], dtype)
+        assert_close(transform(divided)(values, huge), np.array([0, 0.25, -1.5]))
+        # The CPU reads a traced subnormal as 0, in JAX's own division too.
+        by_subnormal = transform(lambda values: divided(values, -tiny / 1024))
+        got = by_subnormal(jnp.array([0, tiny, 3 * tiny, 1], dtype))
+        assert_close(got, np.array([0, -1024, -3072, -np.inf]))

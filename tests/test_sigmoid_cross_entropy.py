@@ -9,7 +9,6 @@ from support import FLOATS, assert_close, check, custom_calls, normal, precision
 
 from jax_ops import sigmoid_cross_entropy as loss
 
-rng = np.random.default_rng(0)
 REDUCTIONS = ["none", "sum", "mean"]
 
 
@@ -26,7 +25,7 @@ REDUCTIONS = ["none", "sum", "mean"]
         ((3, 7001), "float64", "int32"),
     ],
 )
-def test_sizes_and_label_dtypes(shape, dtype, label_dtype, reduction):
+def test_sizes_and_label_dtypes(shape, dtype, label_dtype, reduction, rng):
     labels = np.asarray(rng.choice([0, 1, 1, 7], shape)).astype(jnp.dtype(label_dtype))
     options = {"ignore_index": 7, "label_smoothing": 0.125, "reduction": reduction}
     reference = partial(ref.sigmoid_cross_entropy, **options)
@@ -35,7 +34,7 @@ def test_sizes_and_label_dtypes(shape, dtype, label_dtype, reduction):
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("shape", [(), (37,), (6, 1, 1), (6, 1, 37), (50, 1), (6, 50, 37)])
-def test_broadcast_weights(shape, reduction):
+def test_broadcast_weights(shape, reduction, rng):
     def call(f, x, y, pos_weight, mask):
         return f(x, y, pos_weight=pos_weight, weights=mask, reduction=reduction)
 
@@ -134,8 +133,26 @@ def test_mean_takes_one_pass_and_expands_nothing():
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 8
 
 
-def test_saved_gradient_can_be_used_twice():
+def test_saved_gradient_can_be_used_twice(rng):
     x = normal(rng, 100)
     _, pullback = jax.vjp(partial(loss, labels=x > 0, reduction="sum"), x)
     first, second = pullback(3.0), pullback(3.0)
     assert_close(second, first)
+
+
+@pytest.mark.parametrize("size", [2.5e-38, 1e-25, 1e25, 1e35])
+@pytest.mark.parametrize("shape", [(), (3, 40)], ids=["scalar", "full"])
+def test_mean_does_not_depend_on_the_size_of_the_weights(size, shape, rng):
+    x, labels = normal(rng, (3, 40), scale=3), rng.choice([0, 1, -100], (3, 40))
+    weights = np.where(labels == -100, 1, uniform(rng, shape, low=1) * size) if shape else size
+    weights = np.float32(weights)
+    check(
+        partial(loss, labels=labels, weights=weights, reduction="mean"),
+        partial(
+            ref.sigmoid_cross_entropy,
+            labels=labels,
+            weights=weights.astype(float),
+            reduction="mean",
+        ),
+        x,
+    )

@@ -9,7 +9,6 @@ from support import FLOATS, assert_close, check, custom_calls, normal, precision
 
 from jax_ops import softmax_cross_entropy as loss
 
-rng = np.random.default_rng(0)
 both_routes = pytest.mark.parametrize("reduction", ["none", "sum"])
 MASKED = [-np.inf, 0.0, 0.0]
 
@@ -35,7 +34,7 @@ def value_and_gradient(logits, labels, **options):
     return value, gradient
 
 
-def check_shape(shape, dtype, reduction, soft=False):
+def check_shape(rng, shape, dtype, reduction, soft=False):
     logits = normal(rng, shape, dtype, 3)
     labels = rng.integers(0, shape[1], shape[0], np.int32)
     labels[:3] = [0, shape[1] - 1, -100][: len(labels)]
@@ -52,10 +51,10 @@ def check_shape(shape, dtype, reduction, soft=False):
 
 @both_routes
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_widths(shape, reduction):
+def test_widths(shape, reduction, rng):
     if shape[0] * shape[1] > 4e6 and jax.default_backend() == "cpu":
         pytest.skip("reaches no new path on the CPU")
-    check_shape(shape, "bfloat16", reduction)
+    check_shape(rng, shape, "bfloat16", reduction)
 
 
 @pytest.mark.parametrize("shape", [(99, 3), (40, 1001), (3, 50257)], ids=str)
@@ -69,14 +68,14 @@ def test_widths(shape, reduction):
         ("bfloat16", "float32"),
     ],
 )
-def test_dtypes_and_soft_labels(shape, dtype, soft):
-    check_shape(shape, dtype, "mean", soft)
+def test_dtypes_and_soft_labels(shape, dtype, soft, rng):
+    check_shape(rng, shape, dtype, "mean", soft)
 
 
 @pytest.mark.gpu
 @both_routes
 @pytest.mark.parametrize("shape", [(300, 64), (300, 200), (64, 50257)], ids=str)
-def test_softcap_alone_in_bfloat16(shape, reduction):
+def test_softcap_alone_in_bfloat16(shape, reduction, rng):
     """The cap is low enough for some packs to leave its series."""
     labels, options = rng.integers(0, shape[1], shape[0]), {"softcap": 3, "reduction": reduction}
     ours, reference = (
@@ -85,8 +84,8 @@ def test_softcap_alone_in_bfloat16(shape, reduction):
     check(ours, reference, normal(rng, shape, "bfloat16"))
 
 
-def test_rows_wider_than_a_cluster():
-    check_shape((64, 300_001), "float32", "sum")
+def test_rows_wider_than_a_cluster(rng):
+    check_shape(rng, (64, 300_001), "float32", "sum")
 
 
 @both_routes
@@ -135,7 +134,7 @@ def test_hard_rows_have_finite_gradients(logits, label, options, want, reduction
     ("labels", "weights"),
     [([-100, -100], None), ([0, 1], [0, 0]), ([0, 1], [1, -1]), (np.zeros(0, int), None)],
 )
-def test_mean_over_nothing(labels, weights):
+def test_mean_over_nothing(labels, weights, rng):
     logits = normal(rng, (len(labels), 3))
     value, gradient = jax.value_and_grad(loss)(logits, labels, weights=weights, reduction="mean")
     assert value == 0
@@ -198,7 +197,7 @@ def test_prediction_is_the_first_argmax(classes, reduction):
 
 
 @pytest.mark.parametrize("softcap", [1e4, 8e37])
-def test_large_softcap_loses_no_precision(softcap):
+def test_large_softcap_loses_no_precision(softcap, rng):
     options = {"softcap": softcap, "reduction": "sum"}
     reference = partial(ref.softmax_cross_entropy, **options)
     check(partial(loss, **options), reference, normal(rng, (4, 99)), np.arange(4, dtype=np.int32))
@@ -281,3 +280,12 @@ def test_gradients_hold_no_scatter():
 
     text = jax.jit(jax.grad(f, (0, 1))).lower(jnp.zeros((4, 9)), jnp.ones(9)).as_text()
     assert "stablehlo.scatter" not in text
+
+
+@pytest.mark.parametrize("size", [1e-36, 1e30])
+def test_mean_does_not_depend_on_the_size_of_the_weights(size, rng):
+    def call(f, x, weights):
+        return f(x, np.arange(4), weights=weights, reduction="mean")
+
+    args = normal(rng, (4, 9)), uniform(rng, 4) * np.float32(size)
+    check(partial(call, loss), partial(call, ref.softmax_cross_entropy), *args, at_least=1e-4)

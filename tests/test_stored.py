@@ -1,45 +1,57 @@
 """What users stored with a release must work in every later one. Never change tests/stored/.
 
-To store a program for a new case, run this file as a script. It overwrites nothing.
+The programs directly in that folder come from version 0.1.0, and the others from the version that
+names their folder. A program's name is a case's, and for a sharded one also the kind of its axes.
+To store more, with the oldest JAX: `python tests/test_stored.py tests/stored/0.2.0 dropout.Auto`.
 """
 
 import json
+import sys
 from pathlib import Path
 
+import conftest  # noqa: F401  Sets JAX up when this runs as a script.
 import jax
 import numpy as np
 import pytest
-from cases import BY_NAME, CASES
+from cases import BY_NAME
+from jax.sharding import AxisType, Mesh
+from sharded import SIZES, place
 from support import assert_close, custom_calls, widened, with_gradients
 
 import jax_ops
 from jax_ops._core import backend
 
 STORED = Path(__file__).parent / "stored"
+PROGRAMS = sorted(STORED.rglob("*.jaxexport"))
 
 
-def program(case):
-    def run(*args):
-        return jax.tree.leaves((case.function(*args), with_gradients(case.function)(*args)))
-
-    return run
+def inputs(name):
+    """The case, its arguments, their mesh, and those arguments as the program takes them."""
+    name, _, kind = name.partition(".")
+    case = BY_NAME[name]
+    if not kind:
+        return case, case.draw(), None, case.draw()
+    devices, args = np.reshape(jax.devices("cpu"), (2, 2)), case.draw(**SIZES)
+    mesh = Mesh(devices, ("x", "y"), axis_types=(AxisType[kind],) * 2)
+    return case, args, mesh, place(case, args, mesh, {"b": "x", case.splits[-1]: "y"})
 
 
 def load(path):
     return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
-@pytest.mark.parametrize("path", sorted(STORED.glob("*.jaxexport")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_stored_program_still_runs(path):
-    case = BY_NAME[path.stem]
-    args = case.draw()
+    case, args, mesh, placed = inputs(path.stem)
     with jax.enable_x64():
         outputs, gradients = with_gradients(case.reference)(*widened(args))
-    assert_close(load(path).call(*args), (outputs, outputs, gradients), 3e-5)
+    with jax.set_mesh(mesh):
+        got = jax.jit(load(path).call)(*placed)
+    assert_close(got, (outputs, outputs, gradients), 3e-5)
 
 
 def test_every_target_has_a_stored_program():
-    modules = (load(path).mlir_module() for path in STORED.glob("*.jaxexport"))
+    modules = (load(path).mlir_module() for path in PROGRAMS)
     assert {f"jax_ops_{name}" for m in modules for name in custom_calls(m)} == set(backend.TARGETS)
 
 
@@ -50,16 +62,21 @@ def test_stored_mask(record):
     assert np.packbits(mask).tobytes().hex() == record["bits"]
 
 
+def store(folder, name):
+    case, _, mesh, placed = inputs(name)
+
+    def run(*args):
+        return jax.tree.leaves((case.function(*args), with_gradients(case.function)(*args)))
+
+    options = {"platforms": ["cpu", "cuda"], "disabled_checks": jax_ops.export_checks()}
+    with jax.set_mesh(mesh):
+        program = jax.export.export(jax.jit(run), **options)(*placed).serialize()
+    folder.mkdir(exist_ok=True)
+    with (folder / f"{name}.jaxexport").open("xb") as file:
+        file.write(program)
+
+
 if __name__ == "__main__":
-    covered = {
-        t for path in STORED.glob("*.jaxexport") for t in custom_calls(load(path).mlir_module())
-    }
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    jax.config.update("jax_default_matmul_precision", "highest")
-    for case in CASES:
-        options = {"platforms": ["cpu", "cuda"], "disabled_checks": jax_ops.export_checks()}
-        exported = jax.export.export(jax.jit(program(case)), **options)(*case.draw())
-        if new := set(custom_calls(exported.mlir_module())) - covered:
-            with (STORED / f"{case.name}.jaxexport").open("xb") as file:
-                file.write(exported.serialize())
-            covered |= new
+    for name in sys.argv[2:]:
+        store(Path(sys.argv[1]), name)

@@ -43,7 +43,9 @@ def stack(trees, axis=0):
 def test_value_gradient_and_dtype(case, dtype):
     args = case.draw(dtype)
     slack = 2 * TOLERANCE[dtype] if case.rounds_between else 0
-    check(case.function, case.reference, *args, at_least=slack)
+    # The linear loss's gradients are sums over rounded logits' gradients.
+    terms = 0.1 if case.name.startswith("linear") and dtype.endswith("16") else 0
+    check(case.function, case.reference, *args, at_least=slack, terms=terms)
     with precision_of(dtype):
         first = jax.tree.leaves(jax.eval_shape(case.function, *args))[0]
     assert first.dtype == (dtype if dtype == "float64" or not case.is_loss else "float32")

@@ -63,6 +63,13 @@ static constexpr Handler kForFloats = dispatch<Op, Half, BFloat, float, double>;
 
 INLINE float to_float(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
+// To nearest, ties to even. Works on a float's bits or on a register of them.
+template <class Bits>
+INLINE Bits bfloat_bits(Bits bits) {
+  const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return (bits & 0x7fffffff) > 0x7f800000 ? (bits >> 16) | 0x40 : rounded;
+}
+
 #ifdef __CUDACC__
 
 INLINE float to_float(Half x) {
@@ -75,11 +82,21 @@ INLINE float to_float(Half x) {
 template <class S>
 INLINE uint32_t round_pair(float low, float high) {
   uint32_t out;
+#if __CUDA_ARCH__ < 800
+  if constexpr (std::is_same_v<S, Half>) {
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(out)
+        : "f"(low), "f"(high));
+  } else {
+    out = bfloat_bits(__float_as_uint(low)) | bfloat_bits(__float_as_uint(high)) << 16;
+  }
+#else
   if constexpr (std::is_same_v<S, Half>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
   }
+#endif
   return out;
 }
 
@@ -96,13 +113,6 @@ INLINE float to_float(Half x) {
                       : magnitude >= 0x7c00 ? bit_cast<float>(magnitude << 13 | 0x7f800000)
                                             : bit_cast<float>((magnitude << 13) + (112 << 23));
   return x.bits >> 15 ? -value : value;
-}
-
-// To nearest, ties to even. Works on a float's bits or on a register of them.
-template <class Bits>
-INLINE Bits bfloat_bits(Bits bits) {
-  const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return (bits & 0x7fffffff) > 0x7f800000 ? (bits >> 16) | 0x40 : rounded;
 }
 
 template <class S>

@@ -13,13 +13,11 @@ struct LogSumExp {
   // Finite, so that a stretch of -inf adds 0 and not NaN.
   INLINE A reference() const { return larger(max, kLowest<A>); }
 
-  // Returns how far the reference moved. `new_max` is at least max.
-  INLINE A raise(A new_max) {
+  // `new_max` is at least max.
+  INLINE void raise(A new_max) {
     const A before = reference();
     max = new_max;
-    const A shift = reference() - before;
-    sum *= exponential(-shift);
-    return shift;
+    sum *= exponential(before - reference());
   }
 
   template <int N>

@@ -74,15 +74,21 @@ struct Saved {
 
   Saved(const Batch& batch, const Tensor* tensors, bool for_gradient)
       : loss(data_of<A>(tensors[0].sized(batch.examples))),
-        normalisers(data_of<A>(tensors[1].sized(batch.examples * batch.frames * 2))),
-        emissions(data_of<A>(tensors[2].sized(batch.frame_positions()))),
+        normalisers(floats_in(tensors[1].sized(batch.examples * batch.frames * 2))),
+        emissions(floats_in(tensors[2].sized(batch.frame_positions()))),
         arrivals(nullptr),
         links(nullptr) {
     if (!for_gradient) return;
     arrivals =
-        reinterpret_cast<Position<A>*>(data_of<A>(tensors[3].sized(batch.frame_positions() * 8)));
+        reinterpret_cast<Position<A>*>(floats_in(tensors[3].sized(batch.frame_positions() * 8)));
     links = reinterpret_cast<Link*>(
         data_of<int32_t>(tensors[4].sized(batch.examples * (batch.max_labels + 1) * 2)));
+  }
+
+  // JAX sees these buffers as integers, except in stored programs.
+  static A* floats_in(const Tensor& tensor) {
+    const DType bits = sizeof(A) == 4 ? DType::kU32 : DType::kU64;
+    return tensor.dtype == bits ? static_cast<A*>(tensor.data) : data_of<A>(tensor);
   }
 
   INLINE Position<A>* arrivals_at(const Batch& batch, int64_t example, bool backward,

@@ -13,14 +13,18 @@ enum Norm : int64_t { kNone, kLayer, kRms };
 // Philox's round keys take 20 registers.
 using Roomy = Budget<128>;
 
-// Count, mean and sum of squared deviations, merged as in Chan, Golub and LeVeque (1979).
+// Count, mean and sum of squared deviations, merged as in Chan, Golub and LeVeque (1979). Means
+// are taken relative to one of the values, so that equal values have exactly their own mean.
 template <class A>
 struct Moments {
   Total<A> count = 0, mean = 0, squares = 0;
 
-  template <class At, class V>
+  // kExact says that a sum of equal values in x is exact.
+  template <bool kExact, class At, class V>
   static INLINE Moments of(const At& at, const V& x, bool centred) {
-    const A mean = centred ? sum(inside(at, x)) * reciprocal(A(at.count)) : A(0);
+    const A share = reciprocal(A(at.count));
+    A mean = 0;
+    if (centred) mean = kExact ? sum(x) * share : x[0] + sum(inside(at, x - x[0])) * share;
     const V deviation = inside(at, x - mean);
     return {A(at.count), mean, sum(deviation * deviation)};
   }
@@ -33,8 +37,9 @@ struct Moments {
   }
   template <class Lanes>
   INLINE void combine(const Lanes& lanes) {
-    const auto all = lanes.sum(count);
-    const auto common = lanes.sum(count * mean) * reciprocal(larger<Total<A>>(all, 1));
+    const auto all = lanes.sum(count), pivot = lanes.first(mean);
+    const auto common =
+        pivot + lanes.sum(count * (mean - pivot)) * reciprocal(larger<Total<A>>(all, 1));
     squares = lanes.sum(squares + count * (mean - common) * (mean - common));
     count = all, mean = common;
   }
@@ -155,13 +160,15 @@ struct DropoutAddNorm {
             const V biased = value + biases(at);
             const V added = range.store_and_keep(
                 total, at, stream + mask.template apply<!kOnGpu>(draw, at, biased * factor));
-            moments.merge(Moments<A>::of(at, added, centred));
+            constexpr bool kExact = std::decay_t<decltype(at)>::kPlain && kIs16BitFloat<R>;
+            moments.merge(Moments<A>::template of<kExact>(at, added, centred));
           },
           x, residual);
       moments = team.reduce(moments);
       const A mean = moments.mean;
-      const A rstd =
-          reciprocal(A(::sqrt(A(moments.squares * reciprocal(moments.count)) + epsilon)));
+      const A variance = moments.squares * reciprocal(moments.count);
+      // An overflow would otherwise give zeros.
+      const A rstd = variance < kInfinity<A> ? reciprocal(A(::sqrt(variance + epsilon))) : kNaN<A>;
       if (team.rank == 0) means[row] = mean, rstds[row] = rstd;
       range.again(
           [&](const auto& at, const V& added) {

@@ -56,13 +56,14 @@ struct Sigmoid {
       const SigmoidLoss<V> loss(x, (1 - epsilon) * label + epsilon / 2, boost);
       const auto kept = label != ignored_label;
       const auto counts = at.kPlain ? kept : kept && weight != A(0);
-      const auto weighted_sum = [&](const V& terms) {
-        if (at.kPlain) return row_weight * sum(select(kept, terms, A(0)));
-        return sum(inside(at, select(counts, weight * terms, A(0))));
+      const auto weighted_sum = [&](A factor, const V& terms) {
+        // The factor goes first: it may be there to bring a tiny weight into range.
+        if (at.kPlain) return row_weight * factor * sum(select(kept, terms, A(0)));
+        return sum(inside(at, select(counts, weight * factor * terms, A(0))));
       };
       if constexpr (kSum) {
-        sums.value[0] += weighted_sum(loss.value());
-        sums.value[1] += weighted_sum(A(1));
+        sums.value[0] += weighted_sum(row_factor, loss.value());
+        sums.value[1] += weighted_sum(1, A(1));
       }
       if constexpr (kGradient || !kSum) {
         const V result = kGradient ? loss.gradient() : loss.value();
@@ -73,7 +74,7 @@ struct Sigmoid {
     if constexpr (kSum) {
       sums = team.reduce(sums);
       if (team.rank == 0) {
-        loss_sums[task] = sums.value[0] * row_factor;
+        loss_sums[task] = sums.value[0];
         weight_sums[task] = sums.value[1];
       }
     }

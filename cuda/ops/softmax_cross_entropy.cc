@@ -1,9 +1,11 @@
 // With x the capped logits, and a = on * target + off the mass that each class should get, a row's
-// loss is mass * log(sum) + distance, where
-//   sum = sum_k exp(x_k - max),   mass = sum_k a_k,   distance = sum_k a_k (max - x_k).
+// loss is mass * log(1 + rest) + distance, where
+//   1 + rest = sum_k exp(x_k - max),   mass = sum_k a_k,   distance = sum_k a_k (max - x_k).
 // Unlike sum_k a_k x_k, the distance loses nothing when all logits are large. Holding max fixed,
-//   dx_k = (dsum * exp(x_k - max) - ddistance * a_k) * (1 - tanh^2).
-#include "core/logsumexp.h"
+//   dx_k = (pull * exp(x_k - max) - push * a_k) * (1 - tanh^2).
+// For the top class of a confident row those two terms cancel, so it takes the equal
+//   dx_top = (dtop + push * (mass - a_top)) * (1 - tanh^2),
+// where dtop = pull - push * mass is found without subtracting.
 #include "core/rows.h"
 
 namespace jax_ops {
@@ -15,24 +17,42 @@ constexpr int32_t kSkipRow = -2;
 // Deeper than usual, because a block is loading for only part of its life.
 constexpr int kSinglePassDepth = 8;
 
+// Below this rest, a row is confident, and only its top class has a larger exp(x - max).
+constexpr float kConfident = 0.5f;
+
 template <class A>
 struct Statistics {
-  LogSumExp<A> softmax;
-  Total<A> mass = 0, distance = 0;
-  int32_t argmax = INT32_MAX;
+  A max = -kInfinity<A>;
+  Total<A> rest = 0, mass = 0, distance = 0;
+  int32_t argmax = INT32_MAX;  // Unless it is asked for, only the start of its pack.
 
-  INLINE void raise(A new_max) {
-    distance += times_or_zero<Total<A>>(mass, softmax.raise(new_max));
+  // Finite, so that a stretch of -inf adds 0 and not NaN.
+  INLINE A reference() const { return larger(max, kLowest<A>); }
+  INLINE Total<A> sum() const { return rest + A(max > -kInfinity<A>); }
+
+  // The top class so far joins the rest, and another's logit, at least as large, takes its place.
+  INLINE void yield_to(A new_max) {
+    const A shift = larger(new_max, kLowest<A>) - reference();
+    rest = sum() * exponential(-shift);
+    distance += times_or_zero<Total<A>>(mass, shift);
+    max = new_max;
   }
   template <class Lanes>
   INLINE void combine(const Lanes& lanes) {
-    const A top = lanes.max(softmax.max);
-    argmax = -lanes.max(softmax.max == top ? -argmax : -INT32_MAX);
-    raise(top);
-    softmax.sum = lanes.sum(softmax.sum);
+    const A top = lanes.max(max);
+    const int32_t first = -lanes.max(max == top ? -argmax : -INT32_MAX);
+    if (argmax != first) yield_to(top);
+    argmax = first;
+    rest = lanes.sum(rest);
     mass = lanes.sum(mass);
     distance = lanes.sum(distance);
   }
+};
+
+// What a row's gradient is made from. dtop is NaN unless the top class needs it.
+template <class A>
+struct Cotangents {
+  A max, pull, push, mass, dtop;
 };
 
 // Which options a kernel has. Even testing for soft labels, the cap and a mass for each class is a
@@ -112,12 +132,16 @@ class Row {
         [&](const auto& at, const V& logit, const V& soft) {
           const V x = inside(at, has_cap() ? capped(logit).value : logit, -kInfinity<A>);
           const A top = largest(x);
-          if (top > stats.softmax.max) {
-            stats.raise(top);
-            if (find_argmax) stats.argmax = first_class_ + at.offset + first_lane_of(x, top);
+          const bool leads = top > stats.max;
+          if (leads) {
+            stats.yield_to(top);
+            stats.argmax = first_class_ + at.offset + (find_argmax ? first_lane_of(x, top) : 0);
           }
-          const V gap = stats.softmax.reference() - x;
-          stats.softmax.sum += sum(exponential(-gap));
+          const V gap = stats.reference() - x, e = exponential(-gap);
+          A others = sum(e) - A(leads);
+          // A sum that held the top's 1 has lost what is much smaller.
+          if (leads && others < A(0.0625)) others = sum(select(e < A(kConfident), e, A(0)));
+          stats.rest += others;
           if (is_dense(at)) {
             const V a = inside(at, dense_mass(at, soft));
             stats.mass += sum(a);
@@ -136,17 +160,28 @@ class Row {
   }
 
   template <bool kAgain>
-  INLINE void write_gradient(const Array<T>& out, A max, A dsum, A ddistance) const {
-    if (skipped || (dsum == 0 && ddistance == 0)) {
+  INLINE void write_gradient(const Array<T>& out, const Cotangents<A>& c) const {
+    if (skipped || (c.pull == 0 && c.push == 0)) {
       return range_.each([&](const auto& at) { out.store(at, V(0)); });
     }
-    const A reference = larger(max, kLowest<A>);
+    const A reference = larger(c.max, kLowest<A>);
+    const bool confident = c.dtop == c.dtop;
     const auto step = [&](const auto& at, const V& logit, const V& soft) {
       const auto before_cap = [&](const V& x) {
         const V e = exponential(x - reference);
-        const V dx = is_dense(at) ? dsum * e - ddistance * dense_mass(at, soft)
-                                  : dsum * e - ddistance * row_off_;
-        return has_label(at) ? select(label_lane(at), dx - ddistance * label_on_, dx) : dx;
+        const auto with_mass = [&](const V& a) { return c.pull * e - c.push * a; };
+        const auto minding_top = [&](const V& a) {
+          return select(e >= A(kConfident), c.dtop + c.push * (c.mass - a), with_mass(a));
+        };
+        // Only a class with nearly all of the mass has terms that cancel.
+        if (has_label(at)) {
+          const V others = is_dense(at) ? dense_mass(at, soft) : V(row_off_);
+          const V a = select(label_lane(at), others + label_on_, others);
+          return confident ? minding_top(a) : with_mass(a);
+        }
+        if (!is_dense(at)) return with_mass(row_off_);
+        const V a = dense_mass(at, soft);
+        return confident ? minding_top(a) : with_mass(a);
       };
       if (has_cap()) {
         const SoftCap<V> x = capped(logit);
@@ -208,26 +243,27 @@ class Row {
 
 template <class A>
 struct StatisticsOut {
-  A *max, *sum, *mass, *distance;
+  A *max, *rest, *mass, *distance;
   int32_t* argmax;
   bool find_argmax;
+  bool released_form;  // Stored programs want 1 + rest, and a max of -inf for a skipped row.
 
   template <size_t Count>
   StatisticsOut(const Call& call, const std::array<Tensor, Count>& results, int64_t tasks)
       : max(data_of<A>(results[0].sized(tasks))),
-        sum(data_of<A>(results[1].sized(tasks))),
+        rest(data_of<A>(results[1].sized(tasks))),
         mass(data_of<A>(results[2].sized(tasks))),
         distance(data_of<A>(results[3].sized(tasks))),
         argmax(data_of<int32_t>(results[4].sized(tasks))),
-        find_argmax(call.integer("find_argmax")) {}
+        find_argmax(call.integer("find_argmax")),
+        released_form(!call.has("rest")) {}
 
-  // A skipped row comes out like one with no classes.
   template <class AnyRow>
   INLINE Statistics<A> compute(const AnyRow& row, const Team& team, int64_t task) const {
     const Statistics<A> stats = row.skipped ? Statistics<A>() : row.statistics(find_argmax);
     if (team.rank == 0) {
-      max[task] = stats.softmax.max;
-      sum[task] = stats.softmax.sum;
+      max[task] = row.skipped && !released_form ? A(0) : stats.max;
+      rest[task] = released_form ? stats.sum() : stats.rest;
       mass[task] = stats.mass;
       distance[task] = stats.distance;
       argmax[task] = stats.argmax;
@@ -249,7 +285,7 @@ struct Forward {
   static void run(const Call& call) {
     Inputs<T, kOptions> in(call,
                            call.operands("logits", "label", "soft_labels", "on", "off", "origin"));
-    const auto results = call.results("max", "sum", "mass", "distance", "argmax");
+    const auto results = call.results("max", "rest", "mass", "distance", "argmax");
     in.rows.split_for(results[0]);
     const Plan plan = in.plan(false);
     launch(call, plan, Forward{in, {call, results, in.rows.tasks()}});
@@ -260,24 +296,37 @@ template <class T, Options kOptions>
 struct Backward {
   using A = Arithmetic<T>;
   Inputs<T, kOptions> in;
-  Broadcast<A> max, dsum, ddistance;
+  Broadcast<A> max, pull, push, mass, dtop;
+  bool has_top;
   Array<T> gradient;
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Row<T, kOptions> row(in, team, task);
-    row.template write_gradient<false>(gradient, max.template get<A>(row.first),
-                                       dsum.template get<A>(row.first),
-                                       ddistance.template get<A>(row.first));
+    const auto own = [&](const Broadcast<A>& by_row) { return by_row.template get<A>(row.first); };
+    row.template write_gradient<false>(
+        gradient, {own(max), own(pull), own(push), own(mass), has_top ? own(dtop) : kNaN<A>});
   }
 
   static void run(const Call& call) {
-    const auto operands = call.operands("logits", "label", "soft_labels", "on", "off", "max",
-                                        "dsum", "ddistance", "origin");
+    if (call.has("top")) {
+      return run_with(call, call.operands("logits", "label", "soft_labels", "on", "off", "max",
+                                          "pull", "push", "mass", "dtop", "origin"));
+    }
+    run_with(call, call.operands("logits", "label", "soft_labels", "on", "off", "max", "pull",
+                                 "push", "origin"));
+  }
+
+  template <size_t Count>
+  static void run_with(const Call& call, const std::array<Tensor, Count>& operands) {
     const Tensor& logits = operands[0];
     Backward op{{call, operands},
                 {operands[5], logits},
                 {operands[6], logits},
                 {operands[7], logits},
+                // Without mass and dtop, these are two other operands, whose values are not used.
+                {operands[Count - 3], logits},
+                {operands[Count - 2], logits},
+                call.has("top"),
                 {call.results("gradient")[0], logits.size()}};
     op.in.rows.split();
     launch(call, op.in.plan(false), op);
@@ -298,17 +347,17 @@ struct SinglePass {
     const Row<T, kOptions, kSinglePassDepth> row(in, team, task);
     const A weight = weights.template get<A>(row.first);
     const Statistics<A> stats = out.compute(row, team, task);
-    const A max = stats.softmax.max, sum = stats.softmax.sum;
-    A pull = stats.mass;
-    if (z_loss != 0) pull += 2 * z_loss * (max + ::log(sum));
-    const A dsum = times_or_zero(weight, sum == 0 ? A(0) : pull / sum);
-    row.template write_gradient<true>(gradient, max, dsum, weight);
+    const A mass = stats.mass, rest = stats.rest, sum = stats.sum();
+    const A dlogsumexp = z_loss != 0 ? 2 * z_loss * (stats.max + ::log1p(rest)) : A(0);
+    const A pull = times_or_zero(weight, sum == 0 ? A(0) : (mass + dlogsumexp) / sum);
+    const A dtop = rest < A(kConfident) ? weight * dlogsumexp - pull * rest : kNaN<A>;
+    row.template write_gradient<true>(gradient, {stats.max, pull, weight, mass, dtop});
   }
 
   static void run(const Call& call) {
     const auto operands =
         call.operands("logits", "label", "soft_labels", "on", "off", "weights", "origin");
-    const auto results = call.results("max", "sum", "mass", "distance", "argmax", "gradient");
+    const auto results = call.results("max", "rest", "mass", "distance", "argmax", "gradient");
     Inputs<T, kOptions> in(call, operands);
     const Plan plan = in.plan(true);
     launch<Budget<80>>(call, plan,

@@ -9,13 +9,13 @@ from types import ModuleType
 import jax
 import jaxlib
 
-_OLDEST_JAXLIB = (0, 10, 2)
 
+def _require_jaxlib(oldest: str) -> None:
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in version.split(".")[:3]]
 
-def _require_recent_jaxlib() -> None:
     # Handlers built for a newer XLA than the running one stop JAX's whole backend from starting.
-    if tuple(int(part) for part in jaxlib.__version__.split(".")[:3]) < _OLDEST_JAXLIB:
-        oldest = ".".join(map(str, _OLDEST_JAXLIB))
+    if numbers(jaxlib.__version__) < numbers(oldest):
         raise ImportError(
             f"jax_ops needs jaxlib {oldest} or later, but {jaxlib.__version__} is installed. "
             f"Run: pip install --upgrade 'jax>={oldest}'"
@@ -40,8 +40,8 @@ def _load_cpu() -> ModuleType:
     return baseline
 
 
-_require_recent_jaxlib()
 cpu = _load_cpu()
+_require_jaxlib(cpu.jaxlib_version)
 cuda = _load("_cuda")
 TARGETS = tuple(sorted(cpu.targets()))
 

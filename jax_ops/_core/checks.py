@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_ops._core import avals
+from jax_ops._core.guards import nan_unless
 
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
+_MAX_LENGTH = 2**31 - 2**20  # kMaxRangeLength in team.h
 
 
 def is_integer(dtype: Any) -> bool:
@@ -27,18 +30,26 @@ def is_float(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype in FLOATS
 
 
-def real(name: str, value: Any) -> Any:
+def array(name: str, value: Any) -> Any:
     """A JAX array as a JAX array, and anything else as a NumPy array, so that no value changes."""
-    if not isinstance(value, jax.Array):
-        try:
-            value = np.asarray(value)
-        except jax.errors.TracerArrayConversionError:
-            value = jnp.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+    if isinstance(value, jax.Array):
+        return avals.settled(value)
+    try:
+        x = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+    if x.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array of numbers, got {reprlib.repr(value)}")
+    return x
+
+
+def real(name: str, value: Any) -> Any:
+    value = array(name, value)
     if not (is_float(value.dtype) or is_integer(value.dtype) or value.dtype == bool):
         raise TypeError(f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {value.dtype}")
-    return avals.settled(value) if isinstance(value, jax.Array) else value
+    return value
 
 
 def on_device(x: Any) -> Array:
@@ -99,7 +110,7 @@ def fraction(name: str, value: Any, dtype: DTypeLike) -> Any:
     """A scalar in [0, 1]. A JAX array cannot be checked, and becomes NaN if it is outside."""
     x = scalar(name, value)
     if isinstance(x, jax.Array):
-        return x.astype(dtype) + jnp.where((x >= 0) & (x <= 1), 0, np.nan).astype(dtype)
+        return nan_unless((x >= 0) & (x <= 1), x.astype(dtype))
     if not 0 <= x <= 1:
         raise ValueError(f"{name} must be in [0, 1], got {value}")
     return x.astype(dtype)
@@ -152,6 +163,12 @@ def shape(name: str, x: Any, expected: Sequence[int], why: str) -> None:
 def rank(name: str, x: Any, least: int, most: int | None, layout: str) -> None:
     if x.ndim < least or (most is not None and x.ndim > most):
         raise ValueError(f"{name} must have shape {layout}, got {x.shape}")
+
+
+def short_enough(name: str, x: Any, dim: int, what: str) -> None:
+    """For a dimension that kernels index with 32 bits."""
+    if isinstance(x.shape[dim], int) and x.shape[dim] > _MAX_LENGTH:
+        raise ValueError(f"{name} must have at most {_MAX_LENGTH} {what}, got shape {x.shape}")
 
 
 def _factors(x: Any) -> Array:

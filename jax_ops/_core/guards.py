@@ -36,10 +36,14 @@ def _ratio_or_zero_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     )
 
 
-def nan_unless(good: Array, x: Array) -> Array:
-    """`x`, but NaN, in value and derivative, where it is not `good`.
+# These hold no NaN or infinite constant, which would set off jax.debug_nans or jax.debug_infs.
 
-    A NaN constant would set off `jax.debug_nans` on healthy input.
-    """
+
+def nan_unless(good: Array, x: Array) -> Array:
+    """`x`, but NaN, in value and derivative, where it is not `good`."""
     flag = good.astype(x.dtype)
-    return x * (flag / flag)
+    return x / (flag / flag)  # XLA would turn a product with boolean weights into a select.
+
+
+def is_minus_infinity(x: Array) -> Array:
+    return x < jnp.finfo(x.dtype).min

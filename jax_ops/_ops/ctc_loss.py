@@ -16,6 +16,7 @@ from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule, scale_derivative
+from jax_ops._core.guards import is_minus_infinity, nan_unless
 from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import Operator
 from jax_ops._core.promotion import standard_promotion
@@ -59,6 +60,8 @@ def ctc_loss(
     """
     x = checks.floating("logits", logits)
     checks.rank("logits", x, 3, 3, "[B, T, K]")
+    checks.short_enough("logits", x, 1, "frames")
+    checks.short_enough("logits", x, 2, "classes")
     symbols = checks.integers("labels", labels)
     if symbols.ndim != 2 or symbols.shape[0] != x.shape[0]:
         raise ValueError(f"labels must have shape ({x.shape[0]}, L), got {symbols.shape}")
@@ -103,12 +106,12 @@ def _ctc_loss(
 
     [losses] = _loss(avals.following(logits, labels), frames, labels, counts, blank=blank)
     if zero_infinity:
-        losses = jnp.where(losses == np.inf, 0, losses)
-    losses *= jnp.where(bad, np.nan, 1).astype(losses.dtype)
+        losses = jnp.where(is_minus_infinity(-losses), 0, losses)
+    losses = nan_unless(~bad, losses)
     if norm_by_times:
         losses = scale_derivative(losses, 1 / jnp.maximum(frames, 1).astype(losses.dtype))
     if reduction == "mean":
-        return (losses / jnp.maximum(counts, 1)).sum() / jnp.maximum(batch, 1)
+        return (losses / jnp.maximum(counts, 1)).sum() / jnp.maximum(batch * 1.0, 1)
     return losses.sum() if reduction == "sum" else losses
 
 
@@ -155,11 +158,13 @@ def _saved_types(logits: Any, labels: Any, for_gradient: bool = True) -> list[An
     """The shape, for one example, and dtype of what the forward kernel leaves. See `Saved`."""
     dtype, frames = avals.arithmetic_type(logits.dtype), logits.shape[-2]
     positions = labels.shape[-1] + 1
+    # As floats, their -inf and unwritten entries would set off jax.debug_infs and jax.debug_nans.
+    bits = np.dtype(f"u{dtype.itemsize}")
     return [
         ((), dtype),
-        ((frames, 2), dtype),
-        ((frames, positions), dtype),
-        ((2 * frames, 4 * positions) if for_gradient else (1, 1), dtype),
+        ((frames, 2), bits),
+        ((frames, positions), bits),
+        ((2 * frames, 4 * positions) if for_gradient else (1, 1), bits),
         ((1, 2 * positions), np.int32),
     ]
 

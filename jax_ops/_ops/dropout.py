@@ -38,7 +38,7 @@ def dropout(
 
     Args:
       key: one JAX key, typed or raw. It may be None when `deterministic`.
-      x: a float array of any shape.
+      x: a float or complex array of any shape. Both parts of a complex number share its mask.
       rate: a scalar in [0, 1]. A traced one outside that range gives NaN.
       deterministic: whether this is inference.
       mode: see the table.
@@ -50,6 +50,17 @@ def dropout(
     >>> print(jax_ops.dropout(jax.random.key(0), jnp.ones(4), 0.5))
     [0. 2. 2. 2.]
     """
+    if jnp.iscomplexobj(checks.array("x", x)):
+        options: Any = dict(deterministic=deterministic, mode=mode, broadcast_dims=broadcast_dims)
+        words = (
+            None
+            if checks.flag("deterministic", deterministic)
+            else jnp.stack(philox.key_words(key))
+        )
+        x = jnp.asarray(x)
+        return jax.lax.complex(
+            *(dropout(words, part, rate, **options) for part in (x.real, x.imag))
+        )
     x = checks.floating("x", x)
     share = checks.fraction("rate", rate, avals.arithmetic_type(x.dtype))
     upscale = checks.one_of("mode", mode, _MODES) == "upscale_in_train"

@@ -93,6 +93,7 @@ def dropout_add_norm(
     """
     x = checks.floating("x", x)
     checks.rank("x", x, 1, None, "[..., H]")
+    checks.short_enough("x", x, -1, "features")
     branch, stream, draw = _checked(key, x, residual, rate, deterministic)
     shift = _parameter("bias", bias, branch, 0)
     affine = _parameter("scale", scale, branch, 1), _parameter("offset", offset, branch, 0)

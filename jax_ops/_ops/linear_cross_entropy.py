@@ -4,6 +4,7 @@ Operators here start with (hidden, kernel, bias, label, soft_labels, on, off). A
 scalar 0.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
-from jax_ops._core.primitive import Operator
+from jax_ops._core.primitive import Operator, add
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops import softmax_cross_entropy, softmax_loss
 from jax_ops._ops import softmax_statistics as rows
@@ -70,6 +72,7 @@ def linear_cross_entropy(
     checks.rank("hidden", x, 1, None, "[..., H]")
     if matrix.ndim != 2 or matrix.shape[0] != x.shape[-1] or matrix.shape[1] == 0:
         raise ValueError(f"kernel must have shape ({x.shape[-1]}, K), K > 0, got {matrix.shape}")
+    checks.short_enough("kernel", matrix, 1, "classes")
     dtype, classes = jnp.promote_types(x.dtype, matrix.dtype), matrix.shape[1]
     offset = np.zeros((), dtype) if bias is None else checks.floating("bias", bias)
     if bias is not None:
@@ -116,8 +119,31 @@ def _chunks(hidden: Aval, kernel: Aval, dtype: np.dtype, chunk_size: int | None)
     return Chunks.of(by_row, by_row.size if small else chunk * shards)
 
 
+def _without_junk(hidden: Array) -> Array:
+    """For the kernel's derivative, which 0 * NaN from a masked row would spoil.
+
+    Any other row that holds NaN spoils it through its logits.
+    """
+    return jnp.where(jnp.isfinite(hidden), hidden, 0)
+
+
+@jax.custom_jvp
+def _product(hidden: Array, kernel: Array) -> Array:
+    return hidden @ kernel
+
+
+@functools.partial(_product.defjvp, symbolic_zeros=True)
+@standard_promotion
+def _product_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
+    (hidden, kernel), (dhidden, dkernel) = primals, tangents
+    total = None if isinstance(dhidden, SymbolicZero) else dhidden @ kernel
+    if not isinstance(dkernel, SymbolicZero):
+        total = add(total, _without_junk(hidden) @ dkernel)
+    return _product(hidden, kernel), total
+
+
 def _logits(hidden: Array, kernel: Array, bias: Array) -> Array:
-    logits = hidden @ kernel
+    logits = _product(hidden, kernel)
     return (logits + bias).astype(logits.dtype) if bias.ndim else logits
 
 
@@ -153,9 +179,7 @@ def _backpropagate(
         if 0 in moving:
             out.append((dlogits @ kernel.T).astype(hidden.dtype))
         if 1 in moving:
-            # An ignored row may hold NaN, and 0 * NaN would spoil the whole product.
-            unused = (own_label == rows.SKIP_ROW) | ((own[-1] == 0) & ~jnp.isfinite(x).all(-1))
-            x = jnp.where(unused[..., None], 0, x).astype(dtype)
+            x = _without_junk(x).astype(dtype)
             terms[1] = jnp.tensordot(x, dlogits, (axes, axes), preferred_element_type=sum_type)
         if 2 in moving:
             terms[2] = dlogits.sum(axes if bias.ndim else None, avals.arithmetic_type(dtype))

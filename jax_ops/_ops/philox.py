@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import avals, words
+from jax_ops._core.guards import nan_unless
 from jax_ops._core.launch import Grid
 
 _FROM_SHAPE = -1  # kFromShape in dropout_mask.h
@@ -21,6 +22,8 @@ def key_words(key: Any) -> list[Any]:
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         if key.ndim != 0:
             raise ValueError(f"key must be a single key, got shape {key.shape}; vmap over several")
+        if jax.debug_key_reuse.value:
+            jax.random.bits(key, (0,))  # Marks the key as used, which reading its data does not.
         key = jax.random.key_data(key)
     if key.dtype != np.uint32:
         raise TypeError(f"key must be a JAX random key or its uint32 data, got dtype {key.dtype}")
@@ -50,7 +53,8 @@ def _philox(counter: Sequence[Array], key: Sequence[Array]) -> Sequence[Array]:
         c0, c1, c2, c3 = state
         low0, high0 = words.wide_product(c0, 0xD2511F53)
         low2, high2 = words.wide_product(c2, 0xCD9E8D57)
-        k0, k1 = key[0] + step * np.uint32(0x9E3779B9), key[1] + step * np.uint32(0xBB67AE85)
+        k0 = key[0] + jnp.multiply(step, np.uint32(0x9E3779B9))
+        k1 = key[1] + jnp.multiply(step, np.uint32(0xBB67AE85))
         return [high2 ^ c1 ^ k0, low2, high0 ^ c3 ^ k1, low0]
 
     # Unrolled, XLA fuses the rounds and recomputes each shared term exponentially often.
@@ -80,4 +84,4 @@ def drop(
     x = jnp.where(kept(key, rate, x.shape, broadcast_dims), x.astype(rate.dtype), 0)
     if upscale:
         return x * (1 / jnp.where(rate == 1, 1, 1 - rate))
-    return x * jnp.where(jnp.isnan(rate), np.nan, 1).astype(rate.dtype)
+    return nan_unless(~jnp.isnan(rate), x)

@@ -116,17 +116,30 @@ def _sigmoid_cross_entropy(
     factor = jnp.ones((), dtype)
     if normalize:
         count_type = np.uint32 if isinstance(x.size, int) and x.size < 2**32 else dtype
-        factor = ratio_or_zero(1, _kept(labels, ignored).sum(dtype=count_type).astype(dtype))
+        factor = ratio_or_zero(factor, _kept(labels, ignored).sum(dtype=count_type).astype(dtype))
     if reduction == "none":
         return _losses(*operands, factor, ignored=ignored)[0]
     if reduction == "sum":
         return _sum(*operands, factor, ignored=ignored)[0]
     # The divisor is known only after the pass that writes the gradient. Dividing by the size there
     # leaves a correction of exactly 1, which is free, when nothing is ignored or weighted.
-    over_size, kept_weight = _sum(*operands, ratio_or_zero(1, size), ignored=ignored)
-    correction = ratio_or_zero(size, kept_weight)
+    unit = _weight_unit(weights, dtype)
+    over_size, kept_weight = _sum(*operands, ratio_or_zero(unit, size), ignored=ignored)
+    correction = ratio_or_zero(size, unit * kept_weight)
     rounding = jnp.where(abs(correction - 1) <= 2 * jnp.finfo(dtype).eps, correction - 1, 0)
     return times_or_zero(correction - lax.stop_gradient(rounding), over_size)
+
+
+def _weight_unit(weights: Array, dtype: np.dtype) -> Array:
+    """A power of two that brings extreme weights into range. A mean does not depend on it."""
+    if weights.dtype in (bool, np.float16):
+        return jnp.ones((), dtype)
+    size, step = abs(lax.stop_gradient(weights)), 2.0 ** (jnp.finfo(dtype).maxexp // 2)
+    tiny, huge = (
+        ((size > 0) & (size < 1 / step)).any(),
+        (jnp.isfinite(size) & (size > step**0.5)).any(),
+    )
+    return jnp.where(huge, dtype.type(step**-0.5), jnp.where(tiny, dtype.type(step), 1))
 
 
 def _kept(labels: Array, ignored: float | None) -> Array:

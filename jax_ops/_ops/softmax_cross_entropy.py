@@ -64,8 +64,9 @@ def softmax_cross_entropy(
     [  0.69 200.  ]
     """
     x = checks.floating("logits", logits)
-    if x.ndim == 0 or not 0 < or_large(x.shape[-1]) <= MAX_CLASSES:
-        raise ValueError(f"logits must have shape [..., K], 0 < K <= {MAX_CLASSES}, got {x.shape}")
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"logits must have shape [..., K], K > 0, got {x.shape}")
+    checks.short_enough("logits", x, -1, "classes")
     given = checks.real("labels", labels)
     if isinstance(labels, list | tuple) and given.size == 0 and given.ndim < x.ndim:
         given = given.astype(int)  # An empty list has no dtype of its own.
@@ -85,9 +86,6 @@ def softmax_cross_entropy(
         axis_name=axis_name,
     )
     return softmax_loss.loss(_HEAD, [x], targets, options)
-
-
-MAX_CLASSES = 2**31 - 2**20  # kMaxRangeLength in team.h
 
 
 def _formula(
@@ -115,10 +113,11 @@ def _kernel(
         "softmax_statistics_and_gradient",
         [logits, label, *others, weights],
         [*rows.result_types(grid, weights.dtype, 1), (grid.shape, logits.dtype)],
+        rest=True,
         in_place={0: 5} if in_place else None,
         **params,
     )
-    return *(x[..., 0] for x in stats), gradient
+    return *rows.with_loss(*(x[..., 0] for x in stats)), gradient
 
 
 single_pass = Operator(

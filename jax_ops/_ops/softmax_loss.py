@@ -12,11 +12,18 @@ from jax import Array, lax
 
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
-from jax_ops._core.guards import ratio_or_zero
+from jax_ops._core.guards import is_minus_infinity, nan_unless, ratio_or_zero
 from jax_ops._core.primitive import MaybeArray, Operator
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.saved_gradient import loss_tangent
-from jax_ops._ops.softmax_statistics import NO_ARGMAX, NO_CLASS, SKIP_ROW, Statistics, merge
+from jax_ops._ops.softmax_statistics import (
+    COUNT,
+    NO_ARGMAX,
+    NO_CLASS,
+    SKIP_ROW,
+    Statistics,
+    merge_for_derivatives,
+)
 
 
 class SoftmaxAux(NamedTuple):
@@ -69,7 +76,7 @@ def checked(
     if axis_name is not None:
         try:
             lax.axis_size(axis_name)
-        except NameError as error:
+        except (NameError, TypeError) as error:
             raise ValueError(
                 f"axis_name must be an axis of shard_map, got {axis_name!r}"
             ) from error
@@ -103,20 +110,20 @@ def checked(
 
 
 def _log_sum(stats: Statistics, void: Array) -> Array:
-    return jnp.log(jnp.where(void | (stats.sum == 0), 1, stats.sum))
+    return jnp.log1p(jnp.where(void, 0, stats.rest))
 
 
 def _weighted_losses(stats: Statistics, skipped: Array, weights: Array, z_loss: float) -> Array:
     # A weight of 0 masks a row whatever it holds. Finite rows stay, for the weights' derivative.
-    finite = jnp.isfinite(stats.sum) & jnp.isfinite(stats.distance) & jnp.isfinite(stats.max)
-    void = skipped | ((weights == 0) & ~finite)
-    log_sum = _log_sum(stats, void)
-    losses = stats.mass * log_sum + stats.distance
+    void = skipped | ((weights == 0) & ~(jnp.isfinite(stats.loss) & jnp.isfinite(stats.max)))
+    losses = stats.loss
     if z_loss:
-        masked = stats.max == -np.inf
-        logsumexp = jnp.where(void | masked, 0, stats.max) + log_sum
-        losses += jnp.where(masked, np.inf, z_loss * logsumexp**2)
-    return jnp.where(void, 0, weights) * jnp.where(void, 0, losses)
+        masked = is_minus_infinity(stats.max)
+        logsumexp = jnp.where(void | masked, 0, stats.max) + _log_sum(stats, void)
+        losses += jnp.where(masked, -lax.stop_gradient(stats.max), z_loss * logsumexp**2)
+    losses = jnp.where(void, 0, losses)
+    # The statistics keep a NaN out of their derivatives, in case the row is masked.
+    return jnp.where(void, 0, weights) * nan_unless(~jnp.isnan(losses), losses)
 
 
 def _aux(stats: Statistics, skipped: Array) -> SoftmaxAux:
@@ -159,8 +166,8 @@ class Head:
     def _total_jvp(self, operands: Any, tangents: Sequence[MaybeArray], **params: Any) -> Any:
         moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
         out = self._single_pass(*operands, moving=moving, **params)
-        results = self._finish(out[:5], operands, params["z_loss"], params["find_argmax"])
-        dtotal = loss_tangent(results[0], out[5:], tangents)
+        results = self._finish(out[:COUNT], operands, params["z_loss"], params["find_argmax"])
+        dtotal = loss_tangent(results[0], out[COUNT:], tangents)
         if len(results) == 1:
             return results, [dtotal]
         # XLA drops this second route unless aux.logsumexp is differentiated.
@@ -203,7 +210,7 @@ def _row_weights(
                 found = lax.psum(found, options.axis_name)
             counted *= jnp.where(bad, 1, found)
         weights = ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
-    return weights + jnp.where(bad, np.nan, 0).astype(dtype)
+    return nan_unless(~bad, weights)
 
 
 def _class_masses(targets: Targets, dtype: np.dtype, classes: Any) -> tuple[Any, Any]:
@@ -256,7 +263,7 @@ def loss(
     stats = Statistics(*head.statistics(*operands, **params))
     if axis is not None:
         argmax = jnp.where(stats.argmax == NO_ARGMAX, NO_ARGMAX, stats.argmax + first_class)
-        stats = merge(
+        stats = merge_for_derivatives(
             stats._replace(argmax=argmax), lambda how, x: getattr(lax, f"p{how}")(x, axis)
         )
     losses = _weighted_losses(stats, skipped, weights, options.z_loss)
@@ -266,10 +273,10 @@ def loss(
 
 
 def total_cotangents(stats: Any, label: Array, weights: Array, z_loss: float) -> Sequence[Array]:
-    """The gradient of the weighted total with respect to the four float statistics."""
+    """The gradient of the weighted total with respect to the float statistics."""
 
     def total(floats: Sequence[Array]) -> Array:
-        whole = Statistics(*floats, stats[4])  # type: ignore[call-arg]
+        whole = Statistics(*floats, stats[-1])  # type: ignore[call-arg]
         return _weighted_losses(whole, label == SKIP_ROW, weights, z_loss).sum()
 
-    return jax.grad(total)(list(stats[:4]))
+    return jax.grad(total)(list(stats[:-1]))

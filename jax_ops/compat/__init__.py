@@ -2,7 +2,7 @@
 
 | module                   | replaces                             |
 | ------------------------ | ------------------------------------ |
-| `jax_ops.compat.optax`   | four of optax's losses and smoothing |
+| `jax_ops.compat.optax`   | `optax.losses`                       |
 | `jax_ops.compat.nnx`     | `flax.nnx.Dropout`                   |
 | `jax_ops.compat.linen`   | `flax.linen.Dropout`                 |
 | `jax_ops.compat.equinox` | `equinox.nn.Dropout`                 |

@@ -1,6 +1,5 @@
 """`flax.nnx.Dropout` on jax_ops' kernel."""
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -33,25 +32,13 @@ class Dropout(nnx.Dropout):
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> Array:
         """Drops elements of `inputs`. `deterministic` and `rngs` override the layer's own."""
-        if deterministic is None:
-            deterministic = self.deterministic
-        if deterministic is None:
-            raise ValueError("deterministic must be given to Dropout or to its call, got None")
-        # Flax draws no key in these cases, and drawing one would shift every later key.
-        if deterministic or self.rate == 0:
-            return inputs
-        if self.rate == 1:
-            return jnp.zeros_like(inputs)
-        key = self._next_key(self.rngs if rngs is None else rngs)
-        return jax_ops.dropout(key, inputs, self.rate, broadcast_dims=self.broadcast_dims)
-
-    def _next_key(self, source: object) -> Array:
+        inference = self.deterministic if deterministic is None else deterministic
+        source = self.rngs if rngs is None else rngs
+        # Flax's own layer takes the cases that draw no key, and so gives its own errors.
+        draws = inference is not None and not inference and self.rate not in (0, 1)
+        if not (draws and isinstance(source, nnx.Rngs | nnx.RngStream | Array)):
+            return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
         if isinstance(source, nnx.Rngs):
             source = source[self.rng_collection]
-        if isinstance(source, nnx.RngStream):
-            return source()
-        if isinstance(source, Array):
-            return source
-        if source is None:
-            raise ValueError("rngs must be given to Dropout or to its call in training, got None")
-        raise TypeError(f"rngs must be an Rngs, an RngStream or a key, got {type(source).__name__}")
+        key = source() if isinstance(source, nnx.RngStream) else source
+        return jax_ops.dropout(key, inputs, self.rate, broadcast_dims=self.broadcast_dims)

@@ -1,9 +1,12 @@
-"""optax's classification losses on jax_ops' kernels. optax itself is not needed.
+"""optax's classification losses on jax_ops' kernels. They do not need optax itself.
+
+Every other name of `optax.losses` is optax's own, imported on first use.
 
 Signatures and result dtypes are the originals'. No label is ignored, as optax has no
 `ignore_index`: leave rows out with `where`. docs/migration.md lists where results differ.
 """
 
+import importlib
 from typing import Any
 
 import jax
@@ -14,6 +17,8 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import jax_ops
+from jax_ops._core import checks
+from jax_ops._core.guards import times_or_zero
 
 __all__ = [
     "ctc_loss",
@@ -22,6 +27,13 @@ __all__ = [
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Tools probe modules for names such as __path__, which must not import optax.
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("optax.losses"), name)
 
 
 def softmax_cross_entropy(
@@ -45,11 +57,15 @@ def softmax_cross_entropy(
     >>> print(f"{softmax_cross_entropy(jnp.array([-jnp.inf, 0, 0]), jnp.array([0, 1, 0])):.4f}")
     0.6931
     """
-    x, targets = _floating("logits", logits), jnp.asarray(labels)
+    x, targets = _floating("logits", logits), _on_device("labels", labels)
     dtype = jnp.result_type(x, targets)
     axes = _class_axes(axis, x.ndim)
     mask = None if where is None else _mask(where, x.ndim, axes)
     shape, kept = _common_shape(x.shape, targets.shape), None
+    if any(x.shape[i] != shape[i] for i in axes) or _class_axes(axis, len(shape)) != axes:
+        # optax normalises the logits before they broadcast, so these are no rows for the kernel.
+        log_p = jax.nn.log_softmax(x, axis, mask)
+        return -times_or_zero(targets.astype(dtype), log_p).sum(axis, where=mask)
     x, targets = _expanded(x, shape), _expanded(targets.astype(dtype), shape)
     if mask is not None:
         x, kept = _masked(x, mask, axes)
@@ -80,7 +96,7 @@ def softmax_cross_entropy_with_integer_labels(
     >>> print(loss(jnp.zeros((2, 4)), labels, where=labels >= 0).round(2))
     [1.39 0.  ]
     """
-    x, targets = _floating("logits", logits), _array(labels)
+    x, targets = _floating("logits", logits), checks.array("labels", labels)
     if not jnp.issubdtype(targets.dtype, jnp.integer):
         raise TypeError(f"labels must have an integer dtype, got {targets.dtype}")
     if axis is None:
@@ -116,7 +132,7 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     >>> print(sigmoid_binary_cross_entropy(jnp.array([0, jnp.inf]), jnp.ones(2)).round(2))
     [0.69 0.  ]
     """
-    x, targets = _floating("logits", logits), _array(labels)
+    x, targets = _floating("logits", logits), checks.array("labels", labels)
     shape = _common_shape(x.shape, targets.shape)
     x, targets = _expanded(x, shape), _expanded(targets, shape)
     return jax_ops.sigmoid_cross_entropy(x, targets, ignore_index=None).astype(x.dtype)
@@ -145,11 +161,12 @@ def smooth_labels(
     [0.25 0.75]
     """
     x = _floating("labels", labels)
+    checks.real("alpha", alpha)
     share: Any = alpha
     if where is None:
         spread = share / max(jnp.size(x, _class_axes(axis, x.ndim)), 1)
     else:
-        classes = jnp.sum(jnp.asarray(where), axis, keepdims=True)
+        classes = jnp.sum(_on_device("where", where), axis, keepdims=True)
         spread = jnp.where(classes > 0, share / jnp.maximum(classes, 1), 0)
     x = x.astype(jnp.result_type(x, spread))
     if jnp.ndim(spread) == 0:
@@ -189,12 +206,12 @@ def ctc_loss(
     0.3333
     """
     del log_epsilon
-    x, symbols = _floating("logits", logits), _array(labels)
+    x, symbols = _floating("logits", logits), checks.array("labels", labels)
     if x.ndim != 3:
         raise ValueError(f"logits must have shape [B, T, K], got {x.shape}")
     if symbols.ndim != 2:
         raise ValueError(f"labels must have shape [B, L], got {symbols.shape}")
-    if not 0 <= blank_id < x.shape[2]:
+    if not 0 <= checks.static_int("blank_id", blank_id) < x.shape[2]:
         raise ValueError(f"blank_id must be in [0, {x.shape[2]}), got {blank_id}")
     real_frames = _unpadded("logit_paddings", logit_paddings, x.shape[:2])
     real_labels = _unpadded("label_paddings", label_paddings, symbols.shape)
@@ -203,13 +220,14 @@ def ctc_loss(
     return losses.astype(jnp.result_type(float))
 
 
-def _array(value: Any) -> Any:
-    # JAX would wrap 64-bit labels, and so could turn a bad one into a class.
-    return value if isinstance(value, Array) else np.asarray(value)
+def _on_device(name: str, value: Any) -> Array:
+    x = checks.array(name, value)
+    # A Python scalar stays weakly typed.
+    return checks.on_device(value if isinstance(value, int | float) else x)
 
 
 def _floating(name: str, value: ArrayLike) -> Array:
-    x = value if isinstance(value, Array) else jnp.asarray(value)
+    x = _on_device(name, value)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a float dtype, got {x.dtype}")
     return x
@@ -230,7 +248,10 @@ def _expanded(x: Any, shape: tuple[int, ...]) -> Any:
 
 def _class_axes(axis: int | tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
     """`axis` counted from the end, which broadcasting does not change."""
-    axes = range(rank) if axis is None else normalize_axis_tuple(axis, rank, "axis")
+    try:
+        axes = range(rank) if axis is None else normalize_axis_tuple(axis, rank, "axis")
+    except TypeError as error:
+        raise TypeError(f"axis must be an integer or a tuple of integers, got {axis!r}") from error
     return tuple(i - rank for i in axes)
 
 
@@ -243,7 +264,7 @@ def _classes_last(x: Array, axes: tuple[int, ...]) -> Array:
 
 def _mask(where: ArrayLike, rank: int, axes: tuple[int, ...]) -> Array:
     """`where` as booleans of the logits' rank."""
-    mask = jnp.asarray(where, bool)
+    mask = _on_device("where", where).astype(bool)
     if mask.ndim not in (rank, rank - len(axes)):
         raise ValueError(f"where must have rank {rank} or {rank - len(axes)}, got {mask.shape}")
     return mask if mask.ndim == rank else jnp.expand_dims(mask, axes)
@@ -261,7 +282,7 @@ def _masked(logits: Array, mask: Array, axes: tuple[int, ...]) -> tuple[Array, A
 
 
 def _unpadded(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> Array:
-    marks = jnp.asarray(paddings)
+    marks = _on_device(name, paddings)
     if marks.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {marks.shape}")
     return marks == 0

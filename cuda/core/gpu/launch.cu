@@ -1,53 +1,17 @@
+#include "core/gpu/device.cuh"
 #include "core/team.h"
 
 namespace jax_ops {
 namespace {
 
-// Reserved by the driver and by Team::reduce.
-constexpr int kSharedOverhead = 3072;
 constexpr int kDefaultSharedLimit = 48 * 1024;
 constexpr int kPlaneBytes = kBlock * 16;
-
-void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  std::string message = cudaGetErrorString(status);
-  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
-    message +=
-        ". Update the NVIDIA driver, or rebuild jax_ops with JAX_OPS_NVCC set to an nvcc "
-        "that is no newer than the driver (see docs/install.md)";
-  } else if (status == cudaErrorNoKernelImageForDevice) {
-    message +=
-        ". Rebuild jax_ops with this GPU in JAX_OPS_CUDA_ARCHITECTURES; it needs compute "
-        "capability 8.0 or later (see docs/install.md)";
-  }
-  throw std::runtime_error(message);
-}
-
-int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, attribute, device));
-  return value;
-}
-
-int shared_limit() {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kSharedOverhead;
-}
-
-__global__ void probe() {}
-
-// A new GPU that runs PTX made for an old one has no cluster code.
-bool has_clusters() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, probe));
-  return attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch);
-}
 
 // Always the same value, because threads may launch one kernel with different plans at once.
 void allow_shared_memory(const Plan& plan, const void* kernel) {
   if (plan.shared_bytes + kSharedOverhead <= kDefaultSharedLimit) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             current_device().shared_bytes));
 }
 
 // A power of two within a warp, or whole warps.
@@ -62,35 +26,40 @@ int team_size(int64_t threads, int limit) {
 
 Plan plan_packs(const Work& work, int64_t packs, int staged, int summed) {
   packs = std::max<int64_t>(packs, 1);
-  const int planes = std::max(staged + summed, 1);
+  const Device& device = current_device();
+  const int planes = std::max(staged + summed, 1), most_planes = device.shared_bytes / kPlaneBytes;
+  // One block alone on a multiprocessor cannot overlap its loads with its stores.
+  const int shared_planes = most_planes / 2,
+            usual_planes = std::min(kResidentPlanes, shared_planes);
   // A thread with more slots than these would leave a multiprocessor too few threads.
   const int usual_packs =
-      work.revisited ? std::max(kResidentPlanes / planes, 1) : work.packs_per_thread;
+      work.revisited ? std::max(usual_planes / planes, 1) : work.packs_per_thread;
   const int64_t items = std::max(packs, work.side_items);
   // With few tasks, more threads a task shorten the wait.
-  const int64_t to_fill_gpu = device_attribute(cudaDevAttrMultiProcessorCount) *
-                              work.threads_to_fill / std::max<int64_t>(work.tasks, 1);
+  const int64_t to_fill_gpu =
+      device.multiprocessors * work.threads_to_fill / std::max<int64_t>(work.tasks, 1);
   // Neighbours share sectors and cache lines, but each thread pays for starting the task.
   const int64_t to_coalesce = packs < 6 ? 1 : packs < 24 ? 2 : 4;
-  const int most_planes = shared_limit() / kPlaneBytes;
+  int most_threads = kBlock;
+  while (work.depth * staged * most_threads > most_planes * kBlock) most_threads /= 2;
 
   Plan plan{work.tasks};
   plan.size =
       team_size(std::max({ceil_div(items, usual_packs), std::min(items, to_fill_gpu), to_coalesce}),
-                work.depth * staged > most_planes ? kBlock / 2 : kBlock);
-  plan.block = plan.size <= kWarp ? kBlock / 2 : plan.size;
+                most_threads);
+  plan.block = plan.size <= kWarp ? std::min(kBlock / 2, most_threads) : plan.size;
 
   if (work.revisited) {
     const auto planes_with = [&](int cluster) {
       return ceil_div(packs, int64_t{plan.size} * cluster) * planes;
     };
-    if (planes_with(1) > kResidentPlanes && has_clusters()) {
-      while (plan.cluster < kMaxCluster && planes_with(plan.cluster) > kResidentPlanes) {
-        plan.cluster *= 2;
-      }
+    while (plan.cluster < device.max_cluster && planes_with(plan.cluster) > usual_planes) {
+      plan.cluster *= 2;
     }
-    // One block alone on a multiprocessor cannot overlap its loads with its stores.
-    plan.resident = planes_with(plan.cluster) <= (summed ? most_planes : most_planes / 2);
+    // A GPU with little shared memory gives up that overlap before it reads such a row twice.
+    const int allowed =
+        summed ? most_planes : std::clamp(kResidentPlanes, shared_planes, most_planes);
+    plan.resident = planes_with(plan.cluster) <= allowed;
     if (!plan.resident) plan.cluster = 1;
     plan.size *= plan.cluster;
   }
@@ -107,7 +76,7 @@ Plan plan_packs(const Work& work, int64_t packs, int staged, int summed) {
 Plan plan_blocks(int64_t tasks, int64_t threads, int64_t scratch_bytes) {
   const int size = team_size(std::max<int64_t>(threads, kWarp), 1024);
   Plan plan{tasks, size, size};
-  if (scratch_bytes <= shared_limit()) plan.shared_bytes = scratch_bytes;
+  if (scratch_bytes <= current_device().shared_bytes) plan.shared_bytes = scratch_bytes;
   return plan;
 }
 
@@ -116,8 +85,7 @@ int64_t concurrent_teams(const Plan& plan, const void* kernel) {
   int blocks;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, plan.block,
                                                       plan.shared_bytes));
-  return int64_t{blocks} * device_attribute(cudaDevAttrMultiProcessorCount) * plan.block /
-         plan.size;
+  return int64_t{blocks} * current_device().multiprocessors * plan.block / plan.size;
 }
 
 void launch(const Call& call, const Plan& plan, const void* kernel, const void* op) {

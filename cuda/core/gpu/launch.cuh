@@ -6,7 +6,7 @@
 namespace jax_ops {
 
 // The planes (72 KB) that a block may take to avoid reading a range twice, before the range is
-// spread over a cluster. Three such blocks share a multiprocessor.
+// spread over a cluster. Three such blocks share an H100's multiprocessor.
 constexpr int kResidentPlanes = 18;
 
 // Parts with `packs` a thread, or fewer if `size` elements would not fill the GPU several times.

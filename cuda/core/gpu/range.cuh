@@ -6,6 +6,20 @@
 
 namespace jax_ops {
 
+// Before sm_80 a copy is a plain load and store, which leaves nothing to wait for.
+INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int Pending>
+INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
 // A pack in a thread's own shared memory, one chunk to a plane.
 template <class S, int N>
 class Staged {
@@ -24,6 +38,9 @@ class Staged {
     UNROLL for (int i = 0; i < Stored::kChunks; ++i) chunk(i) = raw.chunk[i];
   }
   INLINE void start_copy(const S* from) const {
+#if __CUDA_ARCH__ < 800
+    write(Stored::read(from, Whole<N>()));
+#else
     UNROLL for (int i = 0; i < Stored::kChunks; ++i) {
       const uint32_t to = address_ + i * stride_;
       const char* source = reinterpret_cast<const char*>(from) + 16 * i;
@@ -36,6 +53,7 @@ class Staged {
                      : "memory");
       }
     }
+#endif
   }
 
  private:
@@ -114,7 +132,7 @@ class Range {
     const auto is_whole = [&](int start) { return uint32_t(start) < whole_starts; };
     const auto copy = [&](int start, uint32_t slot) {
       if (is_whole(start)) (start_copy(arrays, start, slot), ...);
-      asm volatile("cp.async.commit_group;" ::: "memory");
+      commit_copies();
     };
 
     int start = team_.rank * N - lead();
@@ -125,7 +143,7 @@ class Range {
       }
     }
     const auto turn = [&](auto visit) {
-      if (stage) asm volatile("cp.async.wait_group %0;" ::"n"(Depth - 1) : "memory");
+      if (stage) wait_for_copies<Depth - 1>();
       visit();
       if (stage) copy(start + Depth * step(), ahead), ahead = next(ahead);
       start += step(), slot = next(slot);

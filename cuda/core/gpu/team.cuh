@@ -38,6 +38,10 @@ struct Lanes {
     return x;
   }
   template <class T>
+  INLINE T first(T x) const {
+    return __shfl_sync(members, x, 0, span);
+  }
+  template <class T>
   INLINE T sum(T x) const {
     return fold(x, [](T a, T b) { return a + b; });
   }
