@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -42,8 +43,15 @@ def run(workload: workloads.Workload, peers: str) -> dict[str, Any]:
     return {"workload": workload.name, "floor": floor, "results": results}
 
 
+def best_times(results: dict[str, Any]) -> dict[str, float]:
+    """Of a peer's settings, named "peer (setting)", only the fastest."""
+    times = {name: result["milliseconds"] for name, result in results.items()}
+    peers = itertools.groupby(times, lambda name: name.split(" (")[0])
+    return {name: times[name] for name in (min(names, key=times.__getitem__) for _, names in peers)}
+
+
 def table_row(record: dict[str, Any]) -> str:
-    times = {name: result["milliseconds"] for name, result in record["results"].items()}
+    times = best_times(record["results"])
     floor, ours, usual = record["floor"], times.pop("ours"), times.pop("usual", None)
     best = times.pop("best JAX", None)
     memory = [record["results"].get(name, {}).get("temporary_mib") for name in ("ours", "usual")]

@@ -69,12 +69,17 @@ def linear() -> Peers:
 
     peers = {"torch.compile": _with_gradient(_compiled(loss), 2)} if on_gpu() else {}
     if _has_liger():
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        liger = LigerFusedLinearCrossEntropyLoss()
         own_layout = functools.cache(lambda kernel: kernel.T.contiguous())
-        run = _with_gradient(lambda hidden, weight, y: liger(weight, hidden, y.long()), 2)
-        peers["Liger"] = lambda hidden, kernel, y: run(hidden, own_layout(kernel), y)
+
+        def liger(chunk_mem_const: int, hidden: Any, kernel: Any, y: Any) -> Any:
+            f = functools.partial(liger_fused_linear_cross_entropy, chunk_mem_const=chunk_mem_const)
+            return _with_gradient(f, 2)(hidden, own_layout(kernel), y.long())
+
+        # From its default to a single chunk.
+        for setting in 1, 4, 8, 16, 32, 64, 128:
+            peers[f"Liger ({setting})"] = functools.partial(liger, setting)
     return peers
 
 

@@ -169,19 +169,12 @@ class Row {
     const auto step = [&](const auto& at, const V& logit, const V& soft) {
       const auto before_cap = [&](const V& x) {
         const V e = exponential(x - reference);
-        const auto with_mass = [&](const V& a) { return c.pull * e - c.push * a; };
-        const auto minding_top = [&](const V& a) {
-          return select(e >= A(kConfident), c.dtop + c.push * (c.mass - a), with_mass(a));
-        };
-        // Only a class with nearly all of the mass has terms that cancel.
-        if (has_label(at)) {
-          const V others = is_dense(at) ? dense_mass(at, soft) : V(row_off_);
-          const V a = select(label_lane(at), others + label_on_, others);
-          return confident ? minding_top(a) : with_mass(a);
-        }
-        if (!is_dense(at)) return with_mass(row_off_);
-        const V a = dense_mass(at, soft);
-        return confident ? minding_top(a) : with_mass(a);
+        if (!is_dense(at) && !has_label(at)) return c.pull * e - c.push * row_off_;
+        // Only a class with nearly all of the mass has terms that cancel, so only these packs do.
+        V a = is_dense(at) ? dense_mass(at, soft) : V(row_off_);
+        if (has_label(at)) a = select(label_lane(at), a + label_on_, a);
+        const V dx = c.pull * e - c.push * a;
+        return confident ? select(e < A(kConfident), dx, c.dtop + c.push * (c.mass - a)) : dx;
       };
       if (has_cap()) {
         const SoftCap<V> x = capped(logit);
