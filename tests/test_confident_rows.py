@@ -73,6 +73,7 @@ def test_two_classes(reduction):
         (100, 40, "bfloat16", False, None),
         (1001, 9, "bfloat16", False, 60.0),
         (1001, 9, "float32", True, 60.0),
+        (1001, 9, "bfloat16", True, 60.0),
         (50_257, 10, "bfloat16", True, None),
         (70_001, 1, "float32", False, None),
         (300, 2, "float64", False, None),
@@ -81,7 +82,9 @@ def test_two_classes(reduction):
 def test_kernels(classes, repeats, dtype, soft, softcap, reduction, rng):
     logits, labels = rows(rng, classes, dtype, repeats)
     given = (labels[:, None] == np.arange(classes)).astype(logits.dtype) if soft else labels
-    options = {"softcap": softcap, "class_weights": np.full(classes, 0.7), "reduction": reduction}
+    options = {"softcap": softcap, "reduction": reduction}
+    # Class weights would keep soft labels from their own kernel.
+    options.update({"weights": 0.7} if soft else {"class_weights": np.full(classes, 0.7)})
     with precision_of(dtype):
         f = partial(jax_ops.softmax_cross_entropy, labels=given, **options)
         got = with_row_gradients(f)(logits)

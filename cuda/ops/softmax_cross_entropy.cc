@@ -57,7 +57,7 @@ struct Cotangents {
 
 // Which options a kernel has. Even testing for soft labels, the cap and a mass for each class is a
 // fifth of a 16-bit pack's instructions.
-enum Options { kNone, kOnlyCap, kAll };
+enum Options { kNone, kOnlyCap, kOnlySoft, kAll };
 
 // The operands that all three kernels start with.
 template <class T, Options kOptions>
@@ -67,7 +67,9 @@ struct Inputs {
   Rows<V> rows;
   Array<T> logits;
   Broadcast<int32_t> label;
-  std::conditional_t<kOptions == kAll, Optional<Array<T, A>>, Absent<T>> soft_labels;
+  std::conditional_t<kOptions == kAll, Optional<Array<T, A>>,
+                     std::conditional_t<kOptions == kOnlySoft, Array<T>, Absent<T>>>
+      soft_labels;
   Broadcast<A> on, off;
   Origin origin;
   A softcap, inverse_softcap;  // 0 for none.
@@ -121,9 +123,10 @@ class Row {
     off_ = along_part(in.off);
     row_off_ = in.off.values.template get<A>(off_.start);
     const uint32_t offset = uint32_t(label) - first_class_;
-    const bool here = label >= 0 && offset < uint32_t(part.length);
-    label_offset_ = here ? int(offset) : -1;
-    label_on_ = in.on.values.template get<A>(on_.start + (here ? on_.step * offset : 0));
+    label_offset_ = label >= 0 && offset < uint32_t(part.length) ? int(offset) : -1;
+    row_on_ = in.on.values.template get<A>(on_.start + on_.step * larger(label_offset_, 0));
+    // Now, because the gradient may overwrite the logits.
+    if (has_label()) label_logit_ = in.logits.template get<A>(part.begin + label_offset_);
   }
 
   INLINE Statistics<A> statistics(bool find_argmax) const {
@@ -150,13 +153,15 @@ class Row {
             stats.mass += row_off_ * at.count;
             stats.distance += sum(row_off_ * inside(at, gap));
           }
-          if (has_label(at)) {
-            stats.mass += label_on_;
-            stats.distance += times_or_zero(label_on_, sum(select(label_lane(at), gap, A(0))));
-          }
         },
         in_.logits, in_.soft_labels);
-    return team_.reduce(stats);
+    stats = team_.reduce(stats);
+    if (has_label()) {
+      const A x = has_cap() ? capped(label_logit_).value[0] : label_logit_;
+      stats.mass += row_on_;
+      stats.distance += times_or_zero(row_on_, stats.reference() - x);
+    }
+    return stats;
   }
 
   template <bool kAgain>
@@ -166,27 +171,31 @@ class Row {
     }
     const A reference = larger(c.max, kLowest<A>);
     const bool confident = c.dtop == c.dtop;
-    const auto step = [&](const auto& at, const V& logit, const V& soft) {
+    // `mass_of` is called last, which keeps a out of the registers until then.
+    const auto gradient = [&](const V& logit, auto mass_of, bool may_cancel) {
       const auto before_cap = [&](const V& x) {
-        const V e = exponential(x - reference);
-        if (!is_dense(at) && !has_label(at)) return c.pull * e - c.push * row_off_;
-        // Only a class with nearly all of the mass has terms that cancel, so only these packs do.
-        V a = is_dense(at) ? dense_mass(at, soft) : V(row_off_);
-        if (has_label(at)) a = select(label_lane(at), a + label_on_, a);
-        const V dx = c.pull * e - c.push * a;
-        return confident ? select(e < A(kConfident), dx, c.dtop + c.push * (c.mass - a)) : dx;
+        const V e = exponential(x - reference), a = mass_of(), dx = c.pull * e - c.push * a;
+        if (!may_cancel || largest(e) < A(kConfident)) return dx;
+        return select(e < A(kConfident), dx, c.dtop + c.push * (c.mass - a));
       };
-      if (has_cap()) {
-        const SoftCap<V> x = capped(logit);
-        out.store(at, before_cap(x.value) * x.slope());
-      } else {
-        out.store(at, before_cap(logit));
-      }
+      if (!has_cap()) return before_cap(logit);
+      const SoftCap<V> x = capped(logit);
+      return before_cap(x.value) * x.slope();
+    };
+    // Only a class with nearly all of the mass has terms that cancel: a soft or an integer label.
+    const auto step = [&](const auto& at, const V& logit, const V& soft) {
+      const auto mass_of = [&] { return is_dense(at) ? dense_mass(at, soft) : V(row_off_); };
+      out.store(at, gradient(logit, mass_of, confident && has_soft_labels()));
     };
     if constexpr (kAgain) {
       range_.again(step, in_.logits, in_.soft_labels);
     } else {
       range_.each(step, in_.logits, in_.soft_labels);
+    }
+    if (has_label() && range_.owns(label_offset_)) {
+      const A off = in_.off.values.template get<A>(off_.start + off_.step * label_offset_);
+      const auto mass_of = [&] { return V(row_on_ + off); };
+      out.set(part.begin + label_offset_, gradient(label_logit_, mass_of, confident)[0]);
     }
   }
 
@@ -196,30 +205,25 @@ class Row {
     if (part.length > 0) run.start += run.step * part.column;
     return run;
   }
+  INLINE bool has_soft_labels() const { return kOptions == kOnlySoft || in_.soft_labels.data; }
   INLINE bool has_cap() const { return kOptions == kAll ? in_.softcap != 0 : kOptions == kOnlyCap; }
   INLINE SoftCap<V> capped(const V& logit) const {
     return {logit, in_.softcap, in_.inverse_softcap};
   }
   template <class At>
   INLINE bool is_dense(const At&) const {
-    return in_.soft_labels.data || (kOptions == kAll && !At::kPlain && in_.by_class);
+    return has_soft_labels() || (kOptions == kAll && !At::kPlain && in_.by_class);
   }
   // All of a but an integer label's share.
   template <class At>
   INLINE V dense_mass(const At& at, const V& soft) const {
-    if (At::kPlain) return label_on_ * soft + row_off_;
+    if (At::kPlain || kOptions == kOnlySoft) return row_on_ * soft + row_off_;
     const V off = off_.step ? in_.off.template load<V>(off_, at) : V(row_off_);
-    if (!in_.soft_labels.data) return off;
+    if (!has_soft_labels()) return off;
     return in_.on.template load<V>(on_, at) * soft + off;
   }
-  template <class At>
-  INLINE bool has_label(const At& at) const {
-    return uint32_t(label_offset_ - at.offset) < uint32_t(at.count);
-  }
-  template <class At>
-  INLINE auto label_lane(const At& at) const {
-    return V::lanes(1u << (label_offset_ - at.offset));
-  }
+  // An integer label's class is dealt with on its own, outside the loops over packs.
+  INLINE bool has_label() const { return label_offset_ >= 0; }
   static INLINE int first_lane_of(const V& x, A value) {
     const V countdown = V::generate([](int lane) { return A(V::kSize - lane); });
     return V::kSize - int(largest(select(x == value, countdown, A(0))));
@@ -231,7 +235,8 @@ class Row {
   Run on_, off_;
   uint32_t first_class_;
   int label_offset_;
-  A label_on_, row_off_;  // `on` at the label if there is one, and both where they are uniform.
+  A label_logit_ = 0;
+  A row_on_, row_off_;  // `on` at the label if there is one, and both where they are uniform.
 };
 
 template <class A>
@@ -368,11 +373,17 @@ struct Leanest {
   struct For {
     static void run(const Call& call) {
       if constexpr (kOnGpu && kIs16BitFloat<T>) {
-        const Tensor logits = call.operand(0), off = call.operand(4);
-        if (call.operand(2).rank == 0 &&
-            IndexMap::broadcasting(off, logits).constant_over(logits.extent(1))) {
-          if (call.real("softcap") == 0) return Op<T, kNone>::run(call);
-          if constexpr (std::is_same_v<T, BFloat>) return Op<T, kOnlyCap>::run(call);
+        const Tensor logits = call.operand(0), soft_labels = call.operand(2);
+        const auto uniform = [&](const Tensor& by_class) {
+          return IndexMap::broadcasting(by_class, logits).constant_over(logits.extent(1));
+        };
+        const bool on = uniform(call.operand(3)), off = uniform(call.operand(4));
+        const bool soft = soft_labels.rank > 0, capped = call.real("softcap") != 0;
+        if (off && !soft && !capped) return Op<T, kNone>::run(call);
+        if constexpr (std::is_same_v<T, BFloat>) {
+          if (off && !soft) return Op<T, kOnlyCap>::run(call);
+          if (off && on && !capped && soft_labels.dtype == kDType<T>)
+            return Op<T, kOnlySoft>::run(call);
         }
       }
       Op<T, kAll>::run(call);

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_ops._core import avals
-from jax_ops._core.guards import nan_unless
+from jax_ops._core.guards import or_nan
 
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 
@@ -110,7 +110,7 @@ def fraction(name: str, value: Any, dtype: DTypeLike) -> Any:
     """A scalar in [0, 1]. A JAX array cannot be checked, and becomes NaN if it is outside."""
     x = scalar(name, value)
     if isinstance(x, jax.Array):
-        return nan_unless((x >= 0) & (x <= 1), x.astype(dtype))
+        return x.astype(dtype) + or_nan((x >= 0) & (x <= 1), 0, dtype)
     if not 0 <= x <= 1:
         raise ValueError(f"{name} must be in [0, 1], got {value}")
     return x.astype(dtype)

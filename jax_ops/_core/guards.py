@@ -4,7 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jax_ops._core.promotion import standard_promotion
 
@@ -39,10 +41,10 @@ def _ratio_or_zero_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 # These hold no NaN or infinite constant, which would set off jax.debug_nans or jax.debug_infs.
 
 
-def nan_unless(good: Array, x: Array) -> Array:
-    """`x`, but NaN, in value and derivative, where it is not `good`."""
-    flag = good.astype(x.dtype)
-    return x / (flag / flag)  # XLA would turn a product with boolean weights into a select.
+def or_nan(good: Array, value: float, dtype: DTypeLike) -> Array:
+    """`value` where `good`, and NaN elsewhere."""
+    bits = np.array([value, np.nan], dtype).view(f"u{np.dtype(dtype).itemsize}")
+    return lax.bitcast_convert_type(jnp.where(good, *bits), dtype)
 
 
 def is_minus_infinity(x: Array) -> Array:

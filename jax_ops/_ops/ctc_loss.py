@@ -16,7 +16,7 @@ from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule, scale_derivative
-from jax_ops._core.guards import is_minus_infinity, nan_unless
+from jax_ops._core.guards import is_minus_infinity, or_nan
 from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import Operator
 from jax_ops._core.promotion import standard_promotion
@@ -107,7 +107,7 @@ def _ctc_loss(
     [losses] = _loss(avals.following(logits, labels), frames, labels, counts, blank=blank)
     if zero_infinity:
         losses = jnp.where(is_minus_infinity(-losses), 0, losses)
-    losses = nan_unless(~bad, losses)
+    losses *= or_nan(~bad, 1, losses.dtype)
     if norm_by_times:
         losses = scale_derivative(losses, 1 / jnp.maximum(frames, 1).astype(losses.dtype))
     if reduction == "mean":

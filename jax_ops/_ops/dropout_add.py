@@ -16,7 +16,7 @@ from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.derivatives import pullback_rule
-from jax_ops._core.guards import nan_unless
+from jax_ops._core.guards import or_nan
 from jax_ops._core.launch import Launch, or_large
 from jax_ops._core.primitive import Operator
 from jax_ops._core.promotion import standard_promotion
@@ -160,7 +160,7 @@ def _normalise(
         mean = jnp.zeros_like(mean)
     variance = jnp.square(total - mean).mean(-1, keepdims=True)
     # An overflow would otherwise give zeros.
-    deviation = nan_unless(jnp.isfinite(variance), jnp.sqrt(variance + epsilon))
+    deviation = jnp.sqrt(variance + epsilon) + or_nan(jnp.isfinite(variance), 0, dtype)
     normed = (total - mean) / deviation * scale.astype(dtype) + offset.astype(dtype)
     return normed, lax.stop_gradient(mean.sum(-1)), lax.stop_gradient(1 / deviation.sum(-1))
 

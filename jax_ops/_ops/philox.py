@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import avals, words
-from jax_ops._core.guards import nan_unless
+from jax_ops._core.guards import or_nan
 from jax_ops._core.launch import Grid
 
 _FROM_SHAPE = -1  # kFromShape in dropout_mask.h
@@ -84,4 +84,4 @@ def drop(
     x = jnp.where(kept(key, rate, x.shape, broadcast_dims), x.astype(rate.dtype), 0)
     if upscale:
         return x * (1 / jnp.where(rate == 1, 1, 1 - rate))
-    return nan_unless(~jnp.isnan(rate), x)
+    return x * or_nan(~jnp.isnan(rate), 1, rate.dtype)

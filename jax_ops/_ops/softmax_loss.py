@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_ops._core import avals, checks
 from jax_ops._core.avals import Aval
-from jax_ops._core.guards import is_minus_infinity, nan_unless, ratio_or_zero
+from jax_ops._core.guards import is_minus_infinity, or_nan, ratio_or_zero
 from jax_ops._core.primitive import MaybeArray, Operator
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.saved_gradient import loss_tangent
@@ -123,7 +123,7 @@ def _weighted_losses(stats: Statistics, skipped: Array, weights: Array, z_loss: 
         losses += jnp.where(masked, -lax.stop_gradient(stats.max), z_loss * logsumexp**2)
     losses = jnp.where(void, 0, losses)
     # The statistics keep a NaN out of their derivatives, in case the row is masked.
-    return jnp.where(void, 0, weights) * nan_unless(~jnp.isnan(losses), losses)
+    return jnp.where(void, 0, weights + or_nan(~jnp.isnan(losses), 0, losses.dtype)) * losses
 
 
 def _aux(stats: Statistics, skipped: Array) -> SoftmaxAux:
@@ -210,7 +210,7 @@ def _row_weights(
                 found = lax.psum(found, options.axis_name)
             counted *= jnp.where(bad, 1, found)
         weights = ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
-    return nan_unless(~bad, weights)
+    return weights + or_nan(~bad, 0, dtype)
 
 
 def _class_masses(targets: Targets, dtype: np.dtype, classes: Any) -> tuple[Any, Any]:

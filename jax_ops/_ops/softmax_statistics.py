@@ -30,7 +30,7 @@ from jax_ops._core import avals
 from jax_ops._core.avals import Aval
 from jax_ops._core.custom_call import Result
 from jax_ops._core.derivatives import or_zeros, pullback_rule
-from jax_ops._core.guards import is_minus_infinity, masked_by, nan_unless, times_or_zero
+from jax_ops._core.guards import is_minus_infinity, masked_by, or_nan, times_or_zero
 from jax_ops._core.launch import Grid, Launch
 from jax_ops._core.primitive import Operator
 
@@ -143,7 +143,7 @@ def _formula(*operands: Array, softcap: float, find_argmax: bool) -> Statistics:
 
     def measured_by(gap: Array) -> Statistics:
         rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1)
-        rest += nan_unless(~spoiled, jnp.zeros_like(rest))
+        rest += or_nan(~spoiled, 0, rest.dtype)
         distance = _times(a, masked_by(a, gap)).sum(-1)
         return with_loss(maximum[..., 0], rest, a.sum(-1), distance, argmax[..., 0])
 
@@ -242,7 +242,7 @@ def _gradient_kernel(launch: Launch, *operands: Array, softcap: float, in_place:
     return call(
         grid,
         "softmax_gradient",
-        [*inputs, maximum, pull, push, mass, nan_unless(confident, dtop)],
+        [*inputs, maximum, pull, push, mass, jnp.where(confident, dtop, np.nan)],
         [(grid.shape, operands[0].dtype)],
         softcap=softcap,
         top=True,
