@@ -15,9 +15,9 @@ EXTRAS := test$(if $(USES_GPU),$(shell echo ,cuda13))
 NATIVE := pyproject.toml constraints.txt CMakeLists.txt $(shell find cuda -type f)
 INSTALLED := $(VENV)/installed-$(JAX_OPS_CUDA_ARCHITECTURES)
 # Every worker on a GPU holds its own CUDA context.
-WORKERS := -n auto --maxprocesses 8
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := tests/test_properties.py tests/test_garbage.py
-LONG := --hypothesis-profile=long --dist worksteal
+LONG := --hypothesis-profile=long
 
 .PHONY: demo test lint lock wheel benchmark fuzz test-huge sanitize-cpu sanitize-gpu
 
@@ -50,7 +50,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 fuzz: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(WORKERS) tests/test_properties.py $(LONG)
+	$(BIN)/python -m pytest -q $(WORKERS) tests/test_properties.py tests/test_sharding_programs.py $(LONG)
 
 test-huge: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m huge

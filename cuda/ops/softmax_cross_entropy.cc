@@ -24,7 +24,7 @@ template <class A>
 struct Statistics {
   A max = -kInfinity<A>;
   Total<A> rest = 0, mass = 0, distance = 0;
-  int32_t argmax = INT32_MAX;  // Unless it is asked for, only the start of its pack.
+  int32_t argmax = INT32_MAX;
 
   // Finite, so that a stretch of -inf adds 0 and not NaN.
   INLINE A reference() const { return larger(max, kLowest<A>); }
@@ -40,9 +40,8 @@ struct Statistics {
   template <class Lanes>
   INLINE void combine(const Lanes& lanes) {
     const A top = lanes.max(max);
-    const int32_t first = -lanes.max(max == top ? -argmax : -INT32_MAX);
-    if (argmax != first) yield_to(top);
-    argmax = first;
+    argmax = -lanes.max(max == top ? -argmax : -INT32_MAX);
+    if (!lanes.is_first(max == top)) yield_to(top);
     rest = lanes.sum(rest);
     mass = lanes.sum(mass);
     distance = lanes.sum(distance);
@@ -68,7 +67,7 @@ struct Inputs {
   Array<T> logits;
   Broadcast<int32_t> label;
   std::conditional_t<kOptions == kAll, Optional<Array<T, A>>,
-                     std::conditional_t<kOptions == kOnlySoft, Array<T>, Absent<T>>>
+                     std::conditional_t<kOptions == kOnlySoft, Array<T, A>, Absent<T>>>
       soft_labels;
   Broadcast<A> on, off;
   Origin origin;
@@ -123,12 +122,13 @@ class Row {
     off_ = along_part(in.off);
     row_off_ = in.off.values.template get<A>(off_.start);
     const uint32_t offset = uint32_t(label) - first_class_;
-    label_offset_ = label >= 0 && offset < uint32_t(part.length) ? int(offset) : -1;
-    row_on_ = in.on.values.template get<A>(on_.start + on_.step * larger(label_offset_, 0));
-    // Now, because the gradient may overwrite the logits.
-    if (has_label()) label_logit_ = in.logits.template get<A>(part.begin + label_offset_);
+    const bool here = label >= 0 && offset < uint32_t(part.length);
+    label_offset_ = here ? int(offset) : -1;
+    label_on_ = in.on.values.template get<A>(on_.start + (here ? on_.step * offset : 0));
   }
 
+  // A sum that held the top's 1 has lost what is much smaller. That counts only if the top class
+  // has nearly all of the mass, so only packs with soft labels or the label take care over it.
   INLINE Statistics<A> statistics(bool find_argmax) const {
     Statistics<A> stats;
     range_.each(
@@ -138,13 +138,9 @@ class Row {
           const bool leads = top > stats.max;
           if (leads) {
             stats.yield_to(top);
-            stats.argmax = first_class_ + at.offset + (find_argmax ? first_lane_of(x, top) : 0);
+            if (find_argmax) stats.argmax = first_class_ + at.offset + first_lane_of(x, top);
           }
-          const V gap = stats.reference() - x, e = exponential(-gap);
-          A others = sum(e) - A(leads);
-          // A sum that held the top's 1 has lost what is much smaller.
-          if (leads && others < A(0.0625)) others = sum(select(e < A(kConfident), e, A(0)));
-          stats.rest += others;
+          V gap = stats.reference() - x;
           if (is_dense(at)) {
             const V a = inside(at, dense_mass(at, soft));
             stats.mass += sum(a);
@@ -153,15 +149,23 @@ class Row {
             stats.mass += row_off_ * at.count;
             stats.distance += sum(row_off_ * inside(at, gap));
           }
+          A top_share = leads;
+          if (has_label(at)) {
+            const A label_gap = sum(select(label_lane(at), gap, A(0)));
+            stats.mass += label_on_;
+            stats.distance += times_or_zero(label_on_, label_gap);
+            if (leads && label_gap == 0)
+              top_share = 0, gap = select(label_lane(at), kInfinity<A>, gap);
+          }
+          const V e = exponential(-gap);
+          A others = sum(e) - top_share;
+          if (has_soft_labels() && leads && others < A(0.0625)) {
+            others = sum(select(e < A(kConfident), e, A(0)));
+          }
+          stats.rest += others;
         },
         in_.logits, in_.soft_labels);
-    stats = team_.reduce(stats);
-    if (has_label()) {
-      const A x = has_cap() ? capped(label_logit_).value[0] : label_logit_;
-      stats.mass += row_on_;
-      stats.distance += times_or_zero(row_on_, stats.reference() - x);
-    }
-    return stats;
+    return team_.reduce(stats);
   }
 
   template <bool kAgain>
@@ -171,31 +175,32 @@ class Row {
     }
     const A reference = larger(c.max, kLowest<A>);
     const bool confident = c.dtop == c.dtop;
-    // `mass_of` is called last, which keeps a out of the registers until then.
-    const auto gradient = [&](const V& logit, auto mass_of, bool may_cancel) {
-      const auto before_cap = [&](const V& x) {
-        const V e = exponential(x - reference), a = mass_of(), dx = c.pull * e - c.push * a;
-        if (!may_cancel || largest(e) < A(kConfident)) return dx;
-        return select(e < A(kConfident), dx, c.dtop + c.push * (c.mass - a));
-      };
-      if (!has_cap()) return before_cap(logit);
-      const SoftCap<V> x = capped(logit);
-      return before_cap(x.value) * x.slope();
-    };
-    // Only a class with nearly all of the mass has terms that cancel: a soft or an integer label.
     const auto step = [&](const auto& at, const V& logit, const V& soft) {
-      const auto mass_of = [&] { return is_dense(at) ? dense_mass(at, soft) : V(row_off_); };
-      out.store(at, gradient(logit, mass_of, confident && has_soft_labels()));
+      const auto before_cap = [&](const V& x) {
+        const V e = exponential(x - reference);
+        const V a = is_dense(at) ? dense_mass(at, soft) : V(row_off_);
+        V dx = is_dense(at) ? c.pull * e - c.push * a : c.pull * e - c.push * row_off_;
+        if (has_label(at)) {
+          const A own = sum(select(label_lane(at), e, A(0))), all_mass = label_on_ + label_off();
+          const A top = c.dtop + c.push * (c.mass - all_mass);
+          const bool cancels = confident && own >= A(kConfident);
+          dx = select(label_lane(at), cancels ? top : c.pull * own - c.push * all_mass, dx);
+        } else if (confident && has_soft_labels() && largest(e) >= A(kConfident)) {
+          dx = select(e < A(kConfident), dx, c.dtop + c.push * (c.mass - a));
+        }
+        return dx;
+      };
+      if (has_cap()) {
+        const SoftCap<V> x = capped(logit);
+        out.store(at, before_cap(x.value) * x.slope());
+      } else {
+        out.store(at, before_cap(logit));
+      }
     };
     if constexpr (kAgain) {
       range_.again(step, in_.logits, in_.soft_labels);
     } else {
       range_.each(step, in_.logits, in_.soft_labels);
-    }
-    if (has_label() && range_.owns(label_offset_)) {
-      const A off = in_.off.values.template get<A>(off_.start + off_.step * label_offset_);
-      const auto mass_of = [&] { return V(row_on_ + off); };
-      out.set(part.begin + label_offset_, gradient(label_logit_, mass_of, confident)[0]);
     }
   }
 
@@ -206,6 +211,10 @@ class Row {
     return run;
   }
   INLINE bool has_soft_labels() const { return kOptions == kOnlySoft || in_.soft_labels.data; }
+  INLINE A label_off() const {
+    if (kOptions != kAll) return row_off_;
+    return in_.off.values.template get<A>(off_.start + off_.step * label_offset_);
+  }
   INLINE bool has_cap() const { return kOptions == kAll ? in_.softcap != 0 : kOptions == kOnlyCap; }
   INLINE SoftCap<V> capped(const V& logit) const {
     return {logit, in_.softcap, in_.inverse_softcap};
@@ -217,13 +226,19 @@ class Row {
   // All of a but an integer label's share.
   template <class At>
   INLINE V dense_mass(const At& at, const V& soft) const {
-    if (At::kPlain || kOptions == kOnlySoft) return row_on_ * soft + row_off_;
+    if (At::kPlain || kOptions == kOnlySoft) return label_on_ * soft + row_off_;
     const V off = off_.step ? in_.off.template load<V>(off_, at) : V(row_off_);
     if (!has_soft_labels()) return off;
     return in_.on.template load<V>(on_, at) * soft + off;
   }
-  // An integer label's class is dealt with on its own, outside the loops over packs.
-  INLINE bool has_label() const { return label_offset_ >= 0; }
+  template <class At>
+  INLINE bool has_label(const At& at) const {
+    return kOptions != kOnlySoft && uint32_t(label_offset_ - at.offset) < uint32_t(at.count);
+  }
+  template <class At>
+  INLINE auto label_lane(const At& at) const {
+    return V::lanes(1u << (label_offset_ - at.offset));
+  }
   static INLINE int first_lane_of(const V& x, A value) {
     const V countdown = V::generate([](int lane) { return A(V::kSize - lane); });
     return V::kSize - int(largest(select(x == value, countdown, A(0))));
@@ -235,8 +250,7 @@ class Row {
   Run on_, off_;
   uint32_t first_class_;
   int label_offset_;
-  A label_logit_ = 0;
-  A row_on_, row_off_;  // `on` at the label if there is one, and both where they are uniform.
+  A label_on_, row_off_;  // `on` at the label if there is one, and both where they are uniform.
 };
 
 template <class A>
@@ -347,7 +361,7 @@ struct SinglePass {
     const Statistics<A> stats = out.compute(row, team, task);
     const A mass = stats.mass, rest = stats.rest, sum = stats.sum();
     const A dlogsumexp = z_loss != 0 ? 2 * z_loss * (stats.max + ::log1p(rest)) : A(0);
-    const A pull = times_or_zero(weight, sum == 0 ? A(0) : (mass + dlogsumexp) / sum);
+    const A pull = times_or_zero(weight, sum == 0 ? A(0) : (mass + dlogsumexp) * reciprocal(sum));
     const A dtop = rest < A(kConfident) ? weight * dlogsumexp - pull * rest : kNaN<A>;
     row.template write_gradient<true>(gradient, {stats.max, pull, weight, mass, dtop});
   }
@@ -373,17 +387,16 @@ struct Leanest {
   struct For {
     static void run(const Call& call) {
       if constexpr (kOnGpu && kIs16BitFloat<T>) {
-        const Tensor logits = call.operand(0), soft_labels = call.operand(2);
+        const Tensor logits = call.operand(0);
         const auto uniform = [&](const Tensor& by_class) {
           return IndexMap::broadcasting(by_class, logits).constant_over(logits.extent(1));
         };
         const bool on = uniform(call.operand(3)), off = uniform(call.operand(4));
-        const bool soft = soft_labels.rank > 0, capped = call.real("softcap") != 0;
+        const bool soft = call.operand(2).rank > 0, capped = call.real("softcap") != 0;
         if (off && !soft && !capped) return Op<T, kNone>::run(call);
         if constexpr (std::is_same_v<T, BFloat>) {
           if (off && !soft) return Op<T, kOnlyCap>::run(call);
-          if (off && on && !capped && soft_labels.dtype == kDType<T>)
-            return Op<T, kOnlySoft>::run(call);
+          if (off && on && !capped) return Op<T, kOnlySoft>::run(call);
         }
       }
       Op<T, kAll>::run(call);

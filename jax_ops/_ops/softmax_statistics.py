@@ -137,9 +137,11 @@ def _formula(*operands: Array, softcap: float, find_argmax: bool) -> Statistics:
     inputs = jnp.where(spoils, stand_in, logits), *operands[1:]
     x, a, _ = _logits_and_mass(inputs, label == SKIP_ROW, softcap)
     fixed = lax.stop_gradient(x)
-    maximum, argmax = fixed.max(-1, keepdims=True), fixed.argmax(-1, keepdims=True)
-    top = (jnp.arange(x.shape[-1]) == argmax) & jnp.isfinite(maximum)
-    argmax = jnp.where(is_minus_infinity(maximum), NO_ARGMAX, argmax.astype(np.int32))
+    maximum, index = fixed.max(-1, keepdims=True), jnp.arange(x.shape[-1], dtype=np.int32)
+    # Unlike jnp.argmax, this gathers nothing across devices.
+    largest = (fixed == maximum) & ~is_minus_infinity(maximum)
+    argmax = jnp.where(largest, index, NO_ARGMAX).min(-1, keepdims=True)
+    top = index == argmax
 
     def measured_by(gap: Array) -> Statistics:
         rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1)

@@ -87,9 +87,6 @@ class Range {
     each(f, arrays...);
   }
 
-  // Whether this thread gets the pack that holds an element.
-  bool owns(int /*offset*/) const { return true; }
-
   // Stores x, for `again` to read, and returns it as rounded.
   template <class Output, class At>
   INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {

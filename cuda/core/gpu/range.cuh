@@ -83,11 +83,6 @@ class Range {
     walk(f, !team_.plan.resident, arrays...);
   }
 
-  // Whether this thread gets the pack that holds an element.
-  INLINE bool owns(int offset) const {
-    return uint32_t(offset + lead()) / N % uint32_t(team_.size) == uint32_t(team_.rank);
-  }
-
   // Stores x for `again` to read, and returns it as rounded. `output` takes over the plane of an
   // input of its type.
   template <class Output, class At>

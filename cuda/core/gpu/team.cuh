@@ -37,6 +37,12 @@ struct Lanes {
     }
     return x;
   }
+  // Whether this is the group's first lane with `condition`.
+  INLINE bool is_first(bool condition) const {
+    const int lane = threadIdx.x % kWarp;
+    const LaneBits up_to_own = first_lanes(lane + 1) & ~first_lanes(lane & -span);
+    return (__ballot_sync(members, condition) & up_to_own) == 1u << lane;
+  }
   template <class T>
   INLINE T first(T x) const {
     return __shfl_sync(members, x, 0, span);
@@ -85,7 +91,7 @@ class Team {
   template <class State>
   INLINE State reduce(State state) {
     if (size < kWarp) {
-      state.combine(Lanes<0>{size, members()});
+      if (size > 1) state.combine(Lanes<0>{size, members()});
       return sync(), state;
     }
     state.combine(Lanes<kWarp>());
