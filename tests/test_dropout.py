@@ -79,6 +79,16 @@ def test_indices_past_32_bits_in_the_formula():
     np.testing.assert_array_equal(high.astype(np.int64) << 32 | low, want)
 
 
+@pytest.mark.parametrize("first", [2**34 - 8, 2**34 - 5, 2**40 + 4])
+def test_counters_past_32_bits_in_the_kernel(first):
+    """A shard that starts there, since no array that large fits in a test."""
+    call = jax.ffi.ffi_call("jax_ops_dropout_mask", jax.ShapeDtypeStruct((200,), bool))
+    origin = np.array([[first % 2**32, first >> 32]], np.uint32)
+    draw = *KEY, np.uint32(0), np.uint32(0), np.float32(0.5)
+    mask = call(*draw, origin, row_rank=np.int64(0), mask_strides=np.array([1, 0]))
+    assert_same_bits(mask, ref.kept_at(KEY, first + np.arange(200), 0.5))
+
+
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["static", "traced"])
 def test_rates_0_and_1(transform):
     x = jnp.array([1.0, jnp.inf, jnp.nan])

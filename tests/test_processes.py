@@ -102,3 +102,12 @@ print((f(jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, "x")))) == np.asa
         "XLA_FLAGS": "--xla_force_host_platform_device_count=128",
     }
     assert "True" in output_of(start("-c", program, **environment))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cluster", ["1", "2"], ids=["sm_86", "with clusters of two"])
+def test_plans_for_99_kb_of_shared_memory(cluster):
+    limits = {"JAX_OPS_MAX_SHARED_BYTES": str(99 * 1024), "JAX_OPS_MAX_CLUSTER_SIZE": cluster}
+    files = HERE / "test_softmax_cross_entropy.py", HERE / "test_dropout_add.py"
+    chosen = "(test_widths and sum) or (test_norm_widths and rms) or float64-float64"
+    assert " passed" in output_of(start("-m", "pytest", "-q", *files, "-k", chosen, **limits))

@@ -115,7 +115,8 @@ def _log_sum(stats: Statistics, void: Array) -> Array:
 
 def _weighted_losses(stats: Statistics, skipped: Array, weights: Array, z_loss: float) -> Array:
     # A weight of 0 masks a row whatever it holds. Finite rows stay, for the weights' derivative.
-    void = skipped | ((weights == 0) & ~(jnp.isfinite(stats.loss) & jnp.isfinite(stats.max)))
+    finite = jnp.isfinite(stats.loss + stats.max if z_loss else stats.loss)
+    void = skipped | ((weights == 0) & ~finite)
     losses = stats.loss
     if z_loss:
         masked = is_minus_infinity(stats.max)
