@@ -43,6 +43,10 @@ def dropout(key, x, rate, mode="upscale_in_train", broadcast_dims=()):
     return jnp.where(kept, x / (1 - rate) if mode == "upscale_in_train" else x, 0)
 
 
+def rounded(x, dtype):
+    return x + jax.lax.stop_gradient(x.astype(dtype).astype(x.dtype) - x)
+
+
 def norm(total, scale=1.0, offset=0.0, norm="layer", epsilon=1e-5):
     if norm == "layer":
         total = total - total.mean(-1, keepdims=True)

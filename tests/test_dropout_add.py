@@ -38,10 +38,6 @@ def inputs(rng, shape, dtype, residual_dtype):
     return *streams, *(normal(rng, shape[-1], residual_dtype) for _ in range(3))
 
 
-def rounded(x, dtype):
-    return x + jax.lax.stop_gradient(x.astype(dtype).astype(x.dtype) - x)
-
-
 def check_norm(rng, shape, dtype, residual_dtype, norm):
     def ours(x, residual, bias, scale, offset):
         return jax_ops.dropout_add_norm(
@@ -49,7 +45,7 @@ def check_norm(rng, shape, dtype, residual_dtype, norm):
         )
 
     def reference(x, residual, bias, scale, offset):
-        total = rounded(residual + ref.dropout(KEY, x + bias, 0.5), residual_dtype)
+        total = ref.rounded(residual + ref.dropout(KEY, x + bias, 0.5), residual_dtype)
         return ref.norm(total, scale, offset, norm), total
 
     # The gradient passes through the total, so it is no finer than a narrower residual.

@@ -64,8 +64,10 @@ def test_dropout_add_norm(x, x64):
         normed, pullback = jax.vjp(lambda b: jax_ops.dropout_add_norm(KEY, b, x)[0], x)
         return rows_of(normed), rows_of(pullback(x)[0])
 
-    normed, pullback = jax.vjp(lambda b: ref.norm(SAMPLED + 2 * b * mask()), SAMPLED)
-    assert_close(ours(x), (normed, pullback(SAMPLED)[0]), 1e-2)
+    normed, pullback = jax.vjp(
+        lambda b: ref.norm(ref.rounded(SAMPLED + 2 * b * mask(), x.dtype)), SAMPLED
+    )
+    assert_close(ours(x), (normed, pullback(SAMPLED)[0]))
 
 
 def test_sigmoid_cross_entropy(x, x64):
