@@ -277,3 +277,11 @@ def test_every_other_name_is_forwarded():
         if not name.startswith("_"):
             assert (getattr(ours, name) is getattr(optax.losses, name)) != (name in ours.__all__)
     assert not hasattr(ours, "no_such_loss")
+
+
+def test_objects_that_convert_themselves():
+    class Wrapped:
+        def __jax_array__(self):
+            return jnp.array([0.0, 1.0])
+
+    assert_close(ours.softmax_cross_entropy(Wrapped(), Wrapped()), np.log1p(np.exp(-1)))

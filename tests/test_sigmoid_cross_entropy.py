@@ -156,3 +156,16 @@ def test_mean_does_not_depend_on_the_size_of_the_weights(size, shape, rng):
         ),
         x,
     )
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels", "weights", "want"),
+    [
+        ([1, 2], [1, -100], [1e-30, 1e10], 0.31326169),
+        ([1, 1e12], [0, 0], [1e-20, 1e9], 1e12),
+        ([1, 1e12], [0, 0], [1e-30, 1e3], 1e12),
+        ([1, 1], [1, 1], [3e38, 3e38], np.nan),
+    ],
+)
+def test_mean_with_weights_of_very_different_sizes(logits, labels, weights, want):
+    assert_close(loss(logits, labels, weights=weights, reduction="mean"), want)

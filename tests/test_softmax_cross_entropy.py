@@ -112,6 +112,7 @@ def test_small_loss_in_bfloat16(reduction):
         (MASKED, 1, {"label_smoothing": 0.1, "class_weights": [0, 1, 1]}, np.log(2) * 29 / 30),
         (MASKED, 1, {"label_smoothing": jnp.zeros(())}, np.log(2)),
         (MASKED, 0, {}, np.inf),
+        (MASKED, 0, {"softcap": 30}, np.inf),
         ([-np.inf] * 3, 0, {"z_loss": 0.1}, np.inf),
         ([np.inf, 0.0], 0, {"softcap": 1}, np.log1p(np.exp(-1))),
         ([0.0, 200.0], 0, {}, 200),

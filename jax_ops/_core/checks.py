@@ -30,16 +30,23 @@ def is_float(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype in FLOATS
 
 
+def _settled_if_traced(x: Any) -> Any:
+    return avals.settled(x) if isinstance(x, jax.Array) else x
+
+
 def array(name: str, value: Any) -> Any:
     """A JAX array as a JAX array, and anything else as a NumPy array, so that no value changes."""
     if isinstance(value, jax.Array):
         return avals.settled(value)
     try:
-        x = np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(value)
+        try:
+            x = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return jnp.asarray(jax.tree.map(_settled_if_traced, value))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+    if x.dtype.kind == "O" and hasattr(value, "__jax_array__"):
+        return avals.settled(jnp.asarray(value))
     if x.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers, got {reprlib.repr(value)}")
     return x

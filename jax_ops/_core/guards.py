@@ -23,8 +23,8 @@ def times_or_zero(a: Array, b: Array) -> Array:
 
 @jax.custom_jvp
 def ratio_or_zero(a: Array, b: Array) -> Array:
-    """`a / b`, or 0 with gradient 0 where `b` is 0."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+    """`a / b`, or 0 with gradient 0 where `b` is 0. A `b` that has overflowed gives NaN."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b + or_nan(jnp.isfinite(b), 0, b.dtype)))
 
 
 @ratio_or_zero.defjvp
@@ -44,7 +44,7 @@ def _ratio_or_zero_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def or_nan(good: Array, value: float, dtype: DTypeLike) -> Array:
     """`value` where `good`, and NaN elsewhere."""
     bits = np.array([value, np.nan], dtype).view(f"u{np.dtype(dtype).itemsize}")
-    return lax.bitcast_convert_type(jnp.where(good, *bits), dtype)
+    return lax.bitcast_convert_type(jnp.where(good, bits[0], bits[1]), dtype)
 
 
 def is_minus_infinity(x: Array) -> Array:

@@ -50,17 +50,11 @@ def dropout(
     >>> print(jax_ops.dropout(jax.random.key(0), jnp.ones(4), 0.5))
     [0. 2. 2. 2.]
     """
-    if jnp.iscomplexobj(checks.array("x", x)):
+    if jnp.iscomplexobj(z := checks.array("x", x)):
         options: Any = dict(deterministic=deterministic, mode=mode, broadcast_dims=broadcast_dims)
-        words = (
-            None
-            if checks.flag("deterministic", deterministic)
-            else jnp.stack(philox.key_words(key))
-        )
-        x = jnp.asarray(x)
-        return jax.lax.complex(
-            *(dropout(words, part, rate, **options) for part in (x.real, x.imag))
-        )
+        if not checks.flag("deterministic", deterministic):
+            key = jnp.stack(philox.key_words(key))  # Raw, so that using it twice is no reuse.
+        return jax.lax.complex(*(dropout(key, part, rate, **options) for part in (z.real, z.imag)))
     x = checks.floating("x", x)
     share = checks.fraction("rate", rate, avals.arithmetic_type(x.dtype))
     upscale = checks.one_of("mode", mode, _MODES) == "upscale_in_train"

@@ -123,23 +123,23 @@ def _sigmoid_cross_entropy(
         return _sum(*operands, factor, ignored=ignored)[0]
     # The divisor is known only after the pass that writes the gradient. Dividing by the size there
     # leaves a correction of exactly 1, which is free, when nothing is ignored or weighted.
-    unit = _weight_unit(weights, dtype)
+    unit = _weight_unit(weights, size)
     over_size, kept_weight = _sum(*operands, ratio_or_zero(unit, size), ignored=ignored)
     correction = ratio_or_zero(size, unit * kept_weight)
     rounding = jnp.where(abs(correction - 1) <= 2 * jnp.finfo(dtype).eps, correction - 1, 0)
     return times_or_zero(correction - lax.stop_gradient(rounding), over_size)
 
 
-def _weight_unit(weights: Array, dtype: np.dtype) -> Array:
-    """A power of two that brings extreme weights into range. A mean does not depend on it."""
+def _weight_unit(weights: Array, size: Array) -> Array:
+    """1, or a factor that keeps tiny weights' terms from underflowing. It cancels in a mean."""
     if weights.dtype in (bool, np.float16):
-        return jnp.ones((), dtype)
-    size, step = abs(lax.stop_gradient(weights)), 2.0 ** (jnp.finfo(dtype).maxexp // 2)
-    tiny, huge = (
-        ((size > 0) & (size < 1 / step)).any(),
-        (jnp.isfinite(size) & (size > step**0.5)).any(),
-    )
-    return jnp.where(huge, dtype.type(step**-0.5), jnp.where(tiny, dtype.type(step), 1))
+        return jnp.ones_like(size)
+    weights, limits = lax.stop_gradient(weights), jnp.finfo(size.dtype)
+    # XLA would take seconds to fold this over a large constant.
+    magnitudes = abs(lax.optimization_barrier(weights) if weights.ndim else weights)
+    step = 1 / float(limits.eps)
+    tiny = ((magnitudes > 0) & (magnitudes < float(limits.tiny) ** 0.5)).any()
+    return jnp.where(tiny & ~(magnitudes > step).any(), step * jnp.maximum(size, 1), 1)
 
 
 def _kept(labels: Array, ignored: float | None) -> Array:

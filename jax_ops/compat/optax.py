@@ -161,8 +161,8 @@ def smooth_labels(
     [0.25 0.75]
     """
     x = _floating("labels", labels)
-    checks.real("alpha", alpha)
-    share: Any = alpha
+    # A Python scalar stays weakly typed, and known.
+    share: Any = alpha if isinstance(alpha, int | float) else checks.real("alpha", alpha)
     if where is None:
         spread = share / max(jnp.size(x, _class_axes(axis, x.ndim)), 1)
     else:
