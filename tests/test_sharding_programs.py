@@ -95,8 +95,9 @@ def in_scan(f):
 
 def in_vmap(f):
     def mapped(*args):
-        twice = [jnp.stack([x, x]) if is_float(x) else x for x in args]
-        return jax.vmap(f, [0 if is_float(x) else None for x in args])(*twice)
+        # Equal instances would let the cotangents of two scalar losses cancel.
+        pairs = [jnp.stack([x, x / 2]) if is_float(x) else x for x in args]
+        return jax.vmap(f, [0 if is_float(x) else None for x in args])(*pairs)
 
     return mapped
 
