@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -285,3 +286,9 @@ def test_objects_that_convert_themselves():
             return jnp.array([0.0, 1.0])
 
     assert_close(ours.softmax_cross_entropy(Wrapped(), Wrapped()), np.log1p(np.exp(-1)))
+
+
+def test_without_optax_other_names_are_missing_attributes(monkeypatch):
+    monkeypatch.setitem(sys.modules, "optax", None)
+    with pytest.raises(AttributeError, match="'l2_loss' from optax, which is not installed"):
+        ours.l2_loss(1.0)

@@ -123,10 +123,8 @@ def _logits_and_mass(
     slope: Any = 1
     if softcap:
         tanh = jnp.tanh(x / softcap)
-        x, slope = (
-            jnp.where(is_minus_infinity(x), lax.stop_gradient(x), softcap * tanh),
-            1 - tanh**2,
-        )
+        x = jnp.where(is_minus_infinity(x), lax.stop_gradient(x), softcap * tanh)
+        slope = 1 - tanh**2
     target = soft_labels.astype(x.dtype) + (label[..., None] == jnp.arange(x.shape[-1]))
     return x, jnp.where(unread[..., None], 0, _times(on, target) + off), slope
 

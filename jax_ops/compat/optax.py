@@ -7,6 +7,7 @@ Signatures and result dtypes are the originals'. No label is ignored, as optax h
 """
 
 import importlib
+import importlib.util
 from typing import Any
 
 import jax
@@ -33,6 +34,8 @@ def __getattr__(name: str) -> Any:
     # Tools probe modules for names such as __path__, which must not import optax.
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not importlib.util.find_spec("optax"):
+        raise AttributeError(f"{__name__} takes {name!r} from optax, which is not installed")
     return getattr(importlib.import_module("optax.losses"), name)
 
 
