@@ -1,7 +1,9 @@
 // Hands the handlers to Python. Built once per backend, as the module JAX_OPS_MODULE.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
-#include "core/call.h"
+#include "ffi/call.h"
 
 #ifdef JAX_OPS_CUDA_ARCHITECTURES
 #include <cuda_runtime_api.h>
@@ -29,13 +31,12 @@ namespace nb = nanobind;
 #define EXPANDED_MODULE(name, variable) NB_MODULE(name, variable)
 
 EXPANDED_MODULE(JAX_OPS_MODULE, m) {
-  m.def("targets", [entries = jax_ops::entry_points(kCuda)] {
-    nb::dict targets;
-    for (const auto& [name, entry] : entries) {
-      targets[name.c_str()] = nb::capsule(entry);
-    }
-    return targets;
-  });
+  nb::dict targets;
+  for (const jax_ops::Target* target : jax_ops::Target::all()) {
+    const nb::capsule entry(jax_ops::entry_point(targets.size(), kCuda));
+    targets[target->name.c_str()] = nb::make_tuple(entry, target->operands, target->results);
+  }
+  m.attr("targets") = targets;
   m.attr("jaxlib_version") = JAX_OPS_JAXLIB_VERSION;
   m.attr("has_avx2") = has_avx2();
 #ifdef JAX_OPS_CUDA_ARCHITECTURES

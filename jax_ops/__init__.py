@@ -2,16 +2,17 @@
 
 from jax_ops import sparse
 from jax_ops._core.backend import export_checks
+from jax_ops._loss.cross_entropy import SoftmaxAux
 from jax_ops._ops.ctc_loss import ctc_loss
 from jax_ops._ops.dropout import dropout, dropout_mask
-from jax_ops._ops.dropout_add import dropout_add, dropout_add_norm
+from jax_ops._ops.dropout_add import dropout_add
+from jax_ops._ops.dropout_add_norm import dropout_add_norm
 from jax_ops._ops.label_smooth import label_smooth
 from jax_ops._ops.linear_cross_entropy import linear_cross_entropy
 from jax_ops._ops.scale import scale
 from jax_ops._ops.sequence_scale import sequence_scale
 from jax_ops._ops.sigmoid_cross_entropy import sigmoid_cross_entropy
 from jax_ops._ops.softmax_cross_entropy import softmax_cross_entropy
-from jax_ops._ops.softmax_loss import SoftmaxAux
 
 __version__ = "0.2.0"
 

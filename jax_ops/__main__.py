@@ -4,7 +4,7 @@ import importlib.util
 import platform
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +14,21 @@ import numpy as np
 import jax_ops
 from jax_ops._core import backend, primitive
 
-_KEY: Any = np.array([0, 1], np.uint32)
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
+
+_KEY = cast(jax.Array, np.array([0, 1], np.uint32))
 _LABELS = [1, 2, 3, 0]
 
 
-def _matrix(x: Any) -> Any:
+def _matrix(x: jax.Array) -> "BCOO":
     from jax.experimental.sparse import BCOO
 
     return BCOO((x, jnp.arange(4)[:, None]), shape=x.shape)
 
 
 # Each takes a [4, 37] array.
-_RUNS: dict[str, Callable[[Any], Any]] = {
+_RUNS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "scale": lambda x: jax_ops.scale(x, 2.0, 1.0),
     "label_smooth": lambda x: jax_ops.label_smooth(x, prior=x[0]),
     "sequence_scale": lambda x: jax_ops.sequence_scale(x, [0, 1, 3], x[0, :2]),
@@ -42,8 +45,8 @@ _RUNS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _value_and_gradient(f: Callable[[Any], Any]) -> Any:
-    def run(x: Any) -> Any:
+def _value_and_gradient(f: Callable[[jax.Array], jax.Array]) -> tuple[np.ndarray, np.ndarray]:
+    def run(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, pullback = jax.vjp(f, x)
         return value, pullback(jnp.cos(value))[0]
 

@@ -1,17 +1,17 @@
 """Scaling of `jax.experimental.sparse` matrices. Only the stored values change."""
 
 import functools
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import avals, checks
-from jax_ops._core.checks import ArrayLike
+from jax_ops._affine import coefficient, multiply
+from jax_ops._core import ArrayLike, avals, checks
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._ops import scale as dense
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR, COO, CSR
@@ -39,7 +39,7 @@ def scale(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
     values = _values(matrix)
     if values.dtype == bool:
         raise TypeError("matrix must hold floats or integers, got dtype bool")
-    return _scaled(matrix, values, dense.coefficient("scalar", scalar, values.dtype))
+    return _scaled(matrix, values, coefficient("scalar", scalar, values.dtype))
 
 
 @standard_promotion
@@ -62,35 +62,34 @@ def divide(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
         values = values.astype(np.float64 if values.dtype.itemsize == 8 else np.float32)
     dtype = avals.arithmetic_type(values.dtype)
     with np.errstate(divide="ignore", over="ignore"):
-        divisor = dense.coefficient("scalar", scalar, dtype)
+        divisor = coefficient("scalar", scalar, dtype)
         unit = _unit(divisor)
         return _scaled(matrix, values, dtype.type(1) / (divisor * unit), unit)
 
 
-def _unit(divisor: Any) -> Any:
+def _unit(divisor: checks.Values) -> checks.Values:
     """The power of two, usually 1, that gives `divisor * unit` a normal reciprocal."""
     limits, number = np.finfo(divisor.dtype), divisor.dtype.type
-    where: Any = jnp.where if isinstance(divisor, jax.Array) else np.where
-    small = where(abs(divisor) < limits.tiny, 1 / limits.eps, number(1))
-    return where(abs(divisor) > 1 / limits.tiny, number(0.25), small)
+    small = checks.where(abs(divisor) < limits.tiny, 1 / limits.eps, number(1))
+    return checks.where(abs(divisor) > 1 / limits.tiny, number(0.25), small)
 
 
 @functools.cache
-def _formats() -> Any:
+def _formats() -> ModuleType:
     # It takes longer to import than the rest of this package.
     from jax.experimental import sparse
 
     return sparse
 
 
-def _values(matrix: Any) -> Array:
+def _values(matrix: _Matrix) -> Array:
     formats = _formats()
     if not isinstance(matrix, formats.BCOO | formats.BCSR | formats.COO | formats.CSR):
         raise TypeError(f"matrix must be a BCOO, BCSR, COO or CSR, got {type(matrix).__name__}")
     return checks.on_device(checks.real("matrix", matrix.data))
 
 
-def _is_stored(matrix: Any) -> Array | None:
+def _is_stored(matrix: _Matrix) -> Array | None:
     """False for padding entries, shaped to broadcast against the values. COO cannot mark them."""
     formats = _formats()
     if isinstance(matrix, formats.COO):
@@ -99,18 +98,18 @@ def _is_stored(matrix: Any) -> Array | None:
         sizes = matrix.shape[matrix.n_batch : matrix.n_batch + matrix.n_sparse]
         stored = (matrix.indices < np.array(sizes, int)).all(-1)
     else:
-        stored = jnp.arange(matrix.nse) < matrix.indptr[..., -1:]
+        stored = jnp.arange(matrix.nse) < matrix.indptr[..., -1:]  # type: ignore[attr-defined]
     return jnp.expand_dims(stored, range(stored.ndim, matrix.data.ndim))
 
 
-def _scaled(matrix: Any, values: Array, factor: Any, unit: Any = 1) -> Any:
+def _scaled(matrix: _Matrix, values: Array, factor: Array, unit: Array | None = None) -> _Matrix:
     # 0 * inf would turn padding into NaN.
     risky = checks.is_float(values.dtype) and (
         isinstance(factor, jax.Array) or not np.isfinite(factor)
     )
-    scaled = dense.multiply(values, factor)
-    if not checks.is_known(unit, 1):
-        scaled = dense.multiply(scaled, unit, in_place=True)
+    scaled = multiply(values, factor)
+    if unit is not None and not checks.is_known(unit, 1):
+        scaled = multiply(scaled, unit, in_place=True)
     if risky and (stored := _is_stored(matrix)) is not None:
         scaled = jnp.where(stored, scaled, 0)
     (_, *indices), flags = matrix.tree_flatten()

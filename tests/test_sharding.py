@@ -12,7 +12,7 @@ from sharded import LAYOUTS, SIZES, largest_transfer, place, shardings_for, spec
 from support import assert_close, custom_calls, is_float, with_gradients
 
 import jax_ops
-from jax_ops._core import launch
+from jax_ops._core import lowering
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -260,7 +260,7 @@ def test_handlers_refuse_shards_that_do_not_belong_together(whole, pieces, fits)
 
 def test_a_partitioner_that_follows_an_uneven_operand_gives_an_error(monkeypatch):
     """With an origin that lets the slice's layout through, XLA really makes such shards."""
-    monkeypatch.setattr(launch, "auto_pieces", lambda *_: (2, 7))
+    monkeypatch.setattr(lowering, "auto_pieces", lambda *_: (2, 7))
     monkeypatch.setattr(jax.numpy, "repeat", lambda origin, *_: origin)
     rows = NamedSharding(mesh_of(AUTO, AUTO), P("x", "y"))
     with pytest.raises(Exception, match="shards that do not belong together"):

@@ -1,17 +1,17 @@
 // out = kept ? x / (1 - rate) : 0, or kept ? x : 0. A row has one key and one rate.
-#include "core/dropout_mask.h"
-#include "core/rows.h"
+#include "loop/rows.h"
+#include "shared/dropout_mask.h"
 
 namespace jax_ops {
 namespace {
 
 template <class T>
-struct Dropout {
+struct Dropout : Functor {
   using V = VecOf<T>;
-  Rows<V> rows;
-  Array<T> x, out;
-  DropoutMask<Arithmetic<T>> mask;
-  bool upscale;
+  Rows<V> rows = Rows<V>(call, main).split(sizeof(T) == 2 ? 16 : 8);
+  Array<T> x = operand("x"), out = result("out");
+  DropoutMask<Arithmetic<T>> mask{call};
+  bool upscale = call.integer("upscale");
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
@@ -24,24 +24,17 @@ struct Dropout {
   }
 
   static void run(const Call& call) {
-    const auto [x, w0, w1, w2, w3, rate, origin] =
-        call.operands("x", "key", "key", "key", "key", "rate", "origin");
-    const auto [out] = call.results("out");
-    Dropout op{Rows<V>(call, x).split(sizeof(T) == 2 ? 16 : 8),
-               Array<T>(x),
-               {out, x.size()},
-               {call, x, {w0, w1, w2, w3}, rate, origin},
-               call.integer("upscale") != 0};
+    Dropout op{call};
     launch<Budget<80>>(call, plan_teams<V>(op.rows.work(), op.x), op);
   }
 };
 
 // The mask alone.
-struct Kept {
+struct Kept : Functor {
   using V = Vec<float, VecOf<uint8_t>::kSize>;
-  Rows<V> rows;
-  Array<uint8_t> out;
-  DropoutMask<float> mask;
+  Rows<V> rows = Rows<V>(call, main).split();
+  Array<uint8_t> out = result("out");
+  DropoutMask<float> mask{{call, main}};
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
@@ -53,18 +46,13 @@ struct Kept {
   }
 
   static void run(const Call& call) {
-    const auto [w0, w1, w2, w3, rate, origin] =
-        call.operands("key", "key", "key", "key", "rate", "origin");
-    const auto [out] = call.results("out");
-    const Kept op{Rows<V>(call, out).split(),
-                  Array<uint8_t>(out),
-                  {call, out, {w0, w1, w2, w3}, rate, origin}};
+    const Kept op{{call, call.result("out")}};
     launch<Budget<80>>(call, plan_teams<V>(op.rows.work()), op);
   }
 };
 
-const Target dropout("dropout", kForFloats<Dropout>);
-const Target kept("dropout_mask", Kept::run);
+const Target dropout("dropout", "x key0 key1 key2 key3 rate", "out", kForFloats<Dropout>);
+const Target kept("dropout_mask", "key0 key1 key2 key3 rate", "out", Kept::run);
 
 }  // namespace
 }  // namespace jax_ops

@@ -1,24 +1,24 @@
 // out = factor * x + bias, or factor * (x + bias). The factor is constant along a row.
-#include "core/rows.h"
+#include "loop/rows.h"
 
 namespace jax_ops {
 namespace {
 
 // Unsigned arithmetic wraps to the same bits as signed.
-Tensor as_unsigned(Tensor tensor) {
-  if (tensor.dtype == DType::kI32) tensor.dtype = DType::kU32;
-  if (tensor.dtype == DType::kI64) tensor.dtype = DType::kU64;
-  return tensor;
+Buffer as_unsigned(Buffer buffer) {
+  if (buffer.dtype == DType::kI32) buffer.dtype = DType::kU32;
+  if (buffer.dtype == DType::kI64) buffer.dtype = DType::kU64;
+  return buffer;
 }
 
 template <class T>
-struct Scale {
+struct Scale : Functor {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  Rows<V> rows;
-  Array<T> x, out;
-  Broadcast<A> factor, bias;
-  bool bias_first, bias_varies;
+  Rows<V> rows{call, main};
+  Array<T> x{as_unsigned(main)}, out = Beside{as_unsigned(call.result("out")), main};
+  Broadcast<A> factor = operand("factor"), bias = operand("bias");
+  bool bias_first = call.integer("bias_first"), bias_varies = !bias.map.constant_over(rows.width);
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
@@ -35,16 +35,13 @@ struct Scale {
   }
 
   static void run(const Call& call) {
-    const auto [x, factor, bias, origin] = call.operands("x", "factor", "bias", "origin");
-    const auto [out] = call.results("out");
-    Scale op{{call, x}, Array<T>(as_unsigned(x)),       {as_unsigned(out), x.size()}, {factor, x},
-             {bias, x}, call.integer("bias_first") != 0};
-    if (x.size() == 0) return;
-    op.bias_varies = !op.bias.map.constant_over(op.rows.width);
+    Scale op{call};
+    const int64_t size = op.main.size();
+    if (size == 0) return;
     // In place, most calls return at once, and then starting the teams is the whole cost.
-    const int64_t length = part_length<V>(x.size(), 4);
-    op.rows.split_at(x.data == out.data ? std::max(length, x.size() / 1024 / length * length)
-                                        : length);
+    const int64_t length = part_length<V>(size, 4),
+                  longest = std::max(length, size / 1024 / length * length);
+    op.rows.split_at(op.x.data == op.out.data ? longest : length);
     Work work = op.rows.work();
     work.packs_per_thread = 4;
     launch(call, plan_teams<V>(work, op.x), op);
@@ -53,13 +50,13 @@ struct Scale {
 
 // dx = factor * cotangent, and partial sums of dfactor = sum(cotangent * x) for each row.
 template <class T>
-struct ScaleBackward {
+struct ScaleBackward : Functor {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  Rows<V> rows;
-  Array<T> x, cotangent, dx;
-  Broadcast<A> factor;
-  A* dfactor;
+  Rows<V> rows = Rows<V>(call, main).split_for(call.result("dfactor"));
+  Array<T> x = operand("x"), cotangent = operand("cotangent"), dx = result("dx");
+  Broadcast<A> factor = operand("factor");
+  A* dfactor = data_of<A>(call.result("dfactor"));
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
@@ -73,19 +70,12 @@ struct ScaleBackward {
             },
             x, cotangent);
     dot = team.reduce(dot);
-    if (team.rank == 0) dfactor[task] = dot.value[0];
+    if (team.thread == 0) dfactor[task] = dot.value[0];
   }
 
   static void run(const Call& call) {
-    const auto [x, factor, cotangent, origin] = call.operands("x", "factor", "cotangent", "origin");
-    const auto [dx, dfactor] = call.results("dx", "dfactor");
-    x.require(x.size() > 0, "is empty");
-    ScaleBackward op{Rows<V>(call, x).split_for(dfactor),
-                     Array<T>(x),
-                     {cotangent, x.size()},
-                     {dx, x.size()},
-                     {factor, x},
-                     data_of<A>(dfactor)};
+    call.operand("x").require(call.operand("x").size() > 0, "is empty");
+    ScaleBackward op{call};
     Work work = op.rows.work();
     work.packs_per_thread = 4;
     launch(call, plan_teams<V>(work, op.x, op.cotangent), op);
@@ -97,9 +87,11 @@ using ScaleAny =
     Scale<std::conditional_t<std::is_same_v<T, int32_t>, uint32_t,
                              std::conditional_t<std::is_same_v<T, int64_t>, uint64_t, T>>>;
 
-const Target scale("scale", dispatch<ScaleAny, Half, BFloat, float, double, uint8_t, uint16_t,
-                                     uint32_t, uint64_t, int32_t, int64_t>);
-const Target backward("scale_backward", kForFloats<ScaleBackward>);
+const Target scale("scale", "x factor bias", "out",
+                   dispatch<ScaleAny, Half, BFloat, float, double, uint8_t, uint16_t, uint32_t,
+                            uint64_t, int32_t, int64_t>);
+const Target backward("scale_backward", "x factor cotangent", "dx dfactor",
+                      kForFloats<ScaleBackward>);
 
 }  // namespace
 }  // namespace jax_ops

@@ -1,15 +1,15 @@
 // The two small kernels around `scale` that make sequence_scale: one value a sequence spread over
 // its rows, and its transpose, a sum over each sequence's rows. Both are balanced by rows.
 // Shapes are [groups..., rows, 1] for rows and [groups..., copies, n] for sequences.
-#include "core/rows.h"
+#include "loop/rows.h"
 
 namespace jax_ops {
 namespace {
 
 // Where each group's list starts in a [groups..., copies, n] operand.
-IndexMap lists_of(const Tensor& lists, const Tensor& by_row) {
+IndexMap lists_of(const Buffer& lists, const Buffer& by_row) {
   lists.require(lists.rank == by_row.rank && lists.size() > 0, "has the wrong shape");
-  Tensor groups = by_row;
+  Buffer groups = by_row;
   groups.rank -= 2;
   std::vector<int64_t> strides(groups.rank, 0);
   for (int i = 0; i < groups.rank; ++i) {
@@ -22,14 +22,14 @@ struct Offsets {
   int64_t rows, sequences;
   Array<uint32_t, int64_t> values;
   IndexMap lists;
-  Origin origin;
+  ShardOrigin origin;
 
-  Offsets(const Tensor& offsets, const Tensor& by_row, const Tensor& origin)
+  Offsets(const Buffer& offsets, const Buffer& by_row, const Call& call)
       : rows(by_row.extent(2) * by_row.extent(1)),
         sequences(offsets.extent(1) - 1),
         values(offsets),
         lists(lists_of(offsets, by_row)),
-        origin(origin) {
+        origin(call) {
     by_row.require(by_row.size() > 0, "is empty");
   }
 
@@ -54,7 +54,7 @@ struct Spread {
     const Part part = groups.part(task);
     const int64_t list = offsets.lists.run_at(part.row).start;
     const A* own = values + value_lists.run_at(part.row).start;
-    for (int i = team.rank; i < part.length; i += team.size) {
+    for (int i = team.thread; i < part.length; i += team.size) {
       // Counts the offsets at or before the row.
       int64_t low = 0, high = offsets.sequences + 1;
       while (low < high) {
@@ -70,13 +70,13 @@ struct Spread {
   }
 
   static void run(const Call& call) {
-    const auto [values, offsets, origin] = call.operands("values", "offsets", "origin");
-    const auto [out] = call.results("out");
+    const Buffer &values = call.operand("values"), &offsets = call.operand("offsets");
+    const Buffer& out = call.result("out");
     values.require(values.extent(1) + 1 == offsets.extent(1), "must be one shorter than offsets");
     constexpr int kRowsPerTask = 256;
-    const Spread op{{offsets, out, origin}, Rows<V>(out, out.rank - 2).split_at(kRowsPerTask),
-                    data_of<A>(values),     lists_of(values, out),
-                    data_of<A>(out),        A(call.real("padding"))};
+    const Spread op{{offsets, out, call}, Rows<V>(out, out.rank - 2).split_at(kRowsPerTask),
+                    data_of<A>(values),   lists_of(values, out),
+                    data_of<A>(out),      A(call.real("padding"))};
     Work work = op.groups.work();
     work.side_items = 16 * work.length;  // A thread a row: each search is a chain of loads.
     launch(call, plan_teams<V>(work), op);
@@ -89,7 +89,7 @@ constexpr int kTile = 256;
 template <class A>
 INLINE Total<A> share_of_sum(const Team& team, const A* values, int64_t begin, int64_t end) {
   Total<A> total = 0;
-  for (int64_t i = begin + team.rank; i < end; i += team.size) total += values[i];
+  for (int64_t i = begin + team.thread; i < end; i += team.size) total += values[i];
   return total;
 }
 
@@ -105,7 +105,7 @@ struct TileSums {
     const int64_t begin = (task - group * tiles_per_group.value) * kTile;
     const auto total =
         team.reduce(Sums<A, 1>{{share_of_sum(team, values + group * rows, begin, begin + kTile)}});
-    if (team.rank == 0) tiles[task] = total.value[0];
+    if (team.thread == 0) tiles[task] = total.value[0];
   }
 };
 
@@ -133,13 +133,13 @@ struct SequenceSums {
                                  share_of_sum(team, own, last_tile * kTile, end);
     }
     total = team.reduce(total);
-    if (team.rank == 0) out[task] = total.value[0];
+    if (team.thread == 0) out[task] = total.value[0];
   }
 
   static void run(const Call& call) {
-    const auto [values, offsets, origin] = call.operands("values", "offsets", "origin");
-    const auto [out, tiles] = call.results("out", "tiles");
-    const Offsets bounds(offsets, values, origin);
+    const Buffer& values = call.operand("values");
+    const Buffer &out = call.result("out"), &tiles = call.result("tiles");
+    const Offsets bounds(call.operand("offsets"), values, call);
     const int64_t groups = values.size() / bounds.rows, tile_count = bounds.rows / kTile;
     const int64_t per_group = out.extent(2) * bounds.sequences;
     tiles.require(tiles.size() >= groups * tile_count, "is too small");
@@ -155,8 +155,9 @@ struct SequenceSums {
   }
 };
 
-const Target spread("sequence_spread", dispatch<Spread, float, double>);
-const Target sums("sequence_sum", dispatch<SequenceSums, float, double>);
+const Target spread("sequence_spread", "values offsets", "out", dispatch<Spread, float, double>);
+const Target sums("sequence_sum", "values offsets", "out tiles",
+                  dispatch<SequenceSums, float, double>);
 
 }  // namespace
 }  // namespace jax_ops

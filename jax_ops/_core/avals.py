@@ -1,17 +1,37 @@
 """Abstract values and their shardings: the parts of JAX's type system that operators touch."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
+from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-Aval = Any  # jax.core.ShapedArray
+# A ShapedArray. Result rules put these in records, in place of arrays, so they are typed as arrays.
+Aval: TypeAlias = Array
+Shape = tuple[int, ...]
+Axes = Hashable  # One entry of a PartitionSpec.
+Spec = tuple[Axes, ...]
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+def _shaped(x: object) -> ShapedArray:
+    return x if isinstance(x, ShapedArray) else jax.typeof(x)
+
+
+def in_and_out(ctx: mlir.LoweringRuleContext) -> tuple[list[Aval], list[Aval]]:
+    return cast(tuple[list[Aval], list[Aval]], (list(ctx.avals_in), list(ctx.avals_out)))
+
+
+def zeros_if_abstract(x: Aval) -> Array:
+    return ad.zeros_like_aval(x) if isinstance(x, ShapedArray) else x
 
 
 def arithmetic_type(dtype: DTypeLike) -> np.dtype:
@@ -19,54 +39,51 @@ def arithmetic_type(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
-def is_floating(x: Any) -> bool:
+def is_floating(x: Aval) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
-def spec_of(aval: Aval) -> tuple[Any, ...]:
+def spec_of(x: Aval) -> Spec:
     """The Explicit mesh axes of each dimension."""
-    spec = tuple(aval.sharding.spec.partitions)
-    return spec + (None,) * (aval.ndim - len(spec))
+    spec = tuple(_shaped(x).sharding.spec.partitions)
+    return spec + (None,) * (x.ndim - len(spec))
 
 
-def mesh_of(*avals: Aval) -> AbstractMesh:
-    meshes = (aval.sharding.mesh for aval in avals)
+def mesh_of(*arrays: object) -> AbstractMesh:
+    meshes = (_shaped(x).sharding.mesh for x in arrays)
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def shard_count(mesh: AbstractMesh, axes: Any) -> int:
+def shard_count(mesh: AbstractMesh, axes: Axes) -> int:
     """Into how many shards one entry of a PartitionSpec splits its dimension."""
-    names = (axes,) if isinstance(axes, str) else axes or ()
+    names = axes if isinstance(axes, tuple) else [axes] if axes else []
     return math.prod(mesh.shape[name] for name in names)
 
 
-def reshaped(
-    aval: Aval, shape: Sequence[int], spec: Sequence[Any], mesh: AbstractMesh | None = None
-) -> Aval:
+def typed(x: Aval, shape: Sequence[int], spec: Spec, mesh: AbstractMesh | None = None) -> Aval:
+    """The aval of `x`, with another shape and sharding."""
+    aval = _shaped(x)
     sharding = NamedSharding(aval.sharding.mesh if mesh is None else mesh, PartitionSpec(*spec))
     return aval.update(shape=tuple(shape), sharding=sharding, weak_type=False)
 
 
 def like(
-    aval: Aval,
-    dtype: DTypeLike | None = None,
-    dims: slice = slice(None),
-    extra: tuple[int, ...] = (),
+    x: Aval, dtype: DTypeLike | None = None, dims: slice = slice(None), extra: Shape = ()
 ) -> Aval:
-    """A result with some `dims` of `aval`, sharded as they are, and then whole `extra` ones."""
-    out = reshaped(aval, aval.shape[dims] + extra, spec_of(aval)[dims] + (None,) * len(extra))
-    return out if dtype is None else out.update(dtype=np.dtype(dtype))
+    """A result with some `dims` of `x`, sharded as they are, and then whole `extra` ones."""
+    out = typed(x, x.shape[dims] + extra, spec_of(x)[dims] + (None,) * len(extra))
+    return out if dtype is None else _shaped(out).update(dtype=np.dtype(dtype))
 
 
-def wide(aval: Aval, dims: slice = slice(None), extra: tuple[int, ...] = ()) -> Aval:
+def wide(x: Aval, dims: slice = slice(None)) -> Aval:
     """`like`, in the arithmetic type."""
-    return like(aval, arithmetic_type(aval.dtype), dims, extra)
+    return like(x, arithmetic_type(x.dtype), dims)
 
 
 SCALAR, ROWS, COLUMNS = slice(0), slice(-1), slice(-1, None)
 
 
-def varying_together(*arrays: Any) -> list[Array]:
+def varying_together(*arrays: Array) -> list[Array]:
     """Under shard_map, marks each array as varying over the mesh axes that any of them does.
 
     The transpose of this cast is the sum that a shared operand's gradient needs.
@@ -96,33 +113,35 @@ def settled(x: Array) -> Array:
 
 
 def sharded_as(x: Array, aval: Aval) -> Array:
-    if spec_of(jax.typeof(x)) == spec_of(aval):
+    if spec_of(x) == spec_of(aval):
         return x
-    mesh = mesh_of(aval, jax.typeof(x))
+    mesh = mesh_of(aval, x)
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec_of(aval))))
 
 
-def following(x: Array, other: Array) -> Array:
+def following(x: Array, other: Array | None) -> Array:
     """Splits a replicated `x` as `other` is split along their common leading dimensions."""
-    own, theirs = jax.typeof(x), jax.typeof(other)
-    if any(spec_of(own)) or not any(spec_of(theirs)):
+    if other is None or any(spec_of(x)) or not any(spec_of(other)):
         return x
-    spec = (spec_of(theirs) + (None,) * x.ndim)[: x.ndim]
-    return sharded_as(x, reshaped(own, x.shape, spec, theirs.sharding.mesh))
+    spec = (spec_of(other) + (None,) * x.ndim)[: x.ndim]
+    return sharded_as(x, typed(x, x.shape, spec, mesh_of(other)))
 
 
-def with_auto_axes(f: Callable[..., Any], results: Sequence[Aval]) -> Callable[..., Any]:
-    """`f`, free of Explicit axes' type rules, and with its results sharded as `results` say."""
-    mesh = mesh_of(*results)
+def with_auto_axes(f: Callable[[_In], _Out], operands: _In, results: _Out) -> _Out:
+    """`f(operands)`, free of Explicit axes' type rules, and sharded as the avals `results` say."""
+    leaves, tree = jax.tree.flatten(results)
+    mesh = mesh_of(*leaves)
     if not mesh.explicit_axes:
-        return f
-    shardings = [NamedSharding(mesh, PartitionSpec(*spec_of(aval))) for aval in results]
+        return f(operands)
+    shardings = [NamedSharding(mesh, PartitionSpec(*spec_of(aval))) for aval in leaves]
 
-    def wrapped(*operands: Array) -> Any:
+    def wrapped(operands: _In) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(
-                lambda *xs: list(f(*xs)), axes=mesh.explicit_axes, out_sharding=shardings
-            )(*operands)
+                lambda xs: jax.tree.leaves(f(xs)), axes=mesh.explicit_axes, out_sharding=shardings
+            )(operands)
 
     # Values saved for a gradient could not leave a shard_map with Auto axes in their types.
-    return jax.checkpoint(wrapped) if mesh.manual_axes else wrapped
+    return jax.tree.unflatten(
+        tree, (jax.checkpoint(wrapped) if mesh.manual_axes else wrapped)(operands)
+    )

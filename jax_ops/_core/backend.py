@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jaxlib
@@ -43,13 +44,24 @@ def _load_cpu() -> ModuleType:
 cpu = _load_cpu()
 _require_jaxlib(cpu.jaxlib_version)
 cuda = _load("_cuda")
-TARGETS = tuple(sorted(cpu.targets()))
+# Those that every backend has, and so an exported program may hold.
+TARGETS = tuple(sorted(cpu.targets))
 
+
+class Signature(NamedTuple):
+    """The names of a target's buffers, in order."""
+
+    operands: list[str]
+    results: list[str]
+
+
+SIGNATURES: dict[str, Signature] = {}
 for _platform, _module in (("cpu", cpu), ("CUDA", cuda)):
-    for _name, _handler in _module.targets().items() if _module else ():
+    for _name, (_handler, *_names) in _module.targets.items() if _module else ():
         jax.ffi.register_ffi_target(_name, _handler, platform=_platform)
-for _name in TARGETS:
-    jax.ffi.register_ffi_target_as_batch_partitionable(_name)
+        SIGNATURES[_name.removeprefix("jax_ops_")] = Signature(*_names)
+for _name in SIGNATURES:
+    jax.ffi.register_ffi_target_as_batch_partitionable(f"jax_ops_{_name}")
 
 
 def require_cuda() -> None:

@@ -4,7 +4,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,27 +15,29 @@ from jax.typing import DTypeLike
 from jax_ops._core import avals
 from jax_ops._core.guards import or_nan
 
-ArrayLike = jax.typing.ArrayLike | Sequence[Any]
+ArrayLike = jax.typing.ArrayLike | Sequence[object]
+# A JAX array, or a NumPy one that has not gone to the device, so that no value has changed yet.
+Values: TypeAlias = Array
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
-_MAX_LENGTH = 2**31 - 2**20  # kMaxRangeLength in team.h
+_MAX_LENGTH = 2**31 - 2**20  # kMaxRangeLength in work.h
 
 
-def is_integer(dtype: Any) -> bool:
+def is_integer(dtype: np.dtype) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "iu"
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: np.dtype) -> bool:
     return isinstance(dtype, np.dtype) and dtype in FLOATS
 
 
-def _settled_if_traced(x: Any) -> Any:
+def _settled_if_traced(x: Values) -> Values:
     return avals.settled(x) if isinstance(x, jax.Array) else x
 
 
-def array(name: str, value: Any) -> Any:
-    """A JAX array as a JAX array, and anything else as a NumPy array, so that no value changes."""
+def array(name: str, value: object) -> Values:
+    """A JAX array as a JAX array, and anything else as a NumPy array."""
     if isinstance(value, jax.Array):
         return avals.settled(value)
     try:
@@ -49,22 +51,22 @@ def array(name: str, value: Any) -> Any:
         return avals.settled(jnp.asarray(value))
     if x.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers, got {reprlib.repr(value)}")
+    return cast(Values, x)
+
+
+def real(name: str, value: object) -> Values:
+    x = array(name, value)
+    if not (is_float(x.dtype) or is_integer(x.dtype) or x.dtype == bool):
+        raise TypeError(f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {x.dtype}")
     return x
 
 
-def real(name: str, value: Any) -> Any:
-    value = array(name, value)
-    if not (is_float(value.dtype) or is_integer(value.dtype) or value.dtype == bool):
-        raise TypeError(f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {value.dtype}")
-    return value
-
-
-def on_device(x: Any) -> Array:
+def on_device(x: Values) -> Array:
     # jnp.asarray would copy a tracer under eager grad.
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
-def floating(name: str, value: Any) -> Array:
+def floating(name: str, value: object) -> Array:
     x = real(name, value)
     if isinstance(value, int | list | tuple) and is_integer(x.dtype):
         x = x.astype(float)
@@ -73,7 +75,7 @@ def floating(name: str, value: Any) -> Array:
     return on_device(x)
 
 
-def integers(name: str, value: Any) -> Any:
+def integers(name: str, value: object) -> Values:
     x = real(name, value)
     if isinstance(value, list | tuple) and x.size == 0:
         x = x.astype(int)
@@ -82,7 +84,7 @@ def integers(name: str, value: Any) -> Any:
     return x
 
 
-def saturated(x: Any, dtype: Any = np.int32) -> Any:
+def saturated(x: Values, dtype: type[np.integer] = np.int32) -> Values:
     """Integers as `dtype`. Those that do not fit become its limits rather than wrap."""
     own, new = np.iinfo(x.dtype), np.iinfo(dtype)
     if own.min < new.min or own.max > new.max:
@@ -90,7 +92,12 @@ def saturated(x: Any, dtype: Any = np.int32) -> Any:
     return x.astype(dtype)
 
 
-def representable(value: int, dtype: Any) -> bool:
+def where(condition: Values, yes: Values | float, no: Values | float) -> Values:
+    """NumPy's `where` for a NumPy condition, and JAX's for a JAX one."""
+    return (jnp if isinstance(condition, jax.Array) else np).where(condition, yes, no)
+
+
+def representable(value: int, dtype: np.dtype) -> bool:
     if dtype.kind == "b":
         return value in (0, 1)
     if is_integer(dtype):
@@ -99,21 +106,21 @@ def representable(value: int, dtype: Any) -> bool:
         return float(np.float64(value).astype(dtype)) == value
 
 
-def equal_to(x: Any, value: int | None) -> Any:
+def equal_to(x: Values, value: int | None) -> Values:
     """`x == value`, exactly: a value that x's dtype cannot hold equals nothing."""
     if value is None or not representable(value, x.dtype):
         return (jnp if isinstance(x, jax.Array) else np).zeros_like(x, bool)
     return x == x.dtype.type(value)
 
 
-def scalar(name: str, value: Any) -> Any:
+def scalar(name: str, value: object) -> Values:
     x = real(name, value)
     if x.ndim != 0:
         raise ValueError(f"{name} must be a scalar, got shape {x.shape}")
     return x
 
 
-def fraction(name: str, value: Any, dtype: DTypeLike) -> Any:
+def fraction(name: str, value: object, dtype: DTypeLike) -> Values:
     """A scalar in [0, 1]. A JAX array cannot be checked, and becomes NaN if it is outside."""
     x = scalar(name, value)
     if isinstance(x, jax.Array):
@@ -123,11 +130,11 @@ def fraction(name: str, value: Any, dtype: DTypeLike) -> Any:
     return x.astype(dtype)
 
 
-def is_known(x: Any, value: float) -> bool:
+def is_known(x: Values, value: float) -> bool:
     return not isinstance(x, jax.Array) and bool(x == value)
 
 
-def static_float(name: str, value: Any, *, positive: bool = False) -> float:
+def static_float(name: str, value: object, *, positive: bool = False) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
     if not math.isfinite(value) or value < 0 or (positive and value == 0):
@@ -136,54 +143,54 @@ def static_float(name: str, value: Any, *, positive: bool = False) -> float:
     return float(value)
 
 
-def static_int(name: str, value: Any) -> int:
+def static_int(name: str, value: object) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python integer, got {type(value).__name__}")
     return int(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be a Python bool, got {type(value).__name__}")
     return bool(value)
 
 
-def one_of(name: str, value: Any, options: Sequence[str]) -> str:
+def one_of(name: str, value: object, options: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
     return value
 
 
-def reduction(value: Any) -> str:
+def reduction(value: object) -> str:
     return one_of("reduction", value, ("none", "sum", "mean"))
 
 
-def ignore_index(value: Any) -> int | None:
+def ignore_index(value: object) -> int | None:
     return None if value is None else static_int("ignore_index", value)
 
 
-def shape(name: str, x: Any, expected: Sequence[int], why: str) -> None:
+def shape(name: str, x: Values, expected: Sequence[int], why: str) -> None:
     if x.shape != tuple(expected):
         raise ValueError(f"{name} must have shape {tuple(expected)}, {why}, got {x.shape}")
 
 
-def rank(name: str, x: Any, least: int, most: int | None, layout: str) -> None:
+def rank(name: str, x: Values, least: int, most: int | None, layout: str) -> None:
     if x.ndim < least or (most is not None and x.ndim > most):
         raise ValueError(f"{name} must have shape {layout}, got {x.shape}")
 
 
-def short_enough(name: str, x: Any, dim: int, what: str) -> None:
+def short_enough(name: str, x: Values, dim: int, what: str) -> None:
     """For a dimension that kernels index with 32 bits."""
     if isinstance(x.shape[dim], int) and x.shape[dim] > _MAX_LENGTH:
         raise ValueError(f"{name} must have at most {_MAX_LENGTH} {what}, got shape {x.shape}")
 
 
-def _factors(x: Any) -> Array:
+def _factors(x: Values) -> Array:
     # JAX would wrap 64-bit integers on their way to the device.
     return on_device(x if isinstance(x, jax.Array) or not is_integer(x.dtype) else x.astype(float))
 
 
-def weights(name: str, value: Any, target: Sequence[int]) -> Array:
+def weights(name: str, value: object, target: Sequence[int]) -> Array:
     """An array of any real dtype that broadcasts to `target`."""
     x = real(name, value)
     sizes = zip(x.shape[::-1], target[::-1], strict=False)
@@ -192,7 +199,7 @@ def weights(name: str, value: Any, target: Sequence[int]) -> Array:
     return _factors(x)
 
 
-def by_class(name: str, value: Any, classes: int) -> Array:
+def by_class(name: str, value: object, classes: int) -> Array:
     """A [K] or [1, K] array, as [K]."""
     x = real(name, value)
     if x.shape not in ((classes,), (1, classes)):

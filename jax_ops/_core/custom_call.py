@@ -14,7 +14,7 @@ None of this is documented, so the handler also refuses shards that do not fit t
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,10 +24,19 @@ from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from jax_ops._core import avals
-from jax_ops._core.avals import Aval
+from jax_ops._core.avals import Aval, Shape
 
-Shape = tuple[int, ...]
 Result = tuple[Shape, DTypeLike]
+Attribute = int | float | tuple[int, ...]
+
+
+class _Call(NamedTuple):
+    target: str
+    results: tuple[Result, ...]
+    pieces: Shape
+    guides: int
+    in_place: tuple[tuple[int, int], ...]
+    attributes: tuple[tuple[str, Attribute], ...]
 
 
 def _sharding_rule(operands: Sequence[Aval], results: Sequence[Aval], pieces: Shape) -> str:
@@ -58,33 +67,27 @@ def _sharding_rule(operands: Sequence[Aval], results: Sequence[Aval], pieces: Sh
     return f"#sdy.op_sharding_rule<{mapping} {{{listed}}} need_replication={{{whole}}}, custom>"
 
 
-def _attribute(value: Any) -> Any:
+def _attribute(value: Attribute) -> np.ndarray | np.generic:
     if isinstance(value, tuple):
         return np.array(value, np.int64)
     return np.float64(value) if isinstance(value, float) else np.int64(value)
 
 
-def _abstract_eval(*operands: Aval, results: Sequence[Result], guides: int, **_: Any) -> list[Aval]:
-    return [avals.like(operands[guides], dtype, avals.SCALAR, shape) for shape, dtype in results]
+def _abstract_eval(*operands: Aval, call: _Call) -> list[Aval]:
+    main = operands[call.guides]
+    return [avals.like(main, dtype, avals.SCALAR, shape) for shape, dtype in call.results]
 
 
-def _lower(
-    ctx: Any,
-    *operands: Any,
-    target: str,
-    pieces: Shape,
-    guides: int,
-    in_place: Any,
-    attributes: Any,
-    **_: Any,
-) -> Any:
-    attributes, partitioning = dict(attributes), None
-    sizes = tuple(size for x in (*ctx.avals_in[guides:], *ctx.avals_out) for size in x.shape)
+def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.Value, call: _Call) -> Sequence:
+    target, _, pieces, guides, in_place, _ = call
+    attributes, partitioning = dict(call.attributes), None
+    avals_in, avals_out = avals.in_and_out(ctx)
+    sizes = tuple(size for x in (*avals_in[guides:], *avals_out) for size in x.shape)
     if not any(map(jax.export.is_symbolic_dim, sizes)):
         attributes["whole_sizes"] = sizes
     if guides:
         attributes.update(guides=guides, pieces=pieces)
-        rule = _sharding_rule(ctx.avals_in, ctx.avals_out, pieces)
+        rule = _sharding_rule(avals_in, avals_out, pieces)
         partitioning = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(pieces))}),
             "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
@@ -105,20 +108,19 @@ mlir.register_lowering(_primitive, _lower)
 
 def custom_call(
     target: str,
-    operands: Sequence[Any],
+    operands: Sequence[Array],
     results: Sequence[Result],
     pieces: Shape,
     in_place: Mapping[int, int],
-    attributes: Mapping[str, Any],
+    attributes: Mapping[str, Attribute],
 ) -> list[Array]:
     guides = [operands[-1], np.uint32(0)] if math.prod(pieces) > 1 else []
-    return _primitive.bind(
-        *guides,
-        *operands,
-        target=f"jax_ops_{target}",
-        results=tuple((shape, np.dtype(dtype)) for shape, dtype in results),
-        pieces=pieces,
-        guides=len(guides),
-        in_place=tuple(in_place.items()),
-        attributes=tuple(attributes.items()),
+    call = _Call(
+        f"jax_ops_{target}",
+        tuple((shape, np.dtype(dtype)) for shape, dtype in results),
+        pieces,
+        len(guides),
+        tuple(in_place.items()),
+        tuple(attributes.items()),
     )
+    return _primitive.bind(*guides, *operands, call=call)

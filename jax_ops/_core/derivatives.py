@@ -1,83 +1,66 @@
-"""Derivative rules that operators share. Each serves forward mode as well as reverse mode."""
+"""Stock derivatives. Each serves forward mode as well as reverse mode."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jax_ops._core import avals
-from jax_ops._core.avals import Aval
-from jax_ops._core.primitive import MaybeArray, Operator, Rule
+from jax_ops._core import avals, records
+from jax_ops._core.primitive import Operator, Results
+from jax_ops._core.records import Named
+
+Saved = TypeVar("Saved")
 
 
-def make_self_adjoint(op: Operator) -> None:
-    """For an operator that is linear and diagonal in its first operand."""
+class SelfAdjoint(Operator[Array]):
+    """An operator that is linear and diagonal in its operand `x`."""
 
-    def jvp(operands: Sequence[Array], tangents: Sequence[MaybeArray], **params: Any) -> Any:
-        return op(*operands, **params), op(tangents[0], *operands[1:], **params)
+    wrt = ("x",)
 
-    def transpose(cotangents: Sequence[Array], operands: Sequence[Any], **params: Any) -> Any:
-        if any(x is None for x in operands[1:]):
-            return None
-        return op(*cotangents, *operands[1:], **params)
+    def jvp(self, tangents: Named) -> tuple[Array, Array]:
+        return self.bind(), self.replace(**tangents).bind()
 
-    op.define_jvp([0], jvp)
-    op.define_transpose(transpose)
+    def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
+        if tuple(unknown) != self.wrt:
+            return super().transpose(cotangents, unknown)
+        return {"x": self.replace(x=cotangents).bind()}
 
 
-def pullback_rule(op: Operator, pullback: Rule, forward: Rule | None = None) -> Rule:
-    """A JVP rule whose tangents come from the formula, and whose transpose is `pullback`.
+class WithPullback(Operator[Results], Generic[Results, Saved]):
+    """An operator that has a backward kernel.
 
-    It binds a primitive that is linear in the tangents. Reverse mode never lowers that primitive,
-    only its transpose, so `jax.grad` runs the backward kernel.
-
-    Args:
-      pullback: `(operands, saved, cotangents, moving, **params)` gives a mapping from each operand
-        number in `moving` to its cotangent.
-      forward: `(*operands, **params) -> (results, saved)`. By default the results are saved.
+    Its JVP binds a primitive that is linear in the tangents, and whose lowering is the formula's
+    JVP. Reverse mode never lowers that primitive, only its transpose, which is `pullback`.
     """
 
-    def formula(*values: Array, count: int, moving: tuple[int, ...], options: Any) -> Any:
-        given = dict(zip(moving, values[-len(moving) :], strict=True))
-        tangents = [given.get(i) for i in range(count)]
-        out = op.formula_tangents(values[:count], tangents, **dict(options))
-        return [t for t in out if t is not None]
+    def forward(self) -> tuple[Results, Saved]:
+        """The results, and what to save. By default, the results again."""
+        return (self.bind(),) * 2  # type: ignore[return-value]
 
-    def results(*values: Aval, count: int, moving: Any, options: Any) -> list[Aval]:
-        return list(filter(avals.is_floating, op.results(*values[:count], **dict(options))))
+    def pullback(self, saved: Saved, cotangents: Results, moving: Sequence[str]) -> Named:
+        """A cotangent for each of the operands `moving`, which are among `wrt`."""
+        raise NotImplementedError
 
-    def transpose(
-        cotangents: Any, values: Sequence[Any], *, count: int, moving: Any, options: Any
-    ) -> Any:
-        split = len(values) - len(moving)
-        unknown = tuple(i for i, t in zip(moving, values[split:], strict=True) if t is None)
-        out = pullback(values[:count], values[count:split], cotangents, unknown, **dict(options))
-        return [out[i] for i in unknown]
-
-    tangent_op = Operator(f"{op.name}_tangent", formula, results)
-    tangent_op.define_transpose(transpose)
-
-    def jvp(operands: Sequence[Array], tangents: Sequence[MaybeArray], **params: Any) -> Any:
-        outputs, saved = forward(*operands, **params) if forward else [op(*operands, **params)] * 2
-        moving = {i: t for i, t in enumerate(tangents) if t is not None}
-        out = tangent_op(
-            *operands,
-            *saved,
-            *moving.values(),
-            count=len(operands),
-            moving=tuple(moving),
-            options=tuple(sorted(params.items())),
-        )
-        remaining = iter(out)
-        return outputs, [next(remaining) if avals.is_floating(r) else None for r in outputs]
-
-    return jvp
+    def jvp(self, tangents: Named) -> tuple[Results, Results]:
+        results, saved = self.forward()
+        return results, _Tangent(self, saved, tangents).bind()
 
 
-def or_zeros(cotangent: MaybeArray, like: Array) -> Array:
-    return jnp.zeros_like(like) if cotangent is None else cotangent
+class _Tangent(Operator[Results]):
+    of: WithPullback
+    saved: object
+    tangents: Named
+
+    def formula(self) -> Results:
+        return Operator.jvp(self.of, self.tangents)[1]
+
+    def results(self) -> Results:
+        return jax.tree.map(lambda x: x if avals.is_floating(x) else None, self.of.results())
+
+    def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
+        moving = [name.removeprefix("tangents.") for name in unknown]
+        return records.prefixed("tangents", self.of.pullback(self.saved, cotangents, moving))
 
 
 @jax.custom_jvp
@@ -86,6 +69,4 @@ def scale_derivative(x: Array, factor: Array) -> Array:
     return x
 
 
-@scale_derivative.defjvp
-def _scale_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return scale_derivative(*primals), tangents[0] * primals[1]
+scale_derivative.defjvps(lambda dx, _, x, factor: dx * factor, None)

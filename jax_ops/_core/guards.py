@@ -1,6 +1,6 @@
 """Arithmetic that keeps NaN out of masked values and their derivatives, and puts it in bad ones."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ def ratio_or_zero(a: Array, b: Array) -> Array:
 
 @ratio_or_zero.defjvp
 @standard_promotion
-def _ratio_or_zero_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _ratio_or_zero_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     # JAX's rule squares b, which leaves the range long before the derivative does.
     ratio = ratio_or_zero(*primals)
     b = primals[1]

@@ -1,14 +1,13 @@
 """64-bit arithmetic on pairs of uint32, since JAX has no 64-bit integers by default."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 
-def _split(value: Any) -> tuple[Any, Any]:
+def _split(value: int) -> tuple[np.uint32, np.uint32] | tuple[Array, Array]:
     if isinstance(value, int):
         return np.uint32(value % 2**32), np.uint32(value // 2**32 % 2**32)
     # A symbolic size, which has 64 bits only with jax_enable_x64.

@@ -1,25 +1,21 @@
-"""ctc_loss: minus the log of the total probability of every alignment of the labels to the frames.
-
-Operators here start with (logits, logit_lengths, labels, label_lengths), all in range.
-"""
+"""ctc_loss: minus the log of the total probability of every alignment of labels to frames."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import avals, checks
-from jax_ops._core.avals import Aval
-from jax_ops._core.checks import ArrayLike
-from jax_ops._core.derivatives import pullback_rule, scale_derivative
+from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
+from jax_ops._core.derivatives import WithPullback, scale_derivative
 from jax_ops._core.guards import is_minus_infinity, or_nan
-from jax_ops._core.launch import Grid, Launch
-from jax_ops._core.primitive import Operator
+from jax_ops._core.layout import Layout
 from jax_ops._core.promotion import standard_promotion
+
+_Pair = tuple[Array, Array]
 
 
 @standard_promotion
@@ -104,7 +100,7 @@ def _ctc_loss(
     if labels.shape[1] == 0:
         labels = jnp.pad(labels, [(0, 0), (0, 1)])
 
-    [losses] = _loss(avals.following(logits, labels), frames, labels, counts, blank=blank)
+    losses = _CtcLoss(avals.following(logits, labels), frames, labels, counts, blank).bind()
     if zero_infinity:
         losses = jnp.where(is_minus_infinity(-losses), 0, losses)
     losses *= or_nan(~bad, 1, losses.dtype)
@@ -113,6 +109,16 @@ def _ctc_loss(
     if reduction == "mean":
         return (losses / jnp.maximum(counts, 1)).sum() / jnp.maximum(batch * 1.0, 1)
     return losses.sum() if reduction == "sum" else losses
+
+
+class _Saved(NamedTuple):
+    """What the forward kernel leaves. See `Saved` in ctc_loss.cc."""
+
+    loss: Array
+    normalisers: Array
+    emissions: Array
+    arrivals: Array
+    links: Array
 
 
 def _log_add(a: Array, b: Array) -> Array:
@@ -124,8 +130,8 @@ def _log_add(a: Array, b: Array) -> Array:
     return jnp.where(nothing, -np.inf, top + jnp.log(total))
 
 
-def _formula(logits: Array, frames: Array, labels: Array, counts: Array, *, blank: int) -> Any:
-    """The recurrence of cuda/ops/ctc_loss.cc, in logarithms."""
+def _formula(logits: Array, frames: Array, labels: Array, counts: Array, blank: int) -> Array:
+    """The recurrence of cuda/shared/lattice.h, in logarithms."""
     real = jnp.arange(logits.shape[1]) < frames[:, None]
     x = jnp.where(real[..., None], logits.astype(avals.arithmetic_type(logits.dtype)), 0)
     all_masked = (x == -np.inf).all(-1, keepdims=True)
@@ -136,7 +142,7 @@ def _formula(logits: Array, frames: Array, labels: Array, counts: Array, *, blan
     def blank_arrival(blanks: Array, symbols: Array) -> Array:
         return _log_add(blanks, jnp.pad(symbols[:, :-1], [(0, 0), (1, 0)], constant_values=-np.inf))
 
-    def step(state: Any, frame: Any) -> Any:
+    def step(state: _Pair, frame: _Pair) -> tuple[_Pair, None]:
         (blanks, symbols), (scores, is_real) = state, frame
         arrival = blank_arrival(blanks, symbols)
         emitted = jnp.take_along_axis(scores, labels, axis=1)
@@ -151,92 +157,98 @@ def _formula(logits: Array, frames: Array, labels: Array, counts: Array, *, blan
     state, _ = lax.scan(step, start, (log_p.swapaxes(0, 1), real.T))
     loss = -jnp.take_along_axis(blank_arrival(*state), counts[:, None], axis=1)[:, 0]
     loss = jnp.where(loss == np.inf, np.inf, loss)
-    return [loss - lax.stop_gradient(jnp.minimum(loss, 0))]
+    return loss - lax.stop_gradient(jnp.minimum(loss, 0))
 
 
-def _saved_types(logits: Any, labels: Any, for_gradient: bool = True) -> list[Any]:
-    """The shape, for one example, and dtype of what the forward kernel leaves. See `Saved`."""
-    dtype, frames = avals.arithmetic_type(logits.dtype), logits.shape[-2]
-    positions = labels.shape[-1] + 1
-    # As floats, their -inf and unwritten entries would set off jax.debug_infs and jax.debug_nans.
-    bits = np.dtype(f"u{dtype.itemsize}")
-    return [
-        ((), dtype),
-        ((frames, 2), bits),
-        ((frames, positions), bits),
-        ((2 * frames, 4 * positions) if for_gradient else (1, 1), bits),
-        ((1, 2 * positions), np.int32),
-    ]
+class _CtcLoss(WithPullback[Array, _Saved]):
+    logits: Array
+    logit_lengths: Array  # In range, like label_lengths.
+    labels: Array
+    label_lengths: Array
+    blank: Static[int]
+    wrt = ("logits",)
+
+    def formula(self) -> Array:
+        return _formula(
+            self.logits, self.logit_lengths, self.labels, self.label_lengths, self.blank
+        )
+
+    def results(self) -> Array:
+        return avals.wide(self.logits, slice(1))
+
+    def lower(self, lowering: Lowering) -> Array:
+        return self.call(lowering, for_gradient=False).loss
+
+    def forward(self) -> tuple[Array, _Saved]:
+        saved = _CtcSaving(self).bind()
+        return saved.loss, saved
+
+    def pullback(self, saved: _Saved, cotangents: Array, moving: Sequence[str]) -> Named:
+        return {"logits": _CtcGradient(self, saved, cotangents).bind()}
+
+    def saved_types(self, for_gradient: bool) -> dict[str, tuple[avals.Shape, np.dtype]]:
+        """The shapes are for one example."""
+        dtype, frames = avals.arithmetic_type(self.logits.dtype), self.logits.shape[-2]
+        # As floats, -inf and unwritten entries would set off jax.debug_infs and jax.debug_nans.
+        bits, positions = np.dtype(f"u{dtype.itemsize}"), self.labels.shape[-1] + 1
+        return {
+            "loss": ((), dtype),
+            "normalisers": ((frames, 2), bits),
+            "emissions": ((frames, positions), bits),
+            "arrivals": ((2 * frames, 4 * positions) if for_gradient else (1, 1), bits),
+            "links": ((1, 2 * positions), np.dtype(np.int32)),
+            "states": ((4 if for_gradient else 2, 4 * positions), dtype),
+        }
+
+    def call(self, lowering: Lowering, for_gradient: bool) -> _Saved:
+        layout, types = lowering.layout(whole=2), self.saved_types(for_gradient).items()
+        results = {
+            name: (layout.shape[:-2] + (own or (1, 1)), dtype) for name, (own, dtype) in types
+        }
+        attributes = {"blank": self.blank, "for_gradient": for_gradient}
+        out = layout.call("ctc_loss", _by_example(layout), results, **attributes)
+        return _Saved._make(map(out.get, _Saved._fields))._replace(loss=out["loss"][..., 0, 0])
 
 
-def _by_example(grid: Grid, arrays: Sequence[Array]) -> list[Array]:
-    """Gives each array all of the grid's examples, and exactly two dimensions after them."""
-    rank = len(grid.shape)
-    arrays = [jnp.expand_dims(x, range(rank - 2, 2 * rank - 2 - x.ndim)) for x in arrays]
-    return [jnp.broadcast_to(x, grid.shape[:-2] + x.shape[-2:]) for x in arrays]
+class _CtcSaving(Operator[_Saved]):
+    of: _CtcLoss
+
+    def formula(self) -> _Saved:
+        # The gradient's formula starts from the logits, so it needs none of the rest.
+        zeros = [jnp.zeros(x.shape, x.dtype) for x in self.results()]
+        _, *unused = avals.varying_together(self.of.logits, *zeros)
+        return _Saved._make(unused)._replace(loss=self.of.formula())
+
+    def results(self) -> _Saved:
+        types = map(self.of.saved_types(True).__getitem__, _Saved._fields)
+        return _Saved._make(
+            avals.like(self.of.logits, dtype, slice(1), own) for own, dtype in types
+        )
+
+    def lower(self, lowering: Lowering) -> _Saved:
+        return self.of.call(lowering, for_gradient=True)
 
 
-def _kernel(launch: Launch, *operands: Array, blank: int, for_gradient: bool) -> Any:
-    grid = launch.grid(whole=2)
-    types = _saved_types(operands[0], operands[2], for_gradient)
-    states = (4 if for_gradient else 2, 4 * (operands[2].shape[-1] + 1)), types[0][1]
-    loss, *saved, _ = grid.call(
-        "ctc_loss",
-        _by_example(grid, operands),
-        [(grid.shape[:-2] + (shape or (1, 1)), dtype) for shape, dtype in [*types, states]],
-        blank=blank,
-        for_gradient=for_gradient,
+class _CtcGradient(Operator[Array]):
+    of: _CtcLoss
+    saved: _Saved
+    cotangent: Array
+
+    def formula(self) -> Array:
+        return self.of.transpose(self.cotangent, ["logits"])["logits"]
+
+    def lower(self, lowering: Lowering) -> Array:
+        layout = lowering.layout(whole=2)
+        out = {"gradient": (layout.shape, self.of.logits.dtype)}
+        return layout.call("ctc_gradient", _by_example(layout), out, blank=self.of.blank)[
+            "gradient"
+        ]
+
+
+def _by_example(layout: Layout) -> Named:
+    """Gives each operand all of the examples, and exactly two dimensions after them."""
+    rank = len(layout.shape)
+    own = jax.tree.map(
+        lambda x: jnp.expand_dims(x, range(rank - 2, 2 * rank - 2 - x.ndim)), layout.own
     )
-    return [loss[..., 0, 0], *saved] if for_gradient else [loss[..., 0, 0]]
-
-
-def _saved_results(logits: Aval, frames: Aval, labels: Aval, *_: Any, **__: Any) -> list[Aval]:
-    types = _saved_types(logits, labels)
-    return [avals.like(logits, dtype, slice(1), shape) for shape, dtype in types]
-
-
-def _saving_formula(*operands: Array, blank: int) -> Any:
-    # The gradient's formula starts from the logits, so it needs none of this.
-    types = _saved_types(operands[0], operands[2])[1:]
-    unused = [jnp.zeros((operands[0].shape[0], *shape), dtype) for shape, dtype in types]
-    return *_formula(*operands, blank=blank), *avals.varying_together(operands[0], *unused)[1:]
-
-
-def _gradient_formula(*operands: Array, blank: int) -> Any:
-    inputs, cotangent = operands[:4], operands[-1]
-    return _loss.formula_cotangents(inputs, [0], [cotangent], blank=blank)
-
-
-def _gradient_kernel(launch: Launch, *operands: Array, blank: int) -> Any:
-    grid = launch.grid(whole=2)
-    results = [(grid.shape, operands[0].dtype)]
-    return grid.call("ctc_gradient", _by_example(grid, operands), results, blank=blank)
-
-
-_loss = Operator(
-    "ctc_loss",
-    _formula,
-    lambda *operands, **_: _saved_results(*operands)[:1],
-    functools.partial(_kernel, for_gradient=False),
-)
-_saving = Operator(
-    "ctc_loss_saving",
-    _saving_formula,
-    _saved_results,
-    functools.partial(_kernel, for_gradient=True),
-)
-_gradient = Operator(
-    "ctc_gradient", _gradient_formula, lambda x, *_, **__: [avals.like(x)], _gradient_kernel
-)
-
-
-def _forward(*operands: Array, blank: int) -> Any:
-    saved = _saving(*operands, blank=blank)
-    return saved[:1], saved
-
-
-def _pullback(operands: Any, saved: Any, cotangents: Any, moving: Any, *, blank: int) -> Any:
-    return _gradient(*operands, *saved, *cotangents, blank=blank)
-
-
-_loss.define_jvp([0], pullback_rule(_loss, _pullback, _forward))
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, layout.shape[:-2] + x.shape[-2:]), own)

@@ -2,21 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import avals, checks
-from jax_ops._core.checks import ArrayLike
-from jax_ops._core.derivatives import make_self_adjoint
-from jax_ops._core.launch import Launch
-from jax_ops._core.primitive import Operator
+from jax_ops._affine import multiply
+from jax_ops._core import ArrayLike, Lowering, Operator, Static, avals, checks
+from jax_ops._core.derivatives import SelfAdjoint
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._ops import philox
-from jax_ops._ops.scale import multiply
+from jax_ops._random.mask import Draw, draw_of, drop, kept, numbered
 
 
 @standard_promotion
@@ -51,19 +47,18 @@ def dropout(
     [0. 2. 2. 2.]
     """
     if jnp.iscomplexobj(z := checks.array("x", x)):
-        options: Any = dict(deterministic=deterministic, mode=mode, broadcast_dims=broadcast_dims)
         if not checks.flag("deterministic", deterministic):
-            key = jnp.stack(philox.key_words(key))  # Raw, so that using it twice is no reuse.
-        return jax.lax.complex(*(dropout(key, part, rate, **options) for part in (z.real, z.imag)))
+            # Raw, so that using it twice is no reuse.
+            key = jnp.stack(draw_of(key, jnp.zeros(()))[:-1])
+        f = functools.partial(dropout, key, rate=rate, deterministic=deterministic, mode=mode)
+        return jax.lax.complex(*(f(y, broadcast_dims=broadcast_dims) for y in (z.real, z.imag)))
     x = checks.floating("x", x)
     share = checks.fraction("rate", rate, avals.arithmetic_type(x.dtype))
     upscale = checks.one_of("mode", mode, _MODES) == "upscale_in_train"
     dims = _checked_dims(broadcast_dims, x.ndim)
     if not checks.flag("deterministic", deterministic):
-        words = philox.key_words(key)
-        if checks.is_known(share, 0):
-            return x
-        return masked(x, *words, share, upscale=upscale, broadcast_dims=dims)[0]
+        draw = draw_of(key, share)
+        return x if checks.is_known(share, 0) else Dropout(x, draw, upscale, dims).bind()
     if not upscale:
         return multiply(x, share.dtype.type(1) - share)
     return multiply(x, 1 + 0 * share) if isinstance(share, jax.Array) else x
@@ -90,7 +85,7 @@ def dropout_mask(
     >>> print(jax_ops.dropout_mask(jax.random.key(0), (4,), 0.5))
     [False  True  True  True]
     """
-    sizes = tuple(
+    sizes: tuple = tuple(
         size if jax.export.is_symbolic_dim(size) else checks.static_int("shape", size)
         for size in (shape if isinstance(shape, Sequence | np.ndarray) else [shape])
     )
@@ -98,13 +93,13 @@ def dropout_mask(
         raise ValueError(f"shape must have no negative sizes, got {sizes}")
     dims = _checked_dims(broadcast_dims, len(sizes))
     share = checks.fraction("rate", rate, np.float32)
-    return _mask(*philox.key_words(key), share, shape=sizes, broadcast_dims=dims)[0]
+    return _DropoutMask(draw_of(key, share), sizes, dims).bind()
 
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
 
 
-def _checked_dims(broadcast_dims: Any, rank: int) -> tuple[int, ...]:
+def _checked_dims(broadcast_dims: object, rank: int) -> tuple[int, ...]:
     if not isinstance(broadcast_dims, Sequence | np.ndarray):
         raise TypeError(f"broadcast_dims must be a sequence of integers, got {broadcast_dims!r}")
     dims = list(map(functools.partial(checks.static_int, "broadcast_dims"), broadcast_dims))
@@ -113,47 +108,33 @@ def _checked_dims(broadcast_dims: Any, rank: int) -> tuple[int, ...]:
     return tuple(sorted({dim % rank for dim in dims}))
 
 
-def _formula(x: Array, *draw: Array, upscale: bool, broadcast_dims: Any) -> Any:
-    *key, rate = draw
-    return [philox.drop(x, key, rate, upscale, broadcast_dims).astype(x.dtype)]
+class Dropout(SelfAdjoint):
+    x: Array
+    draw: Draw
+    upscale: Static[bool] = True
+    broadcast_dims: Static[tuple[int, ...]] = ()
+
+    def formula(self) -> Array:
+        return drop(self.x, self.draw, self.upscale, self.broadcast_dims).astype(self.x.dtype)
+
+    def lower(self, lowering: Lowering) -> Array:
+        layout = numbered(lowering.layout(), self.broadcast_dims)
+        x, out = {"x": layout.dense(self.x)}, {"out": (layout.shape, self.x.dtype)}
+        return layout.call("dropout", x, out, row_rank=layout.vmaps, upscale=self.upscale)["out"]
 
 
-def _kernel(launch: Launch, x: Array, *draw: Array, upscale: bool, broadcast_dims: Any) -> Any:
-    grid = launch.grid()
-    return grid.call(
-        "dropout",
-        [grid.dense(x), *draw],
-        [(grid.shape, x.dtype)],
-        row_rank=grid.depth,
-        upscale=upscale,
-        **philox.numbering(grid, broadcast_dims),
-    )
+class _DropoutMask(Operator[Array]):
+    draw: Draw
+    shape: Static[avals.Shape]
+    broadcast_dims: Static[tuple[int, ...]]
 
+    def formula(self) -> Array:
+        return jnp.broadcast_to(kept(self.draw, self.shape, self.broadcast_dims), self.shape)
 
-# After x come the key's four words and the rate.
-masked = Operator("dropout", _formula, lambda x, *_, **__: [avals.like(x)], _kernel)
-make_self_adjoint(masked)
+    def results(self) -> Array:
+        return avals.like(self.draw.key0, bool, extra=self.shape)
 
-
-def _mask_formula(*draw: Array, shape: Any, broadcast_dims: Any) -> Any:
-    *key, rate = draw
-    return [jnp.broadcast_to(philox.kept(key, rate, shape, broadcast_dims), shape)]
-
-
-def _mask_kernel(launch: Launch, *draw: Array, shape: Any, broadcast_dims: Any) -> Any:
-    grid = launch.grid(of_result=True)
-    return grid.call(
-        "dropout_mask",
-        draw,
-        [(grid.shape, bool)],
-        row_rank=grid.depth,
-        **philox.numbering(grid, broadcast_dims),
-    )
-
-
-_mask = Operator(
-    "dropout_mask",
-    _mask_formula,
-    lambda word, *_, shape, **__: [avals.like(word, bool, extra=shape)],
-    _mask_kernel,
-)
+    def lower(self, lowering: Lowering) -> Array:
+        layout = numbered(lowering.layout(of_result=True), self.broadcast_dims)
+        out = {"out": (layout.shape, bool)}
+        return layout.call("dropout_mask", {}, out, row_rank=layout.vmaps)["out"]

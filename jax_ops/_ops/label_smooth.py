@@ -3,10 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops._core import avals, checks
-from jax_ops._core.checks import ArrayLike
+from jax_ops._affine import Affine
+from jax_ops._core import ArrayLike, avals, checks
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._ops.scale import affine
 
 
 @standard_promotion
@@ -37,4 +36,4 @@ def label_smooth(
         bias = share / dtype.type(max(classes, 1))
     else:
         bias = share * checks.by_class("prior", prior, classes).astype(dtype)
-    return affine(x, dtype.type(1) - share, bias, bias_first=False, in_place=False)[0]
+    return Affine(x, dtype.type(1) - share, bias).bind()

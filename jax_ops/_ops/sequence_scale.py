@@ -2,20 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import avals, checks
-from jax_ops._core.avals import Aval
-from jax_ops._core.checks import ArrayLike
-from jax_ops._core.launch import Launch, or_large
-from jax_ops._core.primitive import Operator
+from jax_ops._affine import multiply
+from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
+from jax_ops._core.layout import or_large
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._ops.scale import multiply
 
 _TILE = 256  # kTile in sequence_scale.cc
 
@@ -56,18 +52,16 @@ def sequence_scale(x: ArrayLike, offsets: ArrayLike, scales: ArrayLike) -> Array
 
 @functools.partial(jax.jit, inline=True)
 def _sequence_scale(x: Array, offsets: Array, scales: Array) -> Array:
-    rows = avals.like(jax.typeof(x), dims=slice(1))
     offsets = checks.saturated(offsets, np.int64 if offsets.dtype.itemsize == 8 else np.uint32)
     if or_large(scales.size) > 1:
         offsets = _without_outliers(offsets)
-    factors = _spread(scales, offsets, rows=(rows.shape, avals.spec_of(rows), rows.sharding.mesh))
-    return multiply(x, factors[0])
+    return multiply(x, _SequenceSpread(scales, offsets, avals.like(x, dims=slice(1)), 1.0).bind())
 
 
 def _without_outliers(offsets: Array) -> Array:
     """Moves an offset that is out of order next to a neighbour, so that it misleads no search."""
 
-    def shifted(x: Array, by: int, fill: Any) -> Array:
+    def shifted(x: Array, by: int, fill: int) -> Array:
         return jax.lax.pad(x, x.dtype.type(fill), [(by, -by, 0)])
 
     limits = np.iinfo(offsets.dtype)
@@ -81,59 +75,52 @@ def _sequence_of(offsets: Array, rows: int) -> Array:
     return jnp.searchsorted(offsets, jnp.arange(rows, dtype=offsets.dtype), side="right")
 
 
-def _spread_formula(values: Array, offsets: Array, *, rows: Any, padding: float = 1.0) -> Any:
-    return [jnp.pad(values, 1, constant_values=padding)[_sequence_of(offsets, *rows[0])]]
+class _SequenceSpread(Operator[Array]):
+    """Gives each row the value of its sequence."""
+
+    values: Array
+    offsets: Array
+    rows: Static[avals.Aval]  # Has the shape and sharding of the result.
+    padding: Static[float]
+    wrt = ("values",)
+
+    def formula(self) -> Array:
+        padded = jnp.pad(self.values, 1, constant_values=self.padding)
+        return padded[_sequence_of(self.offsets, self.rows.size)]
+
+    def results(self) -> Array:
+        rows = self.rows
+        return avals.typed(self.values, rows.shape, avals.spec_of(rows), avals.mesh_of(rows))
+
+    def lower(self, lowering: Lowering) -> Array:
+        layout = lowering.layout(of_result=True, extra=(1,)).replace(origin_strides=(1, 0))
+        out = {"out": (layout.shape, self.values.dtype)}
+        return layout.call("sequence_spread", {}, out, padding=self.padding)["out"][..., 0]
+
+    def jvp(self, tangents: Named) -> tuple[Array, Array]:
+        return self.bind(), self.replace(**tangents, padding=0.0).bind()
+
+    def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
+        return {"values": _SequenceSum(cotangents, self.offsets).bind()}
 
 
-def _spread_kernel(
-    launch: Launch, values: Array, offsets: Array, *, rows: Any, padding: float = 1.0
-) -> Any:
-    grid = launch.grid(of_result=True, extra=(1,))
-    results = [(grid.shape, values.dtype)]
-    [out] = grid.call(
-        "sequence_spread", [values, offsets], results, origin_strides=(1, 0), padding=padding
-    )
-    return [out[..., 0]]
+class _SequenceSum(Operator[Array]):
+    """Adds up each sequence's rows. Unlike a scatter-add, it does so in a fixed order."""
 
+    values: Array
+    offsets: Array
 
-def _spread_results(values: Aval, offsets: Aval, *, rows: Any, **_: Any) -> list[Aval]:
-    return [avals.reshaped(values, *rows)]
+    def formula(self) -> Array:
+        sequences = _sequence_of(self.offsets, self.values.size)
+        return jax.ops.segment_sum(self.values, sequences, self.offsets.size + 1)[1:-1]
 
+    def results(self) -> Array:
+        return avals.like(self.values, dims=avals.SCALAR, extra=(self.offsets.shape[0] - 1,))
 
-# `rows` is the shape, spec and mesh of the result.
-_spread = Operator("sequence_spread", _spread_formula, _spread_results, _spread_kernel)
-
-
-def _sum_formula(values: Array, offsets: Array) -> Any:
-    sequences = _sequence_of(offsets, values.size)
-    return [jax.ops.segment_sum(values, sequences, offsets.size + 1)[1:-1]]
-
-
-def _sum_kernel(launch: Launch, values: Array, offsets: Array) -> Any:
-    grid = launch.grid(extra=(1,))
-    pieces = grid.partials(grid.depth)[:-1]
-    tiles = grid.piece_size(slice(-2, None)) // _TILE + 1
-    partials, _ = grid.call(
-        "sequence_sum",
-        [grid.dense(values[..., None]), offsets],
-        [((*pieces, offsets.shape[-1] - 1), values.dtype), ((*pieces, tiles), values.dtype)],
-        origin_strides=(1, 0),
-    )
-    return [partials.sum(-2)]
-
-
-def _sum_results(values: Aval, offsets: Aval) -> list[Aval]:
-    return [avals.like(values, dims=avals.SCALAR, extra=(offsets.shape[0] - 1,))]
-
-
-# The transpose of _spread. Unlike a scatter-add, it adds in a fixed order.
-_sum = Operator("sequence_sum", _sum_formula, _sum_results, _sum_kernel)
-
-
-def _spread_jvp(operands: Sequence[Array], tangents: Any, *, rows: Any, **params: Any) -> Any:
-    out = _spread(*operands, rows=rows, **params)
-    return out, _spread(tangents[0], operands[1], rows=rows, padding=0.0)
-
-
-_spread.define_jvp([0], _spread_jvp)
-_spread.define_transpose(lambda cotangents, operands, **_: _sum(cotangents[0], operands[1]))
+    def lower(self, lowering: Lowering) -> Array:
+        layout = lowering.layout(extra=(1,)).replace(origin_strides=(1, 0))
+        pieces, tiles = layout.partials(layout.vmaps)[:-1], layout.piece_size(slice(-2, None))
+        sizes = {"out": self.offsets.shape[-1] - 1, "tiles": tiles // _TILE + 1}
+        results = {name: ((*pieces, size), self.values.dtype) for name, size in sizes.items()}
+        operands = {"values": layout.dense(self.values[..., None])}
+        return layout.call("sequence_sum", operands, results)["out"].sum(-2)

@@ -1,18 +1,13 @@
-"""softmax_cross_entropy, and the single pass that gives its total and gradient together."""
+"""softmax_cross_entropy: the cross entropy of logits that are in memory."""
 
 from collections.abc import Hashable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
-
-from jax_ops._core import avals, checks
-from jax_ops._core.checks import ArrayLike
-from jax_ops._core.launch import Launch, or_large
-from jax_ops._core.primitive import Operator
+from jax_ops._core import ArrayLike, checks
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._ops import softmax_loss
-from jax_ops._ops import softmax_statistics as rows
+from jax_ops._loss.cross_entropy import cross_entropy
+from jax_ops._loss.driver import Driver
+from jax_ops._loss.logits import Logits
 
 
 @standard_promotion
@@ -30,7 +25,7 @@ def softmax_cross_entropy(
     reduction: str = "none",
     return_aux: bool = False,
     axis_name: Hashable | None = None,
-) -> Any:
+) -> Any:  # A union would make typed callers test what `return_aux` has settled.
     """Cross entropy from logits, for integer or soft labels.
 
     With `x = softcap * tanh(logits / softcap)` and `q = label_smooth(target, label_smoothing)`, a
@@ -63,67 +58,14 @@ def softmax_cross_entropy(
     >>> print(jax_ops.softmax_cross_entropy(logits, [1, 0]).round(2))
     [  0.69 200.  ]
     """
-    x = checks.floating("logits", logits)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"logits must have shape [..., K], K > 0, got {x.shape}")
-    checks.short_enough("logits", x, -1, "classes")
-    given = checks.real("labels", labels)
-    if isinstance(labels, list | tuple) and given.size == 0 and given.ndim < x.ndim:
-        given = given.astype(int)  # An empty list has no dtype of its own.
-    targets, options = softmax_loss.checked(
-        x.shape,
-        x.dtype,
-        given,
-        label_smoothing=label_smoothing,
-        prior=prior,
-        class_weights=class_weights,
-        weights=weights,
-        ignore_index=ignore_index,
-        z_loss=z_loss,
-        softcap=softcap,
-        reduction=reduction,
-        return_aux=return_aux,
-        axis_name=axis_name,
-    )
-    return softmax_loss.loss(_HEAD, [x], targets, options)
-
-
-def _formula(
-    *operands: Array, z_loss: float, moving: Any, in_place: bool = False, **params: Any
-) -> Any:
-    *inputs, weights = operands
-    stats = rows.statistics(*inputs, **params)
-    cotangents = softmax_loss.total_cotangents(stats, inputs[1], weights, z_loss)
-    by_row = rows.gradient_operands(stats, cotangents)
-    return *stats, *rows.gradient(*inputs, *by_row, softcap=params["softcap"], in_place=in_place)
-
-
-def _kernel(
-    launch: Launch, *operands: Array, moving: Any, in_place: bool = False, **params: Any
-) -> Any:
-    logits, label, *others, weights = operands
-    grid = launch.grid()
-    few_wide_rows = or_large(grid.piece_size(avals.ROWS)) < 64 and or_large(grid.shape[-1]) > 65536
-    if grid.pieces[-1] > 1 or few_wide_rows:
-        return None
-    if not params["find_argmax"]:
-        label = jnp.where(weights == 0, rows.SKIP_ROW, label)
-    *stats, gradient = rows.call(
-        grid,
-        "softmax_statistics_and_gradient",
-        [logits, label, *others, weights],
-        [*rows.result_types(grid, weights.dtype, 1), (grid.shape, logits.dtype)],
-        rest=True,
-        in_place={0: 5} if in_place else None,
-        **params,
-    )
-    return *rows.with_loss(*(x[..., 0] for x in stats)), gradient
-
-
-single_pass = Operator(
-    "softmax_statistics_and_gradient",
-    _formula,
-    lambda x, *others, **_: [*rows.row_results(x, others[-1].dtype), avals.like(x)],
-    _kernel,
-)
-_HEAD = softmax_loss.Head("softmax", 1, rows.statistics, single_pass)
+    source, given, soft = Logits.checked(logits), checks.real("labels", labels), None
+    # An empty list has no dtype of its own.
+    empty = isinstance(labels, list | tuple) and given.size == 0 and given.ndim < source.logits.ndim
+    if checks.is_float(given.dtype) and not empty:
+        checks.shape(
+            "labels", given, source.logits.shape, "that of the logits, when they are floats"
+        )
+        soft = given
+    hard = None if soft is not None else labels if empty else given
+    driver = Driver.checked(source, hard, weights, ignore_index, softcap, reduction, axis_name)
+    return cross_entropy(driver, soft, label_smoothing, prior, class_weights, z_loss, return_aux)

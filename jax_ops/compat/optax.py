@@ -8,7 +8,8 @@ Signatures and result dtypes are the originals'. No label is ignored, as optax h
 
 import importlib
 import importlib.util
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> Callable[..., Array]:
     # Tools probe modules for names such as __path__, which must not import optax.
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -115,7 +116,9 @@ def softmax_cross_entropy_with_integer_labels(
     if kept is not None:
         # A row that is left out may hold any label, and a bad one would give NaN.
         if not isinstance(targets, Array):
-            targets = np.where((targets < 0) | (targets >= x.shape[-1]), -1, targets.astype(int))
+            targets = checks.where(
+                (targets < 0) | (targets >= x.shape[-1]), -1, targets.astype(int)
+            )
         targets = jnp.where(kept, targets, 0)
     losses = jax_ops.softmax_cross_entropy(x, targets, weights=kept, ignore_index=None)
     return losses.astype(x.dtype)
@@ -165,7 +168,7 @@ def smooth_labels(
     """
     x = _floating("labels", labels)
     # A Python scalar stays weakly typed, and known.
-    share: Any = alpha if isinstance(alpha, int | float) else checks.real("alpha", alpha)
+    share = cast(Array, alpha) if isinstance(alpha, int | float) else checks.real("alpha", alpha)
     if where is None:
         spread = share / max(jnp.size(x, _class_axes(axis, x.ndim)), 1)
     else:
@@ -223,10 +226,10 @@ def ctc_loss(
     return losses.astype(jnp.result_type(float))
 
 
-def _on_device(name: str, value: Any) -> Array:
+def _on_device(name: str, value: object) -> Array:
     x = checks.array(name, value)
     # A Python scalar stays weakly typed.
-    return checks.on_device(value if isinstance(value, int | float) else x)
+    return jnp.asarray(value) if isinstance(value, int | float) else checks.on_device(x)
 
 
 def _floating(name: str, value: ArrayLike) -> Array:
@@ -243,7 +246,7 @@ def _common_shape(of_logits: tuple[int, ...], of_labels: tuple[int, ...]) -> tup
         raise ValueError(f"labels must broadcast with {of_logits}, got {of_labels}") from error
 
 
-def _expanded(x: Any, shape: tuple[int, ...]) -> Any:
+def _expanded(x: checks.Values, shape: tuple[int, ...]) -> checks.Values:
     if x.shape == shape:
         return x
     return jnp.broadcast_to(x, shape) if isinstance(x, Array) else np.broadcast_to(x, shape)

@@ -1,0 +1,160 @@
+// Typed views of a call's buffers, checked when they are made.
+#pragma once
+
+#include "ffi/dispatch.h"
+#include "ffi/index_map.h"
+#include "simd/pack.h"
+
+namespace jax_ops {
+
+// A buffer, and the main one whose size or shape it must fit.
+struct Beside {
+  const Buffer &buffer, &main;
+};
+
+// A kernel's functor derives from this, and binds each member by name where it declares it. The
+// call lives on the host, so device code may use only what the members took from it.
+struct Functor {
+  const Call& call;
+  const Buffer& main;
+
+  Functor(const Call& call) : Functor(call, call.first_operand()) {}
+  Functor(const Call& call, const Buffer& main) : call(call), main(main) {}
+  Beside operand(const char* name) const { return {call.operand(name), main}; }
+  Beside result(const char* name) const { return {call.result(name), main}; }
+};
+
+// Dense elements of one of `Types`. The choice is a run-time branch rather than another kernel.
+template <class... Types>
+struct Array {
+  static constexpr bool kOptional = false;
+  void* data = nullptr;
+  DType dtype = DType::kOther;
+  int element_bytes = 0;
+  int plane = -1;  // Where the GPU stages it, in bytes from a slot; set by plan_teams.
+
+  Array() = default;
+  explicit Array(const Buffer& buffer) : data(buffer.data), dtype(buffer.dtype) {
+    ((dtype == kDType<Types> ? element_bytes = sizeof(Types) : 0), ...);
+    buffer.require(element_bytes > 0, "has the wrong dtype");
+#ifdef __CUDACC__
+    buffer.require(reinterpret_cast<uintptr_t>(data) % 16 == 0, "is not aligned to 16 bytes");
+#endif
+  }
+  Array(Beside x) : Array(x.buffer.sized(x.main.size())) {}
+
+  // Calls f with a typed pointer.
+  template <class F>
+  INLINE auto visit(F f) const {
+    return visit_among<F, Types...>(f);
+  }
+
+  template <class A>
+  INLINE A get(int64_t index) const {
+    return visit([&](auto* values) { return convert<A>(values[index]); });
+  }
+  template <class A>
+  INLINE void set(int64_t index, A value) const {
+    visit([&](auto* values) {
+      values[index] = convert<std::remove_pointer_t<decltype(values)>>(value);
+    });
+  }
+  template <class V, class Count>
+  INLINE V load(int64_t index, Count count) const {
+    return visit([&](auto* values) { return jax_ops::load<V>(values + index, count); });
+  }
+  template <class At, class V>
+  INLINE void store(const At& at, const V& x) const {
+    visit([&](auto* values) { jax_ops::store(values + at.index, at.count, x); });
+  }
+
+ private:
+  template <class F, class First, class... Rest>
+  INLINE auto visit_among(F& f) const {
+    if constexpr (sizeof...(Rest) == 0) {
+      return f(static_cast<First*>(data));
+    } else if constexpr ((std::is_same_v<First, Rest> || ...)) {
+      return visit_among<F, Rest...>(f);
+    } else {
+      if (dtype == kDType<First>) return f(static_cast<First*>(data));
+      return visit_among<F, Rest...>(f);
+    }
+  }
+};
+
+// A scalar in this array's place means that there is none, and it reads as zeros.
+template <class Base>
+struct Optional : Base {
+  static constexpr bool kOptional = true;
+
+  Optional(Beside x) : Base(x.buffer.rank ? Base(x) : Base()) {}
+};
+
+// An optional array that is known, when compiling, to be absent.
+template <class T>
+struct Absent : Array<T> {
+  static constexpr bool kOptional = true;
+  static constexpr void* data = nullptr;
+
+  Absent() = default;
+  Absent(Beside) {}
+};
+
+// An operand that broadcasts to the shape of a main one, and is read by the main one's indices.
+template <class... Types>
+struct Broadcast {
+  Array<Types...> values;
+  IndexMap map;
+
+  Broadcast() = default;
+  Broadcast(Beside x) : values(x.buffer), map(IndexMap::broadcasting(x.buffer, x.main)) {}
+
+  template <class A>
+  INLINE A get(int64_t index) const {
+    return values.template get<A>(map.run_at(index).start);
+  }
+
+  // The values along the last dimension, `width` long, of the row that starts at `first`.
+  INLINE Run along_row(int64_t first, int64_t width) const {
+    Run run = map.run_at(first);
+    run.step = run.step == 1 && width > 1;
+    return run;
+  }
+
+  // The pack of a range that `run` covers. It must step by 0 or 1, and start where the range does
+  // in a pack if this one is plain.
+  template <class V, class At>
+  INLINE V load(const Run& run, const At& at) const {
+    if (run.step == 0) return values.template get<typename V::Value>(run.start);
+    return values.template load<V>(run.start + at.offset, at.count);
+  }
+
+  template <class V, class At>
+  INLINE V load(const At& at) const {
+    const Run run = map.run_at(at.index);
+    if (run.length < at.count || run.step > 1) return gather<V>(at.index, at.count);
+    return load<V>(run, Pack<int>{at.index, 0, at.count});
+  }
+
+ private:
+  template <class V>
+  COLD V gather(int64_t index, int count) const {
+    V out = typename V::Value(0);
+    NO_UNROLL for (int lane = 0; lane < count; ++lane) {
+      out = select(V::lanes(1u << lane), get<typename V::Value>(index + lane), out);
+    }
+    return out;
+  }
+};
+
+// Where this device's shard starts in the whole array, in units that the lowering chooses.
+struct ShardOrigin {
+  const uint32_t* words;
+
+  explicit ShardOrigin(const Call& call) : words(data_of<uint32_t>(call.operand("origin"))) {
+    call.operand("origin").require(call.operand("origin").size() >= 2, "must hold two words");
+  }
+  INLINE int64_t get() const { return int64_t(uint64_t{words[1]} << 32 | words[0]); }
+};
+
+}  // namespace jax_ops

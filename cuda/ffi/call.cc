@@ -1,0 +1,119 @@
+// Names a call's buffers, and checks them.
+#include "ffi/call.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace jax_ops {
+namespace {
+
+const Buffer* find(const std::vector<Buffer>& buffers, const char* name) {
+  for (const Buffer& buffer : buffers) {
+    if (std::strcmp(buffer.name, name) == 0) return &buffer;
+  }
+  return nullptr;
+}
+
+const Buffer& named(const std::vector<Buffer>& buffers, const char* name) {
+  if (const Buffer* found = find(buffers, name)) return *found;
+  throw std::logic_error(std::string("the Target names no such buffer: ") + name);
+}
+
+void require_count(const char* kind, size_t given, size_t expected) {
+  if (given != expected) {
+    throw std::invalid_argument("got " + std::to_string(given) + " " + kind + ", expected " +
+                                std::to_string(expected));
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> names_in(const std::string& list) {
+  std::vector<std::string> names;
+  for (size_t end = 0, begin; (begin = list.find_first_not_of(" ,|", end)) != list.npos;) {
+    end = list.find_first_of(" ,|", begin);
+    names.push_back(list.substr(begin, end - begin));
+  }
+  return names;
+}
+
+Target::Target(const std::string& name, const std::string& operands, const char* results,
+               Handler handler)
+    : name("jax_ops_" + name),
+      operands(names_in(operands)),
+      results(names_in(results)),
+      first_added(names_in(operands.substr(0, operands.find('|'))).size()),
+      handler(handler) {
+  all().push_back(this);
+}
+
+std::vector<const Target*>& Target::all() {
+  static std::vector<const Target*> targets;
+  return targets;
+}
+
+void Buffer::require(bool condition, const char* complaint) const {
+  if (!condition) throw std::invalid_argument(std::string(name) + " " + complaint);
+}
+
+const Buffer& Buffer::sized(int64_t expected) const {
+  if (size() != expected) {
+    throw std::invalid_argument(std::string(name) + " has " + std::to_string(size()) +
+                                " elements, expected " + std::to_string(expected));
+  }
+  return *this;
+}
+
+void Call::name_buffers(const Target& target) {
+  target_ = &target;
+  const bool stored = operands_.size() == target.first_added + 1;
+  const size_t count = stored ? target.first_added : target.operands.size();
+  require_count("operands", operands_.size(), count + 1);
+  require_count("results", results_.size(), target.results.size());
+  for (size_t i = 0; i < count; ++i) operands_[i].name = target.operands[i].c_str();
+  operands_.back().name = "origin";
+  for (size_t i = 0; i < results_.size(); ++i) results_[i].name = target.results[i].c_str();
+}
+
+const Buffer& Call::operand(const char* name) const { return named(operands_, name); }
+const Buffer& Call::result(const char* name) const { return named(results_, name); }
+
+bool Call::lacks(const char* operand) const {
+  const std::vector<std::string>& all = target_->operands;
+  return !find(operands_, operand) && std::count(all.begin(), all.end(), operand);
+}
+
+int Call::leading_rank(const char* attribute, const Buffer& buffer) const {
+  const int64_t rank = integer(attribute);
+  buffer.require(0 <= rank && rank <= buffer.rank, "has too few dimensions");
+  return static_cast<int>(rank);
+}
+
+void Call::require_matching_shards() const {
+  if (!has("whole_sizes")) return;
+  const std::vector<int64_t> whole = integers("whole_sizes");
+  const std::vector<int64_t> pieces = has("pieces") ? integers("pieces") : std::vector<int64_t>();
+  std::vector<int64_t> shards(pieces.size());  // As the first array with that dimension has it.
+  size_t next = 0;
+  const auto fits = [&](const Buffer& buffer) {
+    for (size_t dim = 0; dim < size_t(buffer.rank); ++dim) {
+      if (next == whole.size()) return false;
+      const int64_t size = whole[next++], own = buffer.dims[dim];
+      if (dim < pieces.size() && shards[dim] == 0 && own > 0) shards[dim] = size / own;
+      const int64_t count = dim < pieces.size() ? shards[dim] : 1;
+      if (count < 1 || own * count != size) return false;
+      if (count > 1 && pieces[dim] % count != 0) return false;
+    }
+    return true;
+  };
+  if (std::all_of(operands_.begin(), operands_.end(), fits) &&
+      std::all_of(results_.begin(), results_.end(), fits) && next == whole.size()) {
+    return;
+  }
+  throw std::invalid_argument(
+      "XLA split this call's arrays into shards that do not belong together. This release of "
+      "jax_ops does not support this release of JAX on Auto mesh axes: upgrade jax_ops, or use "
+      "Explicit axes or shard_map");
+}
+
+}  // namespace jax_ops

@@ -1,0 +1,90 @@
+// Turns a row-major index into a strided one, without a division instruction.
+#pragma once
+
+#include "ffi/call.h"
+#include "simd/vec.h"
+
+namespace jax_ops {
+
+// Division of non-negative 64-bit numbers by a fixed one (Granlund and Montgomery, 1994).
+struct Divisor {
+  int64_t value = 1;
+  uint64_t magic = 1;
+  int shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(int64_t divisor) : value(divisor > 0 ? divisor : 1) {
+    while ((uint64_t{1} << shift) < uint64_t(value)) ++shift;
+    magic = uint64_t((__uint128_t((uint64_t{1} << shift) - value) << 64) / value) + 1;
+  }
+  INLINE int64_t divide(int64_t n) const {
+#ifdef __CUDACC__
+    return (__umul64hi(magic, n) + n) >> shift;
+#else
+    return (uint64_t((__uint128_t(magic) * uint64_t(n)) >> 64) + n) >> shift;
+#endif
+  }
+};
+
+// The next `length` indices map to start, start + step, ...
+struct Run {
+  int64_t start, step, length;
+};
+
+class IndexMap {
+ public:
+  IndexMap() = default;
+  IndexMap(const Buffer& main, const std::vector<int64_t>& strides) {
+    main.require(strides.size() >= size_t(main.rank), "has more dimensions than strides");
+    for (int i = main.rank - 1; i >= 0; --i) {
+      if (main.dims[i] == 1) continue;
+      main.require(strides[i] >= 0, "has a negative stride");
+      if (rank_ > 0 && strides[i] == strides_[rank_ - 1] * sizes_[rank_ - 1].value) {
+        sizes_[rank_ - 1] = Divisor(sizes_[rank_ - 1].value * main.dims[i]);
+      } else {
+        main.require(rank_ < kMaxRank, "alternates too often between broadcast and other axes");
+        sizes_[rank_] = Divisor(main.dims[i]);
+        strides_[rank_++] = strides[i];
+      }
+    }
+  }
+
+  // Along a dimension where `buffer` and `main` differ in size, entry 0 stands for all. Its other
+  // entries, if any, are copies that were made for other shards.
+  static IndexMap broadcasting(const Buffer& buffer, const Buffer& main) {
+    buffer.require(buffer.rank == 0 || buffer.rank == main.rank, "has the wrong rank");
+    buffer.require(buffer.size() > 0 || main.size() == 0, "is empty");
+    std::vector<int64_t> strides(main.rank, 0);
+    for (int i = 0; i < buffer.rank; ++i) {
+      if (buffer.dims[i] == main.dims[i]) strides[i] = buffer.size(i + 1, buffer.rank);
+    }
+    return {main, strides};
+  }
+
+  INLINE Run run_at(int64_t index) const {
+    if (rank_ <= 1) return {index * strides_[0], strides_[0], INT64_MAX};
+    int64_t outer = sizes_[0].divide(index);
+    const int64_t column = index - outer * sizes_[0].value;
+    int64_t start = column * strides_[0];
+    NO_UNROLL for (int i = 1; i < rank_ - 1; ++i) {
+      const int64_t next = sizes_[i].divide(outer);
+      start += (outer - next * sizes_[i].value) * strides_[i];
+      outer = next;
+    }
+    return {start + outer * strides_[rank_ - 1], strides_[0], sizes_[0].value - column};
+  }
+
+  // Whether every aligned stretch of `width` indices maps to a single place.
+  bool constant_over(int64_t width) const {
+    return width <= 1 || (strides_[0] == 0 && sizes_[0].value % width == 0);
+  }
+
+ private:
+  static constexpr int kMaxRank = 8;
+  int rank_ = 0;
+  // Innermost first, with neighbours merged where their strides allow.
+  int64_t strides_[kMaxRank] = {};
+  Divisor sizes_[kMaxRank];
+};
+
+}  // namespace jax_ops

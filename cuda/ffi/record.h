@@ -1,0 +1,77 @@
+// Structs of scalars that cross the FFI as one buffer a field, found by the field's name.
+#pragma once
+
+#include "ffi/array.h"
+
+namespace jax_ops {
+
+template <class... Fields>
+struct FieldTypes {};
+template <class... Fields>
+FieldTypes<Fields...> types_of(Fields...);
+
+template <class F, class... Fields>
+INLINE void visit_fields(F f, Fields&... fields) {
+  int index = 0;
+  (f(index++, fields), ...);
+}
+
+// Goes after a struct's fields, and lists them. each_field calls f(index, field).
+#define FIELDS(...)                                   \
+  static constexpr const char* kNames = #__VA_ARGS__; \
+  using Types = decltype(types_of(__VA_ARGS__));      \
+  template <class F>                                  \
+  INLINE void each_field(F f) {                       \
+    visit_fields(f, __VA_ARGS__);                     \
+  }
+
+// Results that hold an array of Records. Floating fields are stored as A.
+template <class Record, class A, class Types = typename Record::Types>
+struct RecordResults;
+
+template <class Record, class A, class... Fields>
+struct RecordResults<Record, A, FieldTypes<Fields...>> {
+  template <class Field>
+  using Stored = std::conditional_t<std::is_integral_v<Field>, Field, A>;
+  void* data[sizeof...(Fields)];
+
+  RecordResults(const Call& call, int64_t size) {
+    int i = 0;
+    ((data[i] = data_of<Stored<Fields>>(buffer(call, i).sized(size)), ++i), ...);
+  }
+  static const Buffer& buffer(const Call& call, int field) {
+    static const std::vector<std::string> names = names_in(Record::kNames);
+    return call.result(names[field].c_str());
+  }
+
+  INLINE void set(int64_t index, Record record) const {
+    record.each_field(
+        [&](int i, auto value) { static_cast<Stored<decltype(value)>*>(data[i])[index] = value; });
+  }
+};
+
+// Operands of type A that broadcast to a main one. One that a stored program lacks reads as NaN.
+template <class Record, class A, class Types = typename Record::Types>
+struct RecordOperands;
+
+template <class Record, class A, class... Fields>
+struct RecordOperands<Record, A, FieldTypes<Fields...>> {
+  Broadcast<A> operands[sizeof...(Fields)];
+
+  RecordOperands(const Functor& of) {
+    static const std::vector<std::string> names = names_in(Record::kNames);
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (!of.call.lacks(names[i].c_str())) operands[i] = of.operand(names[i].c_str());
+    }
+  }
+
+  INLINE Record get(int64_t index) const {
+    Record record;
+    record.each_field([&](int i, A& field) {
+      field = operands[i].values.data ? operands[i].template get<A>(index) : kNaN<A>;
+    });
+    return record;
+  }
+};
+
+}  // namespace jax_ops

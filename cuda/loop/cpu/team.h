@@ -1,0 +1,143 @@
+// team.h on the CPU, where a team is one thread and the caches do the staging.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+
+namespace jax_ops {
+
+// Elements that make it worth waking another thread.
+constexpr int64_t kElementsPerJob = 1 << 15;
+
+template <class V>
+int64_t part_length(int64_t /*size*/, int /*packs*/) {
+  return kElementsPerJob;
+}
+
+// A broken contract is a fault in this package, and a pool thread cannot throw.
+INLINE void require_contract(bool kept, const char* rule) {
+  if (__builtin_expect(kept, 1)) return;
+  std::fprintf(stderr, "jax_ops: a kernel breaks the contract in loop/team.h: %s\n", rule);
+  std::abort();
+}
+
+struct Team {
+  static constexpr int thread = 0, size = 1;
+  const Work& work;
+
+  template <class State>
+  State reduce(State state) const {
+    return require_reducible<State>(), state;
+  }
+  void sync() const {}
+  void* scratch() const { return nullptr; }
+};
+using Block = Team;
+
+struct Plan {
+  Work work;
+  int64_t task_cost;
+};
+
+template <class V, class... Arrays>
+Plan plan_teams(const Work& work, Arrays&... arrays) {
+  ((arrays.plane = 0), ...);
+  return {work, work.length + work.side_items * V::kSize};
+}
+
+inline Plan plan_blocks(int64_t tasks, int64_t /*threads*/, int64_t /*scratch_bytes*/) {
+  return {{tasks}, kElementsPerJob};
+}
+
+// How many teams run at once. Results must not depend on the number of cores, so there is no limit.
+template <class Limits, class Op>
+int64_t concurrent_teams(const Plan&) {
+  return INT64_MAX;
+}
+
+template <class Op>
+__attribute__((flatten)) void run_tasks(const Op& op, const Work work, int64_t first,
+                                        int64_t last) {
+  Team team{work};
+  for (int64_t task = first; task < last; ++task) op(team, task);
+}
+
+template <class Limits = void, class Op>
+void launch(const Call& call, const Plan& plan, const Op& op) {
+  const int64_t tasks = plan.work.tasks, per_job = ceil_div(kElementsPerJob, plan.task_cost + 32);
+  if (tasks == 0) return;
+  call.parallel_for(ceil_div(tasks, per_job), [&](int64_t job) {
+    run_tasks(op, plan.work, job * per_job, std::min(tasks, (job + 1) * per_job));
+  });
+}
+
+template <class V, int Lookahead = kUsualLookahead>
+class Range {
+ public:
+  Range(const Team& team, int64_t begin, int length, bool plain = true)
+      : work_(team.work), begin_(begin), length_(length), plain_(plain) {}
+
+  template <class F, class... Arrays>
+  INLINE void each(F f, const Arrays&... arrays) const {
+    require_contract(((arrays.plane >= 0 || !arrays.data) && ...), "an array was not planned");
+    require_contract(length_ <= work_.length && Lookahead == work_.lookahead,
+                     "a range differs from the planned one");
+    const auto visit = [&](const auto& at) {
+      f(at, (!Arrays::kOptional || arrays.data ? arrays.template load<V>(at.index, at.count)
+                                               : V(0))...);
+    };
+    int offset = 0;
+    if constexpr (kInlineMoves<V>) {
+      for (; plain_ && offset + V::kSize <= length_; offset += V::kSize) {
+        visit(Pack<Whole<V::kSize>>{begin_ + offset, offset});
+      }
+    }
+    for (; offset < length_; offset += V::kSize) {
+      visit(Pack<int>{begin_ + offset, offset, smaller(length_ - offset, V::kSize)});
+    }
+  }
+
+  template <class F, class... Arrays>
+  INLINE void again(F f, const Arrays&... arrays) const {
+    require_contract(work_.revisited, "`again` needs Work::revisited");
+    each(f, arrays...);
+  }
+
+  // Stores x, for `again` to read, and returns it as rounded.
+  template <class Output, class At>
+  INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {
+    output.store(at, x);
+    return output.template load<V>(at.index, at.count);
+  }
+
+  template <class... Arrays>
+  void prefetch(const Arrays&...) const {}
+
+ private:
+  const Work& work_;
+  int64_t begin_;
+  int length_;
+  bool plain_;
+};
+
+// Adds up ranges of one length, column by column, into a row that belongs to the team.
+template <class V>
+class ColumnSums {
+ public:
+  using A = typename V::Value;
+
+  ColumnSums(const Team& team, int which, A* row, int length) : row_(row) {
+    require_contract(!row || which < team.work.column_sums, "a ColumnSums was not planned");
+    if (row) std::fill_n(row, length, A(0));
+  }
+  template <class At>
+  INLINE void add(const At& at, const V& x) const {
+    if (row_) store(row_ + at.offset, at.count, load<V>(row_ + at.offset, at.count) + x);
+  }
+  void finish() const {}
+
+ private:
+  A* row_;
+};
+
+}  // namespace jax_ops

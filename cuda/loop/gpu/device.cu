@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "loop/gpu/device.cuh"
+
+namespace jax_ops {
+namespace {
+
+__global__ void probe() {}
+
+int attribute(cudaDeviceAttr which, int ordinal) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, ordinal));
+  return value;
+}
+
+int lowered_by(const char* variable, int value, int least) {
+  const char* text = std::getenv(variable);
+  if (!text || !*text) return value;
+  char* end;
+  const long limit = std::strtol(text, &end, 10);
+  if (*end || limit < least) {
+    throw std::invalid_argument(std::string(variable) + " must be a whole number, at least " +
+                                std::to_string(least) + ", got " + text);
+  }
+  return std::min<long>(value, limit);
+}
+
+// A MIG slice may have too few multiprocessors side by side for kMaxCluster blocks.
+int largest_cluster(int ordinal, int shared_bytes) {
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, probe));
+  // A new GPU that runs PTX made for an old one has no cluster code.
+  if (compiled.ptxVersion < 90 || !attribute(cudaDevAttrClusterLaunch, ordinal)) return 1;
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  cudaLaunchConfig_t config = {};
+  config.gridDim = kMaxCluster;
+  config.blockDim = kBlock;
+  config.dynamicSmemBytes = shared_bytes;
+  int size;
+  check(cudaOccupancyMaxPotentialClusterSize(&size, probe, &config));
+  return size;
+}
+
+Device query(int ordinal) {
+  const int shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
+  Device device{attribute(cudaDevAttrMultiProcessorCount, ordinal),
+                lowered_by("JAX_OPS_MAX_SHARED_BYTES", shared, 64 * 1024) - kSharedOverhead,
+                kMaxCluster};
+  const int largest =
+      lowered_by("JAX_OPS_MAX_CLUSTER_SIZE", largest_cluster(ordinal, device.shared_bytes), 1);
+  while (device.max_cluster > std::max(largest, 1)) device.max_cluster /= 2;
+  return device;
+}
+
+}  // namespace
+
+const Device& current_device() {
+  static std::mutex mutex;
+  static std::map<int, Device> known;
+  int ordinal;
+  check(cudaGetDevice(&ordinal));
+  std::lock_guard lock(mutex);
+  const auto found = known.find(ordinal);
+  return found != known.end() ? found->second : known[ordinal] = query(ordinal);
+}
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  std::string message = cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    message +=
+        ". Update the NVIDIA driver, or rebuild jax_ops with JAX_OPS_NVCC set to an nvcc "
+        "that is no newer than the driver (see docs/install.md)";
+  } else if (status == cudaErrorNoKernelImageForDevice) {
+    message +=
+        ". Rebuild jax_ops on this machine, or with this GPU in JAX_OPS_CUDA_ARCHITECTURES; it "
+        "needs compute capability 7.5 or later (see docs/install.md)";
+  }
+  throw std::runtime_error(message);
+}
+
+}  // namespace jax_ops

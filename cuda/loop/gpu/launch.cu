@@ -1,0 +1,45 @@
+#include "loop/team.h"
+
+namespace jax_ops {
+namespace {
+
+constexpr int kDefaultSharedLimit = 48 * 1024;
+
+// Always the same value, because threads may launch one kernel with different plans at once.
+void allow_shared_memory(const Plan& plan, const void* kernel) {
+  if (plan.shared_bytes + kSharedOverhead <= kDefaultSharedLimit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             current_device().shared_bytes));
+}
+
+}  // namespace
+
+int64_t concurrent_teams(const Plan& plan, const void* kernel) {
+  allow_shared_memory(plan, kernel);
+  int blocks;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, plan.block,
+                                                      plan.shared_bytes));
+  return int64_t{blocks} * current_device().multiprocessors * plan.block / plan.size;
+}
+
+void launch(const Call& call, const Plan& plan, const void* kernel, const void* op) {
+  if (plan.tasks == 0) return;
+  const int64_t blocks = ceil_div(plan.tasks * plan.size, plan.block);
+  if (blocks > INT32_MAX) throw std::invalid_argument("too many rows for one launch");
+  allow_shared_memory(plan, kernel);
+
+  cudaLaunchAttribute cluster;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {unsigned(plan.cluster), 1, 1};
+  cudaLaunchConfig_t config = {};
+  config.gridDim = unsigned(blocks);
+  config.blockDim = plan.block;
+  config.dynamicSmemBytes = plan.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(call.stream());
+  config.attrs = &cluster;
+  config.numAttrs = plan.cluster > 1;
+  const void* arguments[] = {&plan, op};
+  check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)));
+}
+
+}  // namespace jax_ops

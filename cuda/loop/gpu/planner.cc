@@ -1,0 +1,79 @@
+#include "loop/gpu/planner.h"
+
+#include <algorithm>
+
+namespace jax_ops {
+namespace {
+
+constexpr int kPlaneBytes = kBlock * 16;
+
+// The planes (72 KB) that a block may take to avoid reading a range twice, before the range is
+// spread over a cluster. Three such blocks share an H100's multiprocessor.
+constexpr int kResidentPlanes = 18;
+
+// A power of two within a warp, or whole warps.
+int team_size(int64_t threads, int limit) {
+  if (threads > kWarp) return std::min<int64_t>(ceil_div(threads, kWarp) * kWarp, limit);
+  int size = 1;
+  while (size < threads) size *= 2;
+  return size;
+}
+
+}  // namespace
+
+Plan plan_packs(const Device& device, const Work& work, int64_t packs, int staged, int summed) {
+  packs = std::max<int64_t>(packs, 1);
+  const int planes = std::max(staged + summed, 1), most_planes = device.shared_bytes / kPlaneBytes;
+  // One block alone on a multiprocessor cannot overlap its loads with its stores.
+  const int shared_planes = most_planes / 2,
+            usual_planes = std::min(kResidentPlanes, shared_planes);
+  // A thread with more slots than these would leave a multiprocessor too few threads.
+  const int usual_packs =
+      work.revisited ? std::max(usual_planes / planes, 1) : work.packs_per_thread;
+  const int64_t items = std::max(packs, work.side_items);
+  // With few tasks, more threads a task shorten the wait.
+  const int64_t to_fill_gpu =
+      device.multiprocessors * work.threads_to_fill / std::max<int64_t>(work.tasks, 1);
+  // Neighbours share sectors and cache lines, but each thread pays for starting the task.
+  const int64_t to_coalesce = packs < 6 ? 1 : packs < 24 ? 2 : 4;
+  int most_threads = kBlock;
+  while (work.lookahead * staged * most_threads > most_planes * kBlock) most_threads /= 2;
+
+  Plan plan{work.tasks};
+  plan.size =
+      team_size(std::max({ceil_div(items, usual_packs), std::min(items, to_fill_gpu), to_coalesce}),
+                most_threads);
+  plan.block = plan.size <= kWarp ? std::min(kBlock / 2, most_threads) : plan.size;
+
+  if (work.revisited) {
+    const auto planes_with = [&](int cluster) {
+      return ceil_div(packs, int64_t{plan.size} * cluster) * planes;
+    };
+    while (plan.cluster < device.max_cluster && planes_with(plan.cluster) > usual_planes) {
+      plan.cluster *= 2;
+    }
+    // A GPU with little shared memory gives up that overlap before it reads such a row twice.
+    const int allowed =
+        summed ? most_planes : std::clamp(kResidentPlanes, shared_planes, most_planes);
+    plan.resident = planes_with(plan.cluster) <= allowed;
+    if (!plan.resident) plan.cluster = 1;
+    plan.size *= plan.cluster;
+  }
+  const int64_t own_packs = ceil_div(packs, plan.size);
+  const int slots = plan.resident ? own_packs : std::min<int64_t>(own_packs, work.lookahead);
+  plan.plane_bytes = plan.block * 16;
+  plan.slot_bytes = (plan.resident ? staged + summed : staged) * plan.plane_bytes;
+  plan.shared_bytes = slots * plan.slot_bytes;
+  if (plan.resident && summed) plan.first_sum = staged * plan.plane_bytes;
+  plan.allows_plain = work.column_sums == 0 || plan.first_sum >= 0;
+  return plan;
+}
+
+Plan plan_block(const Device& device, int64_t tasks, int64_t threads, int64_t scratch_bytes) {
+  const int size = team_size(std::max<int64_t>(threads, kWarp), kLargestBlock);
+  Plan plan{tasks, size, size};
+  if (scratch_bytes <= device.shared_bytes) plan.shared_bytes = scratch_bytes;
+  return plan;
+}
+
+}  // namespace jax_ops

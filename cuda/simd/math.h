@@ -1,0 +1,196 @@
+// Elementary functions on scalars and Vecs. float32 is within a few units in the last place and
+// has no branches; float64 calls the math library.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "simd/vec.h"
+
+namespace jax_ops {
+
+template <class A>
+constexpr A kInfinity = std::numeric_limits<A>::infinity();
+template <class A>
+constexpr A kLowest = std::numeric_limits<A>::lowest();
+template <class A>
+constexpr A kNaN = std::numeric_limits<A>::quiet_NaN();
+constexpr double kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
+
+// A running sum. One CPU thread adds up a whole row, which float32 is too short for.
+#ifdef __CUDACC__
+template <class A>
+using Total = A;
+#else
+template <class A>
+using Total = double;
+#endif
+
+template <class To, class From>
+INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// With a NaN argument, either argument may come back.
+template <class T>
+INLINE T larger(T a, T b) {
+#ifdef __CUDACC__
+  if constexpr (std::is_floating_point_v<T>) return fmax(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+template <class T>
+INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+INLINE T clamp(T x, Like<T> low, Like<T> high) {
+  return smaller(larger(x, low), high);
+}
+
+template <class A, int N>
+INLINE A largest(const Vec<A, N>& x) {
+  return fold(x, [](auto a, auto b) { return larger(a, b); });
+}
+
+// a * b, where a factor a of 0 wins over an infinite or NaN b.
+template <class A>
+INLINE A times_or_zero(A a, A b) {
+  return a == 0 ? A(0) : a * b;
+}
+template <class A, int N>
+INLINE Vec<A, N> times_or_zero(const Vec<A, N>& a, const Vec<A, N>& b) {
+  return select(a == A(0), A(0), a * b);
+}
+
+// c0 + c1 x + c2 x^2 + ...
+template <class V, class... Higher>
+INLINE V polynomial(const V& x, float c0, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return V(c0);
+  } else {
+    return polynomial(x, higher...) * x + c0;
+  }
+}
+
+INLINE double exponential(double x) { return ::exp(x); }
+INLINE double power_of_two(double x) { return ::exp2(x); }
+
+#ifdef __CUDACC__
+
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float exponential(float x) { return power_of_two(x * float(kLog2E)); }
+INLINE double reciprocal(double x) { return 1 / x; }
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <class A, int N>
+INLINE Vec<A, N> abs(const Vec<A, N>& x) {
+  return x.map([](A value) { return fabs(value); });
+}
+template <int N>
+INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
+  return x.map([](float value) { return exponential(value); });
+}
+
+#else
+
+INLINE float power_of_two(float x) { return ::exp2f(x); }
+INLINE float exponential(float x) { return ::expf(x); }
+template <class T>
+INLINE T reciprocal(T x) {
+  return 1 / x;
+}
+
+template <class A, int N>
+INLINE Vec<A, N> abs(const Vec<A, N>& x) {
+  return x.map([](auto value) { return larger(value, -value); });
+}
+
+// For x up to 88: exp(x) = 2^n exp(r), with n = round(x / ln 2).
+template <int N>
+INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // Leaves n's biased exponent in the low bits.
+  const auto rounded = x * float(kLog2E) + kRounder;
+  const auto n = rounded - kRounder;
+  const auto r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const auto scale = rounded.map([](auto value) {
+    return bit_cast<Native<float> >(bit_cast<Native<uint32_t> >(value) << 23);
+  });
+  const auto series =
+      polynomial(r, 1.f, 1.f, 0.5f, 0.166665778f, 0.0416669436f, 0.0083631305f, 0.00138938322f);
+  return select(x < -87.3f, 0.f, series * scale);
+}
+
+#endif
+
+// One copy of a library function's lanes for the whole file, which keeps the build short.
+template <int N, class F>
+OUTLINE Vec<double, N> by_lane(Vec<double, N> x, F f) {
+  return x.generate([&](int lane) { return f(x[lane]); });
+}
+
+template <int N>
+INLINE Vec<double, N> exponential(const Vec<double, N>& x) {
+  return by_lane(x, [](double value) { return ::exp(value); });
+}
+
+template <class A, int N>
+INLINE Vec<A, N> reciprocal(const Vec<A, N>& x) {
+  return x.map([](auto value) { return reciprocal(value); });
+}
+
+// log(1 + x) for x in [0, 1], accurate relative to a tiny x too.
+template <class A, int N>
+INLINE Vec<A, N> log1p_unit(const Vec<A, N>& x) {
+  if constexpr (std::is_same_v<A, double>) {
+    return by_lane(x, [](double value) { return ::log1p(value); });
+  } else {
+    return x * polynomial(x, 0.99999994f, -0.499994367f, 0.333179355f, -0.248339459f, 0.190713093f,
+                          -0.135905996f, 0.0773807392f, -0.0289919563f, 0.00510582561f);
+  }
+}
+
+// value = cap * tanh(x / cap), except that -inf stays.
+template <class V>
+struct SoftCap {
+  using A = typename V::Value;
+  V value, tanh;
+
+  INLINE SoftCap(const V& x, A cap, A inverse_cap) {
+    const V u = x * inverse_cap;
+    if constexpr (std::is_same_v<A, double>) {
+      tanh = by_lane(u, [](double lane) { return ::tanh(lane); });
+      value = cap * tanh;
+    } else {
+      constexpr float kSeriesLimit = 0.39f;
+      const V square = u * u;
+      const V ratio = polynomial(square, 1.f, -0.333333284f, 0.133327603f, -0.0538498573f,
+                                 0.0209932681f, -0.00609218841f);
+      if (largest(square) < kSeriesLimit) {
+        value = x * ratio, tanh = u * ratio;
+        return;
+      }
+      const V decay = exponential(-2.f * abs(u));
+      const V magnitude = (1.f - decay) * reciprocal(1.f + decay);
+      tanh = select(square < kSeriesLimit, u * ratio, select(u < 0.f, -magnitude, magnitude));
+      // A logit gets the same value whatever else its pack holds, so that ties stay ties.
+      value = select(square < kSeriesLimit, x * ratio, cap * tanh);
+    }
+    value = select(x == -kInfinity<A>, x, value);
+  }
+  INLINE V slope() const { return A(1) - tanh * tanh; }
+};
+
+}  // namespace jax_ops

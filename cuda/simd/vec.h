@@ -1,0 +1,187 @@
+// Vec<T, N>: N values with elementwise operators, so that an operator's math is written once.
+// On the GPU they are one thread's registers; on the CPU, a few SIMD registers.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define INLINE __device__ __forceinline__
+#define OUTLINE __device__ __noinline__
+#define COLD INLINE  // A call would make the hot loop around it spill.
+#define UNROLL _Pragma("unroll")
+#define UNROLL_BY_4 _Pragma("unroll 4")
+#define NO_UNROLL _Pragma("unroll 1")
+#else
+#define INLINE inline __attribute__((always_inline))
+#define OUTLINE __attribute__((noinline))
+#define COLD OUTLINE
+#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_BY_4
+#define NO_UNROLL
+#endif
+
+namespace jax_ops {
+
+#ifdef __CUDACC__
+constexpr bool kOnGpu = true;
+template <class T>
+constexpr int kLanes = 1;
+template <class T>
+using Native = T;
+#else
+constexpr bool kOnGpu = false;
+#ifdef __AVX2__
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+template <class T, int Lanes>
+struct Simd {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T>
+using Native = typename Simd<T, kLanes<T>>::type;
+#endif
+
+// Keeps x in a register, where the GPU's compiler would derive it again for every pack.
+INLINE uint32_t computed_once(uint32_t x) {
+#ifdef __CUDACC__
+  x = __shfl_sync(__activemask(), x, threadIdx.x);
+#endif
+  return x;
+}
+
+// Bit i stands for lane i.
+using LaneBits = uint32_t;
+
+INLINE uint32_t low_bits(int count) { return uint32_t((uint64_t{1} << count) - 1); }
+
+#define FOR_REGISTERS(i) UNROLL for (int i = 0; i < N / kLanes<T>; ++i)
+
+template <class T, int N>
+struct Flags {
+  decltype(Native<T>{} < Native<T>{}) reg[N / kLanes<T>];
+
+  friend INLINE Flags operator&&(Flags a, const Flags& b) {
+    FOR_REGISTERS(i) a.reg[i] = a.reg[i] & b.reg[i];
+    return a;
+  }
+};
+
+template <class T, int N>
+struct Vec {
+  using Value = T;
+  static constexpr int kSize = N;
+  static_assert(N % kLanes<T> == 0 && N <= 32, "lanes fill whole registers, and fit LaneBits");
+  Native<T> reg[N / kLanes<T>];
+
+  Vec() = default;
+  // Subtracting keeps the sign of a zero.
+  INLINE Vec(T value) {
+    FOR_REGISTERS(i) reg[i] = value - Native<T>{};
+  }
+
+  template <class F>
+  static INLINE Vec generate(F lane_value) {
+    Vec out = T(0);
+    UNROLL for (int lane = 0; lane < N; ++lane) {
+#ifdef __CUDACC__
+      out.reg[lane] = lane_value(lane);
+#else
+      out.reg[lane / kLanes<T>][lane % kLanes<T>] = lane_value(lane);
+#endif
+    }
+    return out;
+  }
+
+  // On the GPU `lane` must be known when compiling, or the vector leaves the registers.
+  INLINE T operator[](int lane) const {
+#ifdef __CUDACC__
+    return reg[lane];
+#else
+    return reg[lane / kLanes<T>][lane % kLanes<T>];
+#endif
+  }
+
+  // Applies a function of registers.
+  template <class F>
+  INLINE Vec map(F f) const {
+    Vec out;
+    FOR_REGISTERS(i) out.reg[i] = f(reg[i]);
+    return out;
+  }
+
+#define VEC_OPERATOR(Result, op)                                 \
+  friend INLINE Result operator op(const Vec& a, const Vec& b) { \
+    Result out;                                                  \
+    FOR_REGISTERS(i) out.reg[i] = a.reg[i] op b.reg[i];          \
+    return out;                                                  \
+  }
+  using Condition = Flags<T, N>;
+  VEC_OPERATOR(Vec, +)
+  VEC_OPERATOR(Vec, -)
+  VEC_OPERATOR(Vec, *)
+  VEC_OPERATOR(Vec, ^)
+  VEC_OPERATOR(Condition, <)
+  VEC_OPERATOR(Condition, >=)
+  VEC_OPERATOR(Condition, ==)
+  VEC_OPERATOR(Condition, !=)
+#undef VEC_OPERATOR
+
+  INLINE Vec operator-() const {
+    return map([](auto x) { return -x; });
+  }
+
+  static INLINE Condition lanes(LaneBits bits) {
+    Condition out;
+#ifdef __CUDACC__
+    FOR_REGISTERS(i) out.reg[i] = (bits >> i) & 1;
+#else
+    using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    const auto own_bit = Vec<Word, N>::generate([](int lane) { return Word{1} << lane; });
+    FOR_REGISTERS(i) out.reg[i] = (own_bit.reg[i] & Word{bits}) == own_bit.reg[i];
+#endif
+    return out;
+  }
+};
+
+// Keeps an argument out of template deduction, so that a scalar converts to it.
+template <class T>
+using Like = typename std::enable_if<true, T>::type;
+
+template <class T, int N>
+INLINE Vec<T, N> select(const Flags<T, N>& condition, const Like<Vec<T, N>>& yes,
+                        const Like<Vec<T, N>>& no) {
+  Vec<T, N> out;
+  FOR_REGISTERS(i) out.reg[i] = condition.reg[i] ? yes.reg[i] : no.reg[i];
+  return out;
+}
+
+// Combines the lanes in a fixed order.
+template <class T, int N, class F>
+INLINE T fold(const Vec<T, N>& x, F combine) {
+  Native<T> total = x.reg[0];
+  UNROLL for (int i = 1; i < N / kLanes<T>; ++i) total = combine(total, x.reg[i]);
+#ifdef __CUDACC__
+  return total;
+#else
+  UNROLL for (int step = kLanes<T> / 2; step > 0; step /= 2) {
+    Native<T> swapped{};
+    UNROLL for (int i = 0; i < kLanes<T>; ++i) swapped[i] = total[i ^ step];
+    total = combine(total, swapped);
+  }
+  return total[0];
+#endif
+}
+
+template <class T, int N>
+INLINE T sum(const Vec<T, N>& x) {
+  return fold(x, [](auto a, auto b) { return a + b; });
+}
+
+#undef FOR_REGISTERS
+
+}  // namespace jax_ops

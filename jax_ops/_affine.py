@@ -1,0 +1,103 @@
+"""`factor * x + bias`: the one kernel that multiplies by a scalar, which many operators run."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_ops._core import Lowering, Named, Operator, Static, avals, checks
+from jax_ops._core.derivatives import WithPullback
+from jax_ops._core.layout import Layout
+
+
+class Affine(WithPullback[Array, Array]):
+    x: Array
+    factor: Array  # In the arithmetic type, with some leading dimensions of x.
+    bias: Array  # Likewise, with trailing ones.
+    bias_first: Static[bool] = False
+    in_place: Static[bool] = False
+    wrt = ("x", "factor")
+
+    def formula(self) -> Array:
+        x, factor = self.x.astype(self.factor.dtype), _by_row(self.factor, self.x.ndim)
+        out = factor * (x + self.bias) if self.bias_first else factor * x + self.bias
+        return out.astype(self.x.dtype)
+
+    def lower(self, lowering: Lowering) -> Array:
+        layout, in_place = lowering.layout(), ("x", "out") if self.in_place else None
+        operands, out = self.laid_out(layout), {"out": (layout.shape, self.x.dtype)}
+        attributes = {"row_rank": self.factor.ndim, "bias_first": self.bias_first}
+        return layout.call("scale", operands, out, in_place, **attributes)["out"]
+
+    def laid_out(self, layout: Layout) -> Named:
+        rank = layout.vmaps if self.factor.ndim == layout.vmaps else len(layout.shape)
+        return {"x": layout.dense(self.x), "factor": _by_row(self.factor, rank)}
+
+    def jvp(self, tangents: Named) -> tuple[Array, Array]:
+        if "factor" in tangents:
+            return super().jvp(tangents)
+        return self.bind(), multiply(tangents["x"], self.factor)
+
+    def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
+        if list(unknown) != ["x"]:
+            return super().transpose(cotangents, unknown)
+        return {"x": multiply(cotangents, self.factor)}
+
+    def pullback(self, saved: Array, cotangents: Array, moving: Sequence[str]) -> Named:
+        out = _AffineBackward(_product(self.x, self.factor), cotangents).bind()
+        if self.bias_first:
+            out["factor"] += self.bias * cotangents.sum(dtype=self.bias.dtype)
+        return out
+
+
+class _AffineBackward(Operator[Named]):
+    of: Affine
+    cotangent: Array
+
+    def formula(self) -> Named:
+        return self.of.transpose(self.cotangent, ["x", "factor"])
+
+    def results(self) -> Named:
+        x = self.of.x
+        return {"x": avals.like(x), "factor": avals.wide(x, slice(self.of.factor.ndim))}
+
+    def lower(self, lowering: Lowering) -> Named:
+        layout, factor = lowering.layout(), self.of.factor
+        partials = *layout.partials(factor.ndim), layout.parts(factor.ndim)
+        operands = self.of.laid_out(layout) | {"cotangent": layout.dense(self.cotangent)}
+        results = {"dx": (layout.shape, self.of.x.dtype), "dfactor": (partials, factor.dtype)}
+        out = layout.call("scale_backward", operands, results, row_rank=factor.ndim)
+        return {"x": out["dx"], "factor": out["dfactor"].sum(range(factor.ndim, len(partials)))}
+
+
+def multiply(x: Array, factor: Array, *, in_place: bool = False) -> Array:
+    """`in_place` is for buffers that this package made. It costs nothing when the factor is 1."""
+    return _product(x, factor).replace(in_place=in_place).bind()
+
+
+def _product(x: Array, factor: Array) -> Affine:
+    # Adding -0 changes no value, not even a zero's sign.
+    return Affine(x, factor, checks.array("bias", -0.0).astype(factor.dtype))
+
+
+def coefficient(name: str, value: object, dtype: np.dtype) -> checks.Values:
+    """A scalar argument, in the type that arithmetic on `dtype` is done in."""
+    if checks.is_float(dtype):
+        value = float(value) if type(value) is int else value
+        return checks.scalar(name, value).astype(avals.arithmetic_type(dtype))
+    word = np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)
+    if isinstance(value, jax.Array):
+        if checks.is_float(checks.scalar(name, value).dtype):
+            raise TypeError(f"{name} must be an integer for x of dtype {dtype}, got {value.dtype}")
+        return value.astype(word)
+    number = value if isinstance(value, int) else checks.scalar(name, value).item()
+    if not math.isfinite(number) or number != int(number):
+        raise ValueError(f"{name} must be a whole number for x of dtype {dtype}, got {number}")
+    return word.type(int(number) % 2 ** (8 * word.itemsize))
+
+
+def _by_row(factor: Array, rank: int) -> Array:
+    return jnp.expand_dims(factor, range(factor.ndim, rank))

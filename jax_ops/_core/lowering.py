@@ -1,0 +1,76 @@
+"""What an operator's lowering knows: the platform, the mesh, and the dimensions that vmap added."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+from jax.interpreters import mlir
+
+from jax_ops._core import avals, records
+from jax_ops._core.avals import Shape
+from jax_ops._core.layout import Layout
+from jax_ops._core.vmaps import mapped_dims
+
+# Copies multiply across dimensions, so only the first may have a piece for every device.
+_MAX_INNER_PIECES = 64
+
+
+def auto_pieces(shape: Sequence[int], devices: int) -> Shape:
+    """For each dimension, the most equal shards that `devices` could cut it into."""
+    pieces: list[int] = []
+    for size in shape:
+        count = math.gcd(size, devices) if isinstance(size, int) else devices
+        if math.prod(pieces) > 1:
+            count = max(n for n in range(1, _MAX_INNER_PIECES + 1) if count % n == 0)
+        pieces.append(count)
+    return tuple(pieces)
+
+
+class Lowering(records.Record):
+    platform: str | None
+    ctx: mlir.LoweringRuleContext
+    vmaps: int
+    operands: records.Named
+
+    def can_call(self) -> bool:
+        """Handlers take no empty arrays, and a call can be split only if its sizes are known."""
+        operands, results = avals.in_and_out(self.ctx)
+        sizes = [aval.size for aval in operands + results]
+        split = self._auto_devices() > 1 or bool(avals.mesh_of(*results).explicit_axes)
+        return 0 not in sizes and not (split and any(map(jax.export.is_symbolic_dim, sizes)))
+
+    def _auto_devices(self) -> int:
+        """Over how many devices XLA's partitioner may split the call."""
+        mesh = avals.mesh_of(*self.ctx.avals_out)
+        if mesh.empty:
+            return getattr(self.ctx.module_context.axis_context, "num_devices", 1)
+        return avals.shard_count(mesh, mesh.auto_axes)
+
+    def layout(self, *, of_result: bool = False, whole: int = 0, extra: Shape = ()) -> Layout:
+        """The index space of the first operand or result, followed by `extra` dimensions.
+
+        The kernel needs the `whole` last dimensions on one device, and `extra` ones too.
+        """
+        operands, results = avals.in_and_out(self.ctx)
+        main = (results if of_result else operands)[0]
+        mapped_shape, mapped_spec = mapped_dims(operands, self.vmaps)
+        shape = mapped_shape + main.shape[self.vmaps :]
+        spec = (mapped_spec + avals.spec_of(main)[self.vmaps :])[: len(shape) - whole]
+        mesh = avals.mesh_of(*results)
+        explicit = [avals.shard_count(mesh, axes) for axes in spec]
+        local = [n // e for n, e in zip(shape, explicit, strict=False)]
+        auto = auto_pieces(local, self._auto_devices())
+        padding, names = whole + len(extra), records.last_names(self.operands)
+        return Layout(
+            self.vmaps,
+            shape + extra,
+            tuple(e * a for e, a in zip(explicit, auto, strict=True)) + (1,) * padding,
+            auto + (1,) * padding,
+            spec + (None,) * padding,
+            mesh.explicit_axes,
+            {
+                n: x
+                for n, x in zip(names, self.operands.values(), strict=True)
+                if names.count(n) == 1
+            },
+        )

@@ -1,0 +1,1 @@
+"""What losses share: sources of logits, the drivers, reductions and the saved gradient."""

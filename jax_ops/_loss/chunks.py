@@ -1,0 +1,73 @@
+"""Loops over the rows of arrays a chunk at a time, without moving rows between devices."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ops._core import Named, avals
+from jax_ops._core.avals import Aval, Shape
+from jax_ops._core.lowering import auto_pieces
+from jax_ops._loss.operators import SKIP_ROW
+
+_Out = TypeVar("_Out")
+
+
+class Chunks(NamedTuple):
+    """Each dimension of `rows` is cut into `pieces`, and a chunk takes a share of every piece."""
+
+    rows: Shape = ()
+    pieces: Shape = ()
+    number: int = 1
+
+    @staticmethod
+    def of(rows: Aval, limit: int) -> "Chunks":
+        """Chunks of at most `limit` rows, for an aval with one element a row."""
+        if rows.size <= limit:
+            return Chunks()
+        mesh = avals.mesh_of(rows)
+        explicit = [avals.shard_count(mesh, axes) for axes in avals.spec_of(rows)]
+        local = [size // count for size, count in zip(rows.shape, explicit, strict=True)]
+        auto = auto_pieces(local, avals.shard_count(mesh, mesh.auto_axes))
+        pieces: list[int] = []
+        for wanted in (e * a for e, a in zip(explicit, auto, strict=True)):
+            room = min(wanted, limit // math.prod(pieces))
+            pieces.append(max(n for n in range(1, room + 1) if wanted % n == 0))
+        blocks = math.prod(pieces)
+        return Chunks(rows.shape, tuple(pieces), -(-(rows.size // blocks) // (limit // blocks)))
+
+    def scan(
+        self, body: Callable[[Named, Named], tuple[Named, _Out]], carry: Named, by_row: Named
+    ) -> tuple[Named, _Out]:
+        """`lax.scan` over chunks. The last is padded with zeros, and its label with SKIP_ROW."""
+        if self.number == 1:
+            return body(carry, by_row)
+        fills = {name: SKIP_ROW if name.endswith(".label") else 0 for name in by_row}
+        chunks = jax.tree.map(self._split, by_row, fills)
+        carry, out = lax.scan(body, carry, chunks)
+        return carry, jax.tree.map(self._join, out)
+
+    @property
+    def _piece_shape(self) -> Shape:
+        return tuple(size // count for size, count in zip(self.rows, self.pieces, strict=True))
+
+    def _split(self, x: Array, fill: int) -> Array:
+        """[rows..., rest] to [count, pieces..., share, rest]."""
+        rank, rest = len(self.rows), x.shape[len(self.rows) :]
+        pairs = [n for pair in zip(self.pieces, self._piece_shape, strict=True) for n in pair]
+        x = jnp.moveaxis(x.reshape(*pairs, *rest), range(0, 2 * rank, 2), range(rank))
+        length = math.prod(self._piece_shape)
+        share = -(-length // self.number)
+        padding = [(0, 0)] * rank + [(0, share * self.number - length)] + [(0, 0)] * len(rest)
+        x = jnp.pad(x.reshape(*self.pieces, length, *rest), padding, constant_values=fill)
+        return jnp.moveaxis(x.reshape(*self.pieces, self.number, share, *rest), rank, 0)
+
+    def _join(self, x: Array) -> Array:
+        rank, rest = len(self.rows), x.shape[len(self.rows) + 2 :]
+        x = jnp.moveaxis(x, 0, rank).reshape(*self.pieces, self.number * x.shape[rank + 1], *rest)
+        x = lax.slice_in_dim(x, 0, math.prod(self._piece_shape), axis=rank)
+        x = x.reshape(*self.pieces, *self._piece_shape, *rest)
+        return jnp.moveaxis(x, range(rank), range(0, 2 * rank, 2)).reshape(*self.rows, *rest)

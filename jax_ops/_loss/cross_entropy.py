@@ -1,0 +1,209 @@
+"""The row loss of softmax_cross_entropy and linear_cross_entropy.
+
+With x the scores, and `a = on * target + off` the mass that each class should get:
+
+    max = max_k x_k      1 + rest = sum_k exp(x_k - max)
+    mass = sum_k a_k     distance = sum_k a_k (max - x_k)
+    loss = mass * log1p(rest) + distance
+
+The loss does not depend on the choice of max. So max counts as a constant, and
+
+    dx_k = pull * exp(x_k - max) - push * a_k
+    pull = drest + dloss * mass / (1 + rest)      push = ddistance + dloss
+
+For the top class of a confident row those two terms cancel. That is why the loss is a statistic of
+its own: with dloss at hand, `dtop = pull - push * mass` can be had without subtracting.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import Named, Static, checks
+from jax_ops._core.guards import is_minus_infinity, masked_by, times_or_zero
+from jax_ops._loss.driver import Driver
+from jax_ops._loss.row_loss import NO_INDEX, Reduce, RowLoss
+
+_CONFIDENT = 0.5  # kConfident in softmax_cross_entropy.cc
+
+
+class SoftmaxAux(NamedTuple):
+    """By-products of a softmax loss, one value a row."""
+
+    logsumexp: Array
+    """Of the capped logits; 0 for an ignored row. It is differentiable."""
+    prediction: Array
+    """The first argmax, as int32; -1 for an ignored row."""
+
+
+jax.export.register_namedtuple_serialization(SoftmaxAux, serialized_name="jax_ops.SoftmaxAux")
+
+
+class Statistics(NamedTuple):
+    max: Array
+    rest: Array  # 0 if no score is above -inf.
+    mass: Array
+    distance: Array
+    loss: Array
+    argmax: Array  # NO_INDEX if no score is above -inf. Undefined unless asked for.
+
+
+class CrossEntropy(RowLoss[Statistics]):
+    soft_labels: Array  # A scalar 0 with integer labels.
+    on: Array  # A scalar, or [K].
+    off: Array
+    z_loss: Static[float]
+    find_argmax: Static[bool]
+    rest: Static[bool] = True  # Tells this from a stored program.
+
+    record, indices, kernels, second = Statistics, ("argmax",), "softmax", "soft_labels"
+
+    def statistics(self, x: Array, is_label: Array) -> Statistics:
+        a, fixed = self._masses(is_label), lax.stop_gradient(x)
+        maximum, index = fixed.max(-1, keepdims=True), jnp.arange(x.shape[-1], dtype=np.int32)
+        # Unlike jnp.argmax, this gathers nothing across devices.
+        largest = (fixed == maximum) & ~is_minus_infinity(maximum)
+        argmax = jnp.where(largest, index, NO_INDEX).min(-1, keepdims=True)
+        top = index == argmax
+
+        def measured_by(gap: Array) -> Statistics:
+            rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1)
+            distance = _times(a, masked_by(a, gap)).sum(-1)
+            return _with_loss(maximum[..., 0], rest, a.sum(-1), distance, argmax[..., 0])
+
+        s = measured_by(_reference(maximum) - x)
+        # With a max that moves with a confident row's top class, nothing cancels in its derivative.
+        moving = top & (s.rest < _CONFIDENT)[..., None]
+        moving_max = _reference(maximum) + jnp.where(moving, x - fixed, 0).sum(-1, keepdims=True)
+        return s._replace(loss=measured_by(jnp.where(moving, 0, moving_max - x)).loss)
+
+    def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
+        maximum = reduce("max", lax.stop_gradient(parts.max))
+        shift = _reference(maximum) - _reference(parts.max)
+        has_top = ~is_minus_infinity(parts.max)
+        leads = has_top & (parts.max == maximum)
+        rest = jnp.where(leads, parts.rest, (parts.rest + has_top) * jnp.exp(-shift))
+        return _with_loss(
+            maximum,
+            reduce("sum", rest) + jnp.maximum(reduce("sum", leads.astype(rest.dtype)) - 1, 0),
+            reduce("sum", parts.mass),
+            reduce("sum", parts.distance + times_or_zero(parts.mass, shift)),
+            reduce("min", jnp.where(leads, parts.argmax, NO_INDEX)),
+        )
+
+    def merge_shards(self, parts: Statistics, reduce: Reduce) -> Statistics:
+        """A confident row's loss goes through that of the shard with its top class."""
+        whole = self.merge(parts, reduce)
+        confident = (whole.rest < _CONFIDENT) & jnp.isfinite(whole.loss) & jnp.isfinite(whole.max)
+        leads, shift = parts.max == whole.max, _reference(whole.max) - _reference(parts.max)
+        own, all_rest = jax.tree.map(lambda x: jnp.where(confident, x, 0), (parts, whole.rest))
+        others = reduce("sum", jnp.where(leads, 0, (1 + own.rest) * jnp.exp(-shift)))
+        share = jnp.where(
+            leads,
+            own.loss + own.mass * jnp.log1p(others / (1 + own.rest)),
+            own.distance + times_or_zero(own.mass, shift + jnp.log1p(all_rest)),
+        )
+        return whole._replace(loss=jnp.where(confident, reduce("sum", share), whole.loss))
+
+    def losses(self, s: Statistics) -> Array:
+        if not self.z_loss:
+            return s.loss
+        masked = is_minus_infinity(s.max)
+        logsumexp = jnp.where(masked, 0, s.max) + jnp.log1p(s.rest)
+        penalty = jnp.where(masked, -lax.stop_gradient(s.max), self.z_loss * logsumexp**2)
+        return s.loss + penalty
+
+    def factors(self, s: Statistics, cotangents: Statistics) -> Named:
+        pull, push, confident, dtop = _factors(s, cotangents)
+        own = {"pull": pull, "push": push, "dtop": jnp.where(confident, dtop, np.nan)}
+        return own | {"max": s.max, "mass": s.mass}
+
+    def gradient(self, x: Array, is_label: Array, s: Statistics, d: Statistics) -> Array:
+        pull, push, confident, dtop = _factors(s, d)
+        a, exponent = self._masses(is_label), x - _reference(s.max)
+        e = jnp.exp(exponent)
+        # The last term is 0, but not its derivative.
+        for_top = dtop + push * (s.mass - a) + pull * jnp.expm1(exponent)
+        return jnp.where(confident & (e >= _CONFIDENT), for_top, pull * e - push * a)
+
+    def completed(self, stored: Named) -> Statistics:
+        return _with_loss(**stored)
+
+    def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:
+        return s._replace(rest=s.rest + nan_or_zero, loss=s.loss + nan_or_zero)
+
+    def _masses(self, is_label: Array) -> Array:
+        return _times(self.on, self.soft_labels.astype(self.on.dtype) + is_label) + self.off
+
+
+def _with_loss(max: Array, rest: Array, mass: Array, distance: Array, argmax: Array) -> Statistics:
+    log_sum = jnp.log1p(jnp.where(jnp.isfinite(rest), rest, 0))
+    # What is not finite is only added, so that a cotangent of 0 stays 0.
+    loss = _times(log_sum, mass) + distance + jnp.where(jnp.isfinite(rest), 0, rest)
+    return Statistics(max, rest, mass, distance, loss, argmax)
+
+
+def _factors(s: Statistics, d: Statistics) -> tuple[Array, Array, Array, Array]:
+    """pull, push, whether the top class is better off with dtop, and dtop."""
+    through_loss = times_or_zero(d.loss, s.mass / (1 + s.rest))
+    confident = (s.rest < _CONFIDENT) & (d.distance == 0)
+    dtop = d.rest - d.distance * s.mass - through_loss * s.rest
+    return d.rest + through_loss, d.distance + d.loss, confident, dtop
+
+
+def _reference(maximum: Array) -> Array:
+    """Finite, so that logits of -inf add 0 and not NaN."""
+    limit = jnp.finfo(maximum.dtype).max
+    return lax.stop_gradient(maximum).clip(-limit, limit)
+
+
+def _times(a: Array, b: Array) -> Array:
+    """`a * b`. Where `b` is not finite `a` counts as a constant, lest a masked row give it NaN."""
+    finite = jnp.isfinite(b)
+    return jnp.where(finite, a * jnp.where(finite, b, 0), lax.stop_gradient(a) * b)
+
+
+def cross_entropy(
+    driver: Driver,
+    soft_labels: Array | None,
+    label_smoothing: object,
+    prior: object,
+    class_weights: object,
+    z_loss: object,
+    return_aux: object,
+) -> Array | tuple[Array, SoftmaxAux]:
+    """Checks these arguments of the public functions, and runs."""
+    share = checks.fraction("label_smoothing", label_smoothing, driver.source.rows.dtype)
+    given = {} if checks.is_known(share, 0) else {"share": share}
+    for name, value in ("prior", prior), ("class_weights", class_weights):
+        if value is not None:
+            given[name] = checks.by_class(name, value, driver.source.logits_type()[1])
+    options = checks.static_float("z_loss", z_loss), checks.flag("return_aux", return_aux)
+    return _run(driver, soft_labels, given, *options)
+
+
+@functools.partial(jax.jit, static_argnames=("z_loss", "aux"), inline=True)
+def _run(
+    driver: Driver, soft: Array | None, given: Named, z_loss: float, aux: bool
+) -> Array | tuple[Array, SoftmaxAux]:
+    dtype, own = driver.source.rows.dtype, driver.source.logits_type()[0]
+    given = {name: x.astype(dtype) for name, x in given.items()}
+    if soft is not None:
+        driver = driver.replace(source=driver.source.following(soft))
+    soft = own.type(0) if soft is None else soft if soft.dtype == own else soft.astype(dtype)
+    # The class weights times the smoothed target are `on * target + off`.
+    on, off = given.get("class_weights", dtype.type(1)), dtype.type(0)
+    if (share := given.get("share")) is not None:
+        spread = share * given["prior"] if "prior" in given else share / driver.all_classes
+        on, off = on * (1 - share), on * spread
+    loss = CrossEntropy(soft, on, off, z_loss, aux)
+    (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), aux)
+    if not aux:
+        return total
+    logsumexp = jnp.where(skipped, 0, s.max + jnp.log1p(jnp.where(skipped, 0, s.rest)))
+    prediction = jnp.where(skipped, -1, jnp.where(s.argmax == NO_INDEX, 0, s.argmax))
+    return total, SoftmaxAux(logsumexp, prediction)

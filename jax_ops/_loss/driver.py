@@ -1,0 +1,136 @@
+"""Where a source of logits meets a row loss: labels, weights, reductions and split classes."""
+
+import functools
+from collections.abc import Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import Record, Static, avals, checks, guards, records
+from jax_ops._core.promotion import standard_promotion
+from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, Measure, Outcome, Source, Total
+from jax_ops._loss.row_loss import NO_INDEX, RowLoss
+
+
+class Driver(Record):
+    source: Source
+    labels: Array | None
+    weights: Array | None
+    ignore_index: Static[int | None]
+    softcap: Static[float]
+    reduction: Static[str]
+    axis_name: Static[Hashable | None]
+
+    @staticmethod
+    def checked(
+        source: Source,
+        labels: object,
+        weights: object,
+        ignore_index: object,
+        softcap: object,
+        reduction: object,
+        axis_name: Hashable | None,
+    ) -> "Driver":
+        """Takes these arguments of `softmax_cross_entropy`. `labels` are integers, or None."""
+        rows, ignored, given = source.rows, checks.ignore_index(ignore_index), None
+        if labels is not None:
+            given = checks.integers("labels", labels)
+            checks.shape("labels", given, rows.shape, "one for each row")
+            if not isinstance(given, jax.Array):
+                # JAX would wrap 64-bit values on their way to the device.
+                in_range = np.maximum(checks.saturated(given), NO_CLASS)
+                given = np.where(checks.equal_to(given, ignored), SKIP_ROW, in_range)
+                ignored = SKIP_ROW
+        if axis_name is not None:
+            try:
+                lax.axis_size(axis_name)
+            except (NameError, TypeError) as error:
+                message = f"axis_name must be an axis of shard_map, got {axis_name!r}"
+                raise ValueError(message) from error
+        cap = 0.0 if softcap is None else checks.static_float("softcap", softcap, positive=True)
+        least = float(np.finfo(rows.dtype).tiny)
+        if cap and not least <= cap <= 1 / least:
+            raise ValueError(f"softcap must be in [{least:.1e}, {1 / least:.1e}], got {cap}")
+        factors = None if weights is None else checks.weights("weights", weights, rows.shape)
+        return Driver(source, given, factors, ignored, cap, checks.reduction(reduction), axis_name)
+
+    @property
+    def all_classes(self) -> int:
+        shards = 1 if self.axis_name is None else lax.axis_size(self.axis_name)
+        return self.source.logits_type()[1] * shards
+
+    def run(self, loss: RowLoss) -> Array:
+        """The weighted and reduced loss."""
+        return self.run_fully(loss)[0].loss
+
+    @functools.partial(jax.jit, static_argnames="keep_statistics", inline=True)
+    def run_fully(
+        self, loss: RowLoss, class_weights: Array | None = None, keep_statistics: bool = False
+    ) -> tuple[Outcome, Array]:
+        """Also gives which rows are skipped. A mean counts a row as `class_weights[label]`."""
+        source, axis = self.source.following(self.labels), self.axis_name
+        (dtype, classes), rows = source.logits_type(), source.rows
+        first = 0 if axis is None else lax.axis_index(axis) * classes
+        if self.labels is None:
+            label = avals.sharded_as(jnp.full(rows.shape, NO_CLASS, np.int32), rows)
+            skipped = bad = jnp.zeros_like(label, bool)
+        else:
+            labels = avals.sharded_as(self.labels, rows)
+            skipped, label = checks.equal_to(labels, self.ignore_index), checks.saturated(labels)
+            bad = ~skipped & ((label < 0) | (label >= self.all_classes))
+            here = ~bad & (label >= first) & (label - first < classes)
+            label = jnp.where(skipped, SKIP_ROW, jnp.where(here, label - first, NO_CLASS))
+
+        weights = avals.sharded_as(jnp.ones_like(skipped, rows.dtype), rows)
+        if self.weights is not None:
+            weights *= self.weights.astype(rows.dtype)
+        if self.reduction == "mean":
+            counted = weights
+            if class_weights is not None and self.labels is not None:
+                found = _look_up(class_weights, label)
+                counted *= jnp.where(bad, 1, found if axis is None else lax.psum(found, axis))
+            weights = guards.ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
+        weights += guards.or_nan(~bad, 0, rows.dtype)
+
+        # A float16 gradient would underflow before a loss scale could reach it. Auto axes may split
+        # the classes, and then rescaling a saved gradient would cost more than a second read.
+        measure, mesh = (
+            Measure(source, label, loss, self.softcap),
+            avals.mesh_of(*jax.tree.leaves(source)),
+        )
+        two_passes = dtype == np.float16 or avals.shard_count(mesh, mesh.auto_axes) > 1
+        if self.reduction != "none" and axis is None and not two_passes:
+            return Total(measure, weights, keep_statistics).bind(), skipped
+
+        s = measure.bind()
+        if axis is not None:
+            own = records.named(s)
+            s = records.replaced(
+                s,
+                {n: jnp.where(own[n] == NO_INDEX, NO_INDEX, own[n] + first) for n in loss.indices},
+            )
+            s = loss.merge_shards(s, lambda how, x: getattr(lax, f"p{how}")(x, axis))
+        losses = loss.weighted(s, skipped, weights)
+        reduced = losses if self.reduction == "none" else losses.sum()
+        return Outcome(reduced, s if keep_statistics else None), skipped
+
+
+@jax.custom_jvp
+def _look_up(table: Array, index: Array) -> Array:
+    """`table[index]`, and 0 for a negative index."""
+    found = avals.with_auto_axes(lambda xs: xs[0][jnp.maximum(xs[1], 0)], (table, index), index)
+    return jnp.where(index >= 0, found, 0)
+
+
+@_look_up.defjvp
+@standard_promotion
+def _look_up_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    # The transpose of a gather is a scatter-add, whose order of addition is not fixed.
+    def select(operands: tuple[Array, Array]) -> Array:
+        dtable, index = operands
+        return jnp.where(index[..., None] == jnp.arange(len(dtable)), dtable, 0).sum(-1)
+
+    (table, index), (dtable, _) = primals, tangents
+    return _look_up(table, index), avals.with_auto_axes(select, (dtable, index), index)

@@ -1,0 +1,178 @@
+"""The driver of losses that have a term for each logit: ignored labels, weights and reductions."""
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import Lowering, Named, Record, Static, avals, backend, checks
+from jax_ops._core.derivatives import WithPullback
+from jax_ops._core.guards import masked_by, ratio_or_zero, times_or_zero
+from jax_ops._loss.saved_gradient import loss_tangent
+
+
+class ElementLoss(Record):
+    """A subclass's fields are operands of its kernels, which broadcast to the logits."""
+
+    kernels: ClassVar[str]  # The name of its ElementTargets.
+
+    def losses(self, x: Array, labels: Array) -> Array:
+        """Unweighted. Everything comes in the arithmetic type."""
+        raise NotImplementedError
+
+    def run(
+        self,
+        x: Array,
+        labels: object,
+        weights: object,
+        ignore_index: object,
+        normalize: object,
+        reduction: str,
+    ) -> Array:
+        """Takes these arguments of `sigmoid_cross_entropy`, with the logits checked."""
+        y, one = checks.real("labels", labels), avals.arithmetic_type(x.dtype).type(1)
+        checks.shape("labels", y, x.shape, "that of logits")
+        y, ignored = _kernel_labels(y, checks.ignore_index(ignore_index), x.dtype)
+        if checks.flag("normalize", normalize) and reduction == "mean":
+            raise ValueError(
+                "normalize=True already divides by a count: use reduction='sum', not 'mean'"
+            )
+        factors = one if weights is None else checks.weights("weights", weights, x.shape)
+        op = _Elements(x, y, self, factors, one, ignored, "loss")
+        return _run(op, bool(normalize), checks.reduction(reduction))
+
+
+class _Elements(WithPullback[Named, Named]):
+    """Gives the results of the target `<loss.kernels>_<kernel>`."""
+
+    logits: Array
+    labels: Array
+    loss: ElementLoss
+    weights: Array
+    factor: Array  # Multiplies the result: a normaliser, or for the gradient the cotangent.
+    ignored: Static[float | None]
+    kernel: Static[str]
+
+    @property
+    def wrt(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if "gradient" in self.kernel else ("logits",)
+
+    def names(self) -> list[str]:
+        return backend.SIGNATURES[f"{self.loss.kernels}_{self.kernel}"].results
+
+    def kept(self) -> Array:
+        if self.ignored is None:
+            return jnp.ones_like(self.labels, bool)
+        return self.labels.astype(jnp.promote_types(self.labels.dtype, np.float32)) != self.ignored
+
+    def formula(self) -> Named:
+        # One cast of the weights, so that the two sums' cotangents cancel before they are rounded.
+        x, y, weights = (
+            a.astype(self.factor.dtype) for a in (self.logits, self.labels, self.weights)
+        )
+        kept, out = self.kept(), {}
+        if self.kernel != "gradient":
+            x, y = (jnp.where(kept, masked_by(weights, a), 0) for a in (x, y))
+            losses = jnp.where(
+                kept, times_or_zero(weights * self.factor, self.loss.losses(x, y)), 0
+            )
+            out = {
+                "losses": losses,
+                "loss": losses.sum(),
+                "kept_weight": jnp.where(kept, weights, 0).sum(),
+            }
+        if "gradient" in self.kernel:
+            ones = {"losses": jnp.ones_like(x)}
+            out["gradient"] = self.replace(kernel="loss").transpose(ones, ["logits"])["logits"]
+        return {name: out[name] for name in self.names()}
+
+    def results(self) -> Named:
+        full = {"losses": avals.wide(self.logits), "gradient": avals.like(self.logits)}
+        return {
+            name: full.get(name, avals.wide(self.logits, avals.SCALAR)) for name in self.names()
+        }
+
+    def lower(self, lowering: Lowering) -> Named:
+        layout, dtype, vmaps = lowering.layout(), self.factor.dtype, lowering.vmaps
+        full = {"losses": (layout.shape, dtype), "gradient": (layout.shape, self.logits.dtype)}
+        partials = (*layout.partials(vmaps), layout.parts(vmaps)), dtype
+        out = layout.call(
+            f"{self.loss.kernels}_{self.kernel}",
+            {"logits": layout.dense(self.logits), "labels": layout.dense(self.labels)},
+            full | {"loss": partials, "kept_weight": partials},
+            row_rank=vmaps,
+            ignored_label=np.nan if self.ignored is None else self.ignored,
+        )
+        return {name: x if name in full else x.sum(range(vmaps, x.ndim)) for name, x in out.items()}
+
+    def jvp(self, tangents: Named) -> tuple[Named, Named]:
+        # A float16 gradient would underflow before a loss scale could reach it.
+        if self.kernel == "loss" or self.logits.dtype == np.float16:
+            return super().jvp(tangents)
+        out = self.replace(kernel="sum_and_gradient").bind()
+        return out, {"loss": loss_tangent(out["loss"], {"logits": out.pop("gradient")}, tangents)}
+
+    def pullback(self, saved: Named, cotangents: Named, moving: Sequence[str]) -> Named:
+        cotangent = cotangents.get("losses", cotangents.get("loss"))
+        if cotangent is None:
+            return {"logits": jnp.zeros_like(self.logits)}
+        op = self.replace(kernel="gradient", factor=self.factor * cotangent)
+        return {"logits": op.bind()["gradient"]}
+
+
+def _kernel_labels(
+    labels: checks.Values, ignored: int | None, logits_dtype: np.dtype
+) -> tuple[checks.Values, float | None]:
+    """Labels in a dtype that the kernel reads, and the float that marks an ignored one."""
+    dtype = avals.arithmetic_type(logits_dtype)
+    if ignored is not None and not checks.representable(ignored, labels.dtype):
+        ignored = None
+    narrowed = checks.is_float(labels.dtype) and labels.dtype.itemsize > dtype.itemsize
+    if ignored is not None and (narrowed or abs(ignored) >= 2**24):
+        # Rounding could make another label equal to this one.
+        return checks.where(
+            checks.equal_to(labels, ignored), -np.inf, labels.astype(dtype)
+        ), -np.inf
+    if labels.dtype not in (logits_dtype, bool, np.uint8, np.int32):
+        labels = labels.astype(dtype)
+    return labels, None if ignored is None else float(ignored)
+
+
+@functools.partial(jax.jit, static_argnames=("normalize", "reduction"), inline=True)
+def _run(op: _Elements, normalize: bool, reduction: str) -> Array:
+    x, weights, dtype = avals.following(op.logits, op.labels), op.weights, op.factor.dtype
+    if weights.dtype not in (x.dtype, bool):
+        weights = weights.astype(dtype)
+    size, factor = jnp.asarray(x.size * 1.0, dtype), jnp.ones((), dtype)
+    if normalize:
+        count_type = np.uint32 if isinstance(x.size, int) and x.size < 2**32 else dtype
+        factor = ratio_or_zero(factor, op.kept().sum(dtype=count_type).astype(dtype))
+    loss = jax.tree.map(lambda y: y.astype(dtype), op.loss)
+    op = op.replace(logits=x, loss=loss, weights=weights, factor=factor)
+    if reduction == "none":
+        return op.bind()["losses"]
+    if reduction == "sum":
+        return op.replace(kernel="sum").bind()["loss"]
+    # The divisor is known only after the pass that writes the gradient. Dividing by the size there
+    # leaves a correction of exactly 1, which is free, when nothing is ignored or weighted.
+    unit = _weight_unit(weights, size)
+    sums = op.replace(kernel="sum", factor=ratio_or_zero(unit, size)).bind()
+    correction = ratio_or_zero(size, unit * sums["kept_weight"])
+    rounding = jnp.where(abs(correction - 1) <= 2 * jnp.finfo(dtype).eps, correction - 1, 0)
+    return times_or_zero(correction - lax.stop_gradient(rounding), sums["loss"])
+
+
+def _weight_unit(weights: Array, size: Array) -> Array:
+    """1, or a factor that keeps tiny weights' terms from underflowing. It cancels in a mean."""
+    if weights.dtype in (bool, np.float16):
+        return jnp.ones_like(size)
+    weights, limits = lax.stop_gradient(weights), jnp.finfo(size.dtype)
+    # XLA would take seconds to fold this over a large constant.
+    magnitudes = abs(lax.optimization_barrier(weights) if weights.ndim else weights)
+    step = 1 / float(limits.eps)
+    tiny = ((magnitudes > 0) & (magnitudes < float(limits.tiny) ** 0.5)).any()
+    return jnp.where(tiny & ~(magnitudes > step).any(), step * jnp.maximum(size, 1), 1)

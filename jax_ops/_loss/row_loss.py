@@ -1,0 +1,81 @@
+"""What a loss over rows of logits must say. The driver does the rest."""
+
+from collections.abc import Callable
+from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_ops._core import Named, Record, avals, guards
+
+Statistics = TypeVar("Statistics")
+# Takes the "max", "min" or "sum" across the parts of a row.
+Reduce = Callable[[Literal["max", "min", "sum"], Array], Array]
+# A statistic that is a class number has this value if there is no such class.
+NO_INDEX = np.iinfo(np.int32).max
+
+
+class RowLoss(Record, Generic[Statistics]):
+    """`Statistics` is a NamedTuple with one value a row in each field. The loss follows from them.
+
+    A subclass's array fields are operands of its kernels. Each is a scalar, or `[K]`, or has all
+    the dimensions of the rows and then one of size 1 or K. Its Static fields are their attributes.
+    `merge`, `factors` and `completed` see only the Static ones.
+    """
+
+    record: ClassVar[type[NamedTuple]]  # Statistics.
+    indices: ClassVar[tuple[str, ...]] = ()  # Its fields that are class numbers, and not floats.
+    # The FFI targets are <kernels>_statistics, <kernels>_gradient and, if there is one,
+    # <kernels>_statistics_and_gradient. With None the formulas run everywhere.
+    kernels: ClassVar[str | None] = None
+    second: ClassVar[str | None] = None  # The field that the kernels stream beside the logits.
+
+    def statistics(self, x: Array, is_label: Array) -> Statistics:
+        """From `[..., K]` scores, which are finite or -inf. At most one a row `is_label`."""
+        raise NotImplementedError
+
+    def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
+        """The statistics of whole rows, from those of their parts. A part may be all -inf."""
+        raise NotImplementedError
+
+    def losses(self, s: Statistics) -> Array:
+        """One a row. They must be finite where every statistic is 1."""
+        raise NotImplementedError
+
+    def factors(self, s: Statistics, cotangents: Statistics) -> Named:
+        """The gradient kernel's `Factors`, by name."""
+        raise NotImplementedError
+
+    def completed(self, stored: Named) -> Statistics:
+        """From a kernel's `Statistics`."""
+        return self.record(**stored)  # type: ignore
+
+    def gradient(self, x: Array, is_label: Array, s: Statistics, d: Statistics) -> Array | None:
+        """The gradient kernel's formula. With None, JAX differentiates `statistics`."""
+        return None
+
+    def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:
+        """Gives NaN to the rows that held NaN or +inf."""
+        return jax.tree.map(lambda y: y + nan_or_zero if avals.is_floating(y) else y, s)
+
+    def merge_shards(self, parts: Statistics, reduce: Reduce) -> Statistics:
+        """`merge`, where it is differentiated. A NaN row must pass a cotangent of 0 on as 0."""
+        floats = jnp.stack([y for y in jax.tree.leaves(parts) if avals.is_floating(y)])
+        has_nan = jnp.isnan(floats).any(0)
+        whole = self.merge(harmless(parts, has_nan), reduce)
+        return self.spoiled(whole, reduce("sum", guards.or_nan(~has_nan, 0, floats.dtype)))
+
+    def weighted(self, s: Statistics, skipped: Array, weights: Array) -> Array:
+        # A weight of 0 masks a row whatever it holds. Finite rows stay, for d/dweights.
+        finite = jnp.isfinite(self.losses(harmless(jax.lax.stop_gradient(s), skipped)))
+        void = skipped | ((weights == 0) & ~finite)
+        losses = jnp.where(void, 0, self.losses(harmless(s, void)))
+        # The statistics keep a NaN out of their derivatives, in case the row is masked.
+        weights += guards.or_nan(~jnp.isnan(losses), 0, losses.dtype)
+        return jnp.where(void, 0, weights) * losses
+
+
+def harmless(s: Statistics, rows: Array) -> Statistics:
+    return jax.tree.map(lambda y: jnp.where(rows, 1, y), s)

@@ -1,0 +1,1 @@
+"""Philox and the dropout mask."""
