@@ -19,7 +19,7 @@ WORKERS := -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := tests/test_properties.py tests/test_garbage.py
 LONG := --hypothesis-profile=long
 
-.PHONY: demo test lint lock wheel benchmark fuzz test-huge sanitize-cpu sanitize-gpu
+.PHONY: demo test quick lint lock wheel benchmark fuzz test-huge sanitize-cpu sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -27,11 +27,14 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
 
+quick: $(INSTALLED)
+	$(BIN)/python -m pytest -q $(WORKERS) -m quick $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find cuda -type f)
+	$(BIN)/clang-format --dry-run --Werror $$(find cuda -type f) tests/*.cc
 	$(BIN)/mypy
 
 lock: | $(BIN)/python

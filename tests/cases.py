@@ -28,6 +28,16 @@ class Case:
     stepwise: tuple[int, ...] = ()
     # Whether 16-bit results also carry the rounding of an intermediate array.
     rounds_between: bool = False
+    # Another case has its primitives, so it goes through only a few of the transforms.
+    is_wrapper: bool = False
+
+    @property
+    def is_row_loss(self):
+        return self.targets[0].endswith("_statistics")
+
+    @property
+    def is_linear(self):
+        return self.name.startswith("linear")
 
     def draw(self, dtype="float32", seed=0, **sizes):
         rng, sizes = np.random.default_rng(seed), {**SIZES, **sizes}
@@ -112,21 +122,26 @@ def add_norm_reference(key, x, residual, bias, scale, offset, norm):
     return ref.norm(total, scale, offset, norm), total
 
 
-def linear_reference(hidden, kernel, labels, bias, chunk_size, **options):
-    return ref.softmax_cross_entropy(hidden @ kernel + bias, labels, **options)
+def projected(reference):
+    """The reference of a row loss's `linear_` form."""
+
+    def linear(hidden, kernel, *others, bias, chunk_size, **options):
+        return reference(hidden @ kernel + bias, *others, **options)
+
+    return linear
 
 
 X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
 BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
 SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
 SOFTMAX = partial(pair, jax_ops.softmax_cross_entropy, ref.softmax_cross_entropy)
-LINEAR = partial(pair, jax_ops.linear_cross_entropy, linear_reference)
+LINEAR = partial(pair, jax_ops.linear_cross_entropy, projected(ref.softmax_cross_entropy))
 SCALE = ("scale",), ("scale",)
 TWO_PASSES = ("softmax_statistics",), ("softmax_gradient",)
 ONE_PASS = ("softmax_statistics",), ("softmax_statistics_and_gradient",)
 PROJECTION = ("bsh", share), ("hk", values), LABELS, ("k", values)
 
-CASES = [
+EVERY_CASE = [
     Case("scale", jax_ops.scale, lambda x, a, b: a * x + b, (X, SHARE, SHARE), *SCALE),
     Case(
         "scale_bias_first",
@@ -134,8 +149,11 @@ CASES = [
         lambda x, a, b: a * (x + b),
         (X, SHARE, SHARE),
         *SCALE,
+        is_wrapper=True,
     ),
-    Case("label_smooth", jax_ops.label_smooth, ref.label_smooth, (X, SHARE), *SCALE),
+    Case(
+        "label_smooth", jax_ops.label_smooth, ref.label_smooth, (X, SHARE), *SCALE, is_wrapper=True
+    ),
     Case(
         "label_smooth_prior",
         *pair(jax_ops.label_smooth, ref.label_smooth, "prior"),
@@ -156,6 +174,7 @@ CASES = [
         jnp.divide,
         (X, SHARE),
         *SCALE,
+        is_wrapper=True,
     ),
     Case(
         "sparse_scale",
@@ -163,6 +182,7 @@ CASES = [
         jnp.multiply,
         (X, SHARE),
         *SCALE,
+        is_wrapper=True,
     ),
     Case(
         "dropout",
@@ -188,6 +208,7 @@ CASES = [
         lambda x, rate: (1 - rate) * x,
         (X, SHARE),
         *SCALE,
+        is_wrapper=True,
     ),
     Case(
         "dropout_mask",
@@ -241,6 +262,7 @@ CASES = [
         ("sigmoid_sum",),
         ("sigmoid_sum_and_gradient",),
         is_loss=True,
+        is_wrapper=True,
     ),
     Case("softmax", *SOFTMAX("label_smoothing"), (X, LABELS, SHARE), *TWO_PASSES, is_loss=True),
     Case(
@@ -295,8 +317,10 @@ CASES = [
             ("ctc_gradient",),
             splits="b",
             is_loss=True,
+            is_wrapper=reduction == "mean",
         )
         for reduction in ("none", "mean")
     ),
 ]
-BY_NAME = {case.name: case for case in CASES}
+CASES = [case for case in EVERY_CASE if not case.is_wrapper]
+BY_NAME = {case.name: case for case in EVERY_CASE}

@@ -1,7 +1,7 @@
-"""Every case on a 2 x 2 mesh that spans processes. test_processes.py starts it.
+"""The cases on a 2 x 2 mesh that spans processes. test_processes.py starts it.
 
-Given a coordinator's address and a process number, it runs each case. Otherwise it compiles for
-four mocked GPUs.
+Given a coordinator's address and a process number, it runs one case for each set of targets.
+Otherwise it compiles every case for four mocked GPUs.
 """
 
 import sys
@@ -44,7 +44,8 @@ if __name__ == "__main__":
         jax.config.update("jax_mock_gpu_topology", "4x1x1")
     devices = np.array(jax.devices()).reshape(2, 2)
     # test_sharding.py runs every case on both kinds of axis. Here they take turns.
-    for i, case in enumerate(CASES):
+    one_of_a_kind = {(c.is_linear, c.targets, c.gradient_targets): c for c in CASES}.values()
+    for i, case in enumerate(one_of_a_kind if distributed else CASES):
         kind = (AxisType.Auto, AxisType.Explicit)[i % 2]
         check(case, Mesh(devices, ("x", "y"), axis_types=(kind, kind)), run=distributed)
     print("every case passed")

@@ -79,6 +79,7 @@ def test_two_classes(reduction):
         (300, 2, "float64", False, None),
     ],
 )
+@pytest.mark.quick
 def test_kernels(classes, repeats, dtype, soft, softcap, reduction, rng):
     logits, labels = rows(rng, classes, dtype, repeats)
     given = (labels[:, None] == np.arange(classes)).astype(logits.dtype) if soft else labels

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support import assert_docstring_runs
 
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parent.parent
 # Each layer's docstring runs with its framework's tests.
 MODULES = ["", ".sparse", ".compat.optax"]

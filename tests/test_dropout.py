@@ -10,6 +10,8 @@ from support import FLOATS, assert_close, assert_same_bits, check, normal
 import jax_ops
 from jax_ops._core import words
 
+pytestmark = pytest.mark.quick
+
 KEY = np.array([0xDEADBEEF, 7], np.uint32)
 
 

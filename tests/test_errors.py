@@ -15,6 +15,8 @@ from support import custom_calls
 import jax_ops
 from jax_ops._core import backend
 
+pytestmark = pytest.mark.quick
+
 X, KEY = np.ones((2, 3), np.float32), np.array([0, 1], np.uint32)
 INTEGERS = X.astype(np.int32)
 SOFTMAX = {

@@ -34,6 +34,7 @@ def test_sharded_jit(case, layout, types):
 
 
 @every_case
+@pytest.mark.quick
 def test_mixed_axis_types(case):
     check_sharded(case, mesh_of(EXPLICIT, AUTO), {"b": "x", case.splits[1:2]: "y"})
 
@@ -163,9 +164,8 @@ def test_explicit_rows_keep_the_single_pass_and_its_alias():
     assert largest_transfer(compiled.as_text(), "all-reduce") == 1
 
 
-@pytest.mark.parametrize(
-    "case", [c for c in CASES if c.name.startswith(("softmax", "linear"))], ids=lambda c: c.name
-)
+@pytest.mark.parametrize("case", [c for c in CASES if c.is_row_loss], ids=lambda c: c.name)
+@pytest.mark.quick
 def test_axis_name(case):
     args = case.draw()
     specs = tuple(spec_for(dims, {"k": ("x",)}) for dims, _ in case.arguments)

@@ -21,6 +21,8 @@ from support import assert_close, custom_calls, widened, with_gradients
 import jax_ops
 from jax_ops._core import backend
 
+pytestmark = pytest.mark.quick
+
 STORED = Path(__file__).parent / "stored"
 PROGRAMS = sorted(STORED.rglob("*.jaxexport"))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from cases import BY_NAME, CASES
+from cases import BY_NAME, EVERY_CASE
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, custom_calls, in_floats, is_float
@@ -33,7 +33,7 @@ def unchunked_linear(hidden, kernel, labels, bias):
 
 
 # Chunks and sparse matrices need known sizes.
-SYMBOLIC = [case for case in CASES if not case.name.startswith(("sparse", "linear"))]
+SYMBOLIC = [case for case in EVERY_CASE if not case.is_linear and "sparse" not in case.name]
 SYMBOLIC.append(replace(BY_NAME["linear"], function=unchunked_linear))
 
 

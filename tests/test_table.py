@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, EVERY_CASE
 from jax.test_util import check_grads
 from support import (
     FLOATS,
@@ -23,7 +23,9 @@ from support import (
 
 import jax_ops
 
-pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+wrappers_too = pytest.mark.parametrize("case", EVERY_CASE, ids=lambda case: case.name)
+quick = pytest.mark.quick
 
 
 def main_argument(args):
@@ -39,18 +41,22 @@ def stack(trees, axis=0):
     return jax.tree.map(lambda *xs: np.stack(xs, min(axis, np.ndim(xs[0]))), *trees)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(d, marks=[quick] * (d == "float32")) for d in FLOATS]
+)
+@wrappers_too
 def test_value_gradient_and_dtype(case, dtype):
     args = case.draw(dtype)
     slack = 2 * TOLERANCE[dtype] if case.rounds_between else 0
     # The linear loss's gradients are sums over rounded logits' gradients.
-    terms = 0.1 if case.name.startswith("linear") and dtype.endswith("16") else 0
+    terms = 0.1 if case.is_linear and dtype.endswith("16") else 0
     check(case.function, case.reference, *args, at_least=slack, terms=terms)
     with precision_of(dtype):
         first = jax.tree.leaves(jax.eval_shape(case.function, *args))[0]
     assert first.dtype == (dtype if dtype == "float64" or not case.is_loss else "float32")
 
 
+@wrappers_too
 def test_eager_and_pure_under_strict_promotion(case):
     originals = case.draw()
     args = list(map(jnp.asarray, originals))
@@ -60,6 +66,8 @@ def test_eager_and_pure_under_strict_promotion(case):
     assert_same_bits(args, originals)
 
 
+@quick
+@each_case
 def test_forward_mode(case):
     args, tangents = case.draw(), list(filter(is_float, case.draw(seed=1)))
 
@@ -74,6 +82,7 @@ def test_forward_mode(case):
     assert_close(jax.jit(push, static_argnums=0)(case.function, args, tangents), want, 1e-4)
 
 
+@each_case
 def test_second_order(case, x64):
     args = case.draw("float64", b=2, s=4, k=5)
     wrt = [i for i, x in enumerate(args) if is_float(x) and i not in case.stepwise]
@@ -81,6 +90,7 @@ def test_second_order(case, x64):
     check_grads(jax.jit(lambda *xs: probe(f(*xs))), floats, 2, ("fwd", "rev"), eps=1e-5)
 
 
+@each_case
 def test_transposing_the_backward_pass_gives_forward_mode(case):
     args = case.draw()
     f, [x] = in_floats(lambda *xs: probe(case.function(*xs)), args, [main_argument(args)])
@@ -93,7 +103,8 @@ def test_transposing_the_backward_pass_gives_forward_mode(case):
     assert_close(*both(x), 1e-4)
 
 
-@pytest.mark.parametrize("mapped", ["all", "main", "others"])
+@pytest.mark.parametrize("mapped", [pytest.param("all", marks=quick), "main", "others"])
+@each_case
 def test_vmap(case, mapped):
     draws = [case.draw(seed=seed) for seed in range(3)]
     main = main_argument(draws[0])
@@ -112,6 +123,7 @@ def test_vmap(case, mapped):
     assert batched.count("stablehlo.while") == once.count("stablehlo.while")
 
 
+@each_case
 def test_gradient_through_nested_vmap(case):
     if len(case.arguments) == 1:
         pytest.skip("the operator has one argument")
@@ -131,6 +143,7 @@ def test_gradient_through_nested_vmap(case):
     check(jax.vmap(jax.vmap(case.function, inner), outer), looped, *stack(draws), at_least=3e-5)
 
 
+@each_case
 def test_scan_of_checkpoint(case):
     draws = [case.draw(seed=seed) for seed in range(2)]
 
@@ -144,11 +157,13 @@ def test_scan_of_checkpoint(case):
     check(scanned, looped, *stack(draws), at_least=3e-5)
 
 
+@each_case
 def test_empty_batch(case):
     args = case.draw(b=0)
     assert_close(jax.jit(with_gradients(case.function))(*args), expected(case, args))
 
 
+@each_case
 def test_formula_lowering(case, monkeypatch):
     args = case.draw()
     exported = jax.export.export(jax.jit(with_gradients(case.function)), platforms=["tpu"])(*args)
@@ -160,6 +175,8 @@ def test_formula_lowering(case, monkeypatch):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@quick
+@wrappers_too
 def test_lowering_holds_our_custom_calls(case, platform):
     args = case.draw()
 
@@ -174,6 +191,7 @@ def test_lowering_holds_our_custom_calls(case, platform):
     )
 
 
+@wrappers_too
 def test_export_round_trip(case):
     args, f = case.draw(), jax.jit(with_gradients(case.function))
     stored = jax.export.export(f, disabled_checks=jax_ops.export_checks())(*args).serialize()
