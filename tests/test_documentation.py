@@ -1,12 +1,17 @@
 """The examples in docstrings and in the manual run, and print what they say."""
 
 import importlib
+import os
 import re
+import subprocess
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from support import assert_docstring_runs
+from support import assert_close, assert_docstring_runs, normal
+
+from jax_ops._core import primitive
 
 pytestmark = pytest.mark.quick
 
@@ -34,3 +39,20 @@ def test_manual_examples(page):
         exec(block, names)
         assert np.isfinite(names.pop("loss"))
     assert blocks
+
+
+def test_example_of_a_row_loss(rng):
+    """Its functor compiles, and its formulas are right."""
+    blocks = dict(
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
+    )
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{ROOT}/cuda"]
+    subprocess.run(
+        [*compiler, "-Wno-psabi", "-xc++", "-"], input=blocks["cpp"], text=True, check=True
+    )
+    exec(blocks["python"], names := {"__name__": __name__})
+    hidden, kernel = normal(rng, (2, 3)), normal(rng, (3, 5))
+    expected = 1 - jax.nn.softmax(hidden @ kernel)[[0, 1], [4, 2]]
+    with primitive.formulas_only():
+        assert_close(names["miss"](hidden @ kernel, [4, 2]), expected)
+        assert_close(names["linear_miss"](hidden, kernel, [4, 2], chunk_size=1), expected)

@@ -32,7 +32,7 @@ INLINE void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
-// A pack as the GPU stores it, in chunks that one instruction moves.
+// A pack as the GPU stores it, in bursts that one instruction moves.
 template <class S, int N>
 struct Raw;
 
@@ -41,17 +41,17 @@ struct Raw;
 template <class S, int N>
 struct Raw {
   static constexpr int kBytes = N * sizeof(S);
-  static constexpr int kChunkBytes = kBytes < 16 ? kBytes : 16, kChunks = kBytes / kChunkBytes;
-  using Chunk = std::conditional_t<kChunkBytes == 16, uint4,
-                                   std::conditional_t<kChunkBytes == 8, uint2, uint32_t>>;
+  static constexpr int kBurstBytes = kBytes < 16 ? kBytes : 16, kBursts = kBytes / kBurstBytes;
+  using Burst = std::conditional_t<kBurstBytes == 16, uint4,
+                                   std::conditional_t<kBurstBytes == 8, uint2, uint32_t>>;
   union {
-    Chunk chunk[kChunks];
+    Burst burst[kBursts];
     uint32_t word[kBytes / 4];
     S element[N];
   };
 
   static INLINE bool fits(const S* address, int count) {
-    return count == N && reinterpret_cast<uintptr_t>(address) % kChunkBytes == 0;
+    return count == N && reinterpret_cast<uintptr_t>(address) % kBurstBytes == 0;
   }
   static INLINE bool fits(const S*, Whole<N>) { return true; }
 
@@ -59,8 +59,8 @@ struct Raw {
   static INLINE Raw read(const S* from, Count count) {
     Raw raw;
     if (fits(from, count)) {
-      UNROLL for (int i = 0; i < kChunks; ++i) {
-        raw.chunk[i] = reinterpret_cast<const Chunk*>(from)[i];
+      UNROLL for (int i = 0; i < kBursts; ++i) {
+        raw.burst[i] = reinterpret_cast<const Burst*>(from)[i];
       }
       return raw;
     }
@@ -82,7 +82,7 @@ struct Raw {
   template <class Count>
   INLINE void write(S* to, Count count) const {
     if (fits(to, count)) {
-      UNROLL for (int i = 0; i < kChunks; ++i) reinterpret_cast<Chunk*>(to)[i] = chunk[i];
+      UNROLL for (int i = 0; i < kBursts; ++i) reinterpret_cast<Burst*>(to)[i] = burst[i];
     } else {
       UNROLL for (int i = 0; i < N; ++i) {
         if (i < count) to[i] = element[i];

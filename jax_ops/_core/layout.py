@@ -1,7 +1,7 @@
 """Lays out a kernel's operands so that XLA can split its call over devices without gathering them.
 
 XLA's batch partitioner splits every operand of the call in the same way. So a dimension is thought
-of as `pieces` equal parts, where every shard count that it could get divides `pieces`:
+of as equal pieces, where every shard count that it could get divides their number:
 
 - An operand that is shared along the dimension is repeated once a piece. A handler reads copy 0.
 - A sum along the dimension leaves as at least one partial a piece, for jax.numpy to add up.

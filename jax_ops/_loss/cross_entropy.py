@@ -60,7 +60,7 @@ class CrossEntropy(RowLoss[Statistics]):
     find_argmax: Static[bool]
     rest: Static[bool] = True  # Tells this from a stored program.
 
-    record, indices, kernels, second = Statistics, ("argmax",), "softmax", "soft_labels"
+    record, indices, targets, second = Statistics, ("argmax",), "softmax", "soft_labels"
 
     def statistics(self, x: Array, is_label: Array) -> Statistics:
         a, fixed = self._masses(is_label), lax.stop_gradient(x)

@@ -18,7 +18,7 @@ from jax_ops._loss.saved_gradient import loss_tangent
 class ElementLoss(Record):
     """A subclass's fields are operands of its kernels, which broadcast to the logits."""
 
-    kernels: ClassVar[str]  # The name of its ElementTargets.
+    targets: ClassVar[str]  # The name of its ElementTargets.
 
     def losses(self, x: Array, labels: Array) -> Array:
         """Unweighted. Everything comes in the arithmetic type."""
@@ -47,7 +47,7 @@ class ElementLoss(Record):
 
 
 class _Elements(WithPullback[Named, Named]):
-    """Gives the results of the target `<loss.kernels>_<kernel>`."""
+    """Gives the results of the target `<loss.targets>_<suffix>`."""
 
     logits: Array
     labels: Array
@@ -55,14 +55,14 @@ class _Elements(WithPullback[Named, Named]):
     weights: Array
     factor: Array  # Multiplies the result: a normaliser, or for the gradient the cotangent.
     ignored: Static[float | None]
-    kernel: Static[str]
+    suffix: Static[str]
 
     @property
     def wrt(self) -> tuple[str, ...]:  # type: ignore[override]
-        return () if "gradient" in self.kernel else ("logits",)
+        return () if "gradient" in self.suffix else ("logits",)
 
     def names(self) -> list[str]:
-        return backend.SIGNATURES[f"{self.loss.kernels}_{self.kernel}"].results
+        return backend.SIGNATURES[f"{self.loss.targets}_{self.suffix}"].results
 
     def kept(self) -> Array:
         if self.ignored is None:
@@ -75,7 +75,7 @@ class _Elements(WithPullback[Named, Named]):
             a.astype(self.factor.dtype) for a in (self.logits, self.labels, self.weights)
         )
         kept, out = self.kept(), {}
-        if self.kernel != "gradient":
+        if self.suffix != "gradient":
             x, y = (jnp.where(kept, masked_by(weights, a), 0) for a in (x, y))
             losses = jnp.where(
                 kept, times_or_zero(weights * self.factor, self.loss.losses(x, y)), 0
@@ -85,9 +85,9 @@ class _Elements(WithPullback[Named, Named]):
                 "loss": losses.sum(),
                 "kept_weight": jnp.where(kept, weights, 0).sum(),
             }
-        if "gradient" in self.kernel:
+        if "gradient" in self.suffix:
             ones = {"losses": jnp.ones_like(x)}
-            out["gradient"] = self.replace(kernel="loss").transpose(ones, ["logits"])["logits"]
+            out["gradient"] = self.replace(suffix="loss").transpose(ones, ["logits"])["logits"]
         return {name: out[name] for name in self.names()}
 
     def results(self) -> Named:
@@ -101,7 +101,7 @@ class _Elements(WithPullback[Named, Named]):
         full = {"losses": (layout.shape, dtype), "gradient": (layout.shape, self.logits.dtype)}
         partials = (*layout.partials(vmaps), layout.parts(vmaps)), dtype
         out = layout.call(
-            f"{self.loss.kernels}_{self.kernel}",
+            f"{self.loss.targets}_{self.suffix}",
             {"logits": layout.dense(self.logits), "labels": layout.dense(self.labels)},
             full | {"loss": partials, "kept_weight": partials},
             row_rank=vmaps,
@@ -111,16 +111,16 @@ class _Elements(WithPullback[Named, Named]):
 
     def jvp(self, tangents: Named) -> tuple[Named, Named]:
         # A float16 gradient would underflow before a loss scale could reach it.
-        if self.kernel == "loss" or self.logits.dtype == np.float16:
+        if self.suffix == "loss" or self.logits.dtype == np.float16:
             return super().jvp(tangents)
-        out = self.replace(kernel="sum_and_gradient").bind()
+        out = self.replace(suffix="sum_and_gradient").bind()
         return out, {"loss": loss_tangent(out["loss"], {"logits": out.pop("gradient")}, tangents)}
 
     def pullback(self, saved: Named, cotangents: Named, moving: Sequence[str]) -> Named:
         cotangent = cotangents.get("losses", cotangents.get("loss"))
         if cotangent is None:
             return {"logits": jnp.zeros_like(self.logits)}
-        op = self.replace(kernel="gradient", factor=self.factor * cotangent)
+        op = self.replace(suffix="gradient", factor=self.factor * cotangent)
         return {"logits": op.bind()["gradient"]}
 
 
@@ -156,11 +156,11 @@ def _run(op: _Elements, normalize: bool, reduction: str) -> Array:
     if reduction == "none":
         return op.bind()["losses"]
     if reduction == "sum":
-        return op.replace(kernel="sum").bind()["loss"]
+        return op.replace(suffix="sum").bind()["loss"]
     # The divisor is known only after the pass that writes the gradient. Dividing by the size there
     # leaves a correction of exactly 1, which is free, when nothing is ignored or weighted.
     unit = _weight_unit(weights, size)
-    sums = op.replace(kernel="sum", factor=ratio_or_zero(unit, size)).bind()
+    sums = op.replace(suffix="sum", factor=ratio_or_zero(unit, size)).bind()
     correction = ratio_or_zero(size, unit * sums["kept_weight"])
     rounding = jnp.where(abs(correction - 1) <= 2 * jnp.finfo(dtype).eps, correction - 1, 0)
     return times_or_zero(correction - lax.stop_gradient(rounding), sums["loss"])

@@ -59,7 +59,7 @@ class Logits(operators.Source):
         return Passed(s, Gradients(op.total.measure, s, records.only(s, d), op.moving).bind())
 
     def lower_measure(self, op: Measure, lowering: Lowering) -> Statistics | None:
-        if op.loss.kernels is None:
+        if op.loss.targets is None:
             return None
         layout, loss = lowering.layout(), records.only(op.loss, {})
         parts = layout.pieces[-1] * layout.parts(-1)
@@ -69,7 +69,7 @@ class Logits(operators.Source):
         return jax.tree.map(lambda x: x[..., 0], s)
 
     def lower_gradients(self, op: Gradients, lowering: Lowering) -> Named | None:
-        if op.measure.loss.kernels is None:
+        if op.measure.loss.targets is None:
             return None
         by_row = records.only(op.measure.loss, {}).factors(*_with_zeros(op))
         by_row["label"] = jnp.where(_unused(op), SKIP_ROW, op.measure.label)
@@ -77,21 +77,21 @@ class Logits(operators.Source):
 
     def lower_single_pass(self, op: SinglePass, lowering: Lowering) -> Passed | None:
         measure, weights, layout = op.total.measure, op.total.weights, lowering.layout()
-        rows, kernel = or_large(layout.piece_size(avals.ROWS)), "statistics_and_gradient"
+        rows, suffix = or_large(layout.piece_size(avals.ROWS)), "statistics_and_gradient"
         split = layout.pieces[-1] > 1 or (rows < 64 and or_large(layout.shape[-1]) > 65536)
-        if split or f"{measure.loss.kernels}_{kernel}" not in backend.SIGNATURES:
+        if split or f"{measure.loss.targets}_{suffix}" not in backend.SIGNATURES:
             return None
         label = measure.label
         if not op.total.keep_statistics:
             label = jnp.where(weights == 0, SKIP_ROW, label)
-        out = self._call(layout, kernel, measure, {"label": label, "weights": weights})
+        out = self._call(layout, suffix, measure, {"label": label, "weights": weights})
         gradients, loss = {"logits": out.pop("gradient")}, records.only(measure.loss, {})
         return Passed(loss.completed({name: x[..., 0] for name, x in out.items()}), gradients)
 
     def _call(
-        self, layout: Layout, kernel: str, op: Measure, by_row: Named, parts: int = 1
+        self, layout: Layout, suffix: str, op: Measure, by_row: Named, parts: int = 1
     ) -> Named:
-        loss, target, shape = op.loss, f"{op.loss.kernels}_{kernel}", (*layout.shape[:-1], parts)
+        loss, target, shape = op.loss, f"{op.loss.targets}_{suffix}", (*layout.shape[:-1], parts)
         operands = records.named(loss) | {name: x[..., None] for name, x in by_row.items()}
         operands["logits"] = layout.dense(self.logits)
         if loss.second:
@@ -100,7 +100,7 @@ class Logits(operators.Source):
         results |= dict.fromkeys(loss.indices, (shape, np.dtype(np.int32)))
         results["gradient"] = layout.shape, self.logits.dtype
         attributes = {name: x for name, x in vars(records.only(loss, {})).items() if x is not None}
-        in_place = ("logits", "gradient") if self.owned and kernel != "statistics" else None
+        in_place = ("logits", "gradient") if self.owned and suffix != "statistics" else None
         layout = layout.replace(origin_strides=(1,))
         return layout.call(target, operands, results, in_place, softcap=op.softcap, **attributes)
 

@@ -27,9 +27,9 @@ class RowLoss(Record, Generic[Statistics]):
 
     record: ClassVar[type[NamedTuple]]  # Statistics.
     indices: ClassVar[tuple[str, ...]] = ()  # Its fields that are class numbers, and not floats.
-    # The FFI targets are <kernels>_statistics, <kernels>_gradient and, if there is one,
-    # <kernels>_statistics_and_gradient. With None the formulas run everywhere.
-    kernels: ClassVar[str | None] = None
+    # The FFI targets are <targets>_statistics, <targets>_gradient and, if there is one,
+    # <targets>_statistics_and_gradient. With None the formulas run everywhere.
+    targets: ClassVar[str | None] = None
     second: ClassVar[str | None] = None  # The field that the kernels stream beside the logits.
 
     def statistics(self, x: Array, is_label: Array) -> Statistics:

@@ -30,12 +30,15 @@ def ctc_loss(
     norm_by_times: bool = False,
     reduction: str = "none",
 ) -> Array:
-    """Connectionist temporal classification (Graves et al., 2006), from raw scores.
+    """Connectionist temporal classification, from raw scores.
 
     An example's loss is `-log(sum over alignments of prod_t softmax(logits[t])[alignment[t]])`.
     Whatever lies past a length has no effect and gets gradient 0. With no possible alignment the
     loss is +inf and the gradient 0. A length out of range, or a label that is `blank` or outside
     `[0, K)`, makes that example NaN.
+
+    From Graves et al., "Connectionist Temporal Classification: Labelling Unsegmented Sequence Data
+    with Recurrent Neural Networks" (2006).
 
     Args:
       logits: `[B, T, K]` floats, not normalised.

@@ -32,6 +32,9 @@ def dropout(
     | `"upscale_in_train"`   | `where(mask, x / (1 - rate), 0)` | `x`              |
     | `"downscale_in_infer"` | `where(mask, x, 0)`              | `(1 - rate) * x` |
 
+    From Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting"
+    (2014).
+
     Args:
       key: one JAX key, typed or raw. It may be None when `deterministic`.
       x: a float or complex array of any shape. Both parts of a complex number share its mask.
@@ -72,6 +75,9 @@ def dropout_mask(
 
     It depends only on the key, the shape and the rate: not on the backend, the dtype, the sharding
     or the release. docs/api.md defines it.
+
+    Its generator is Philox, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3"
+    (2011).
 
     Args:
       key: one JAX key, typed or raw.

@@ -28,6 +28,8 @@ def dropout_add(
 ) -> Array:
     """`residual + dropout(key, x + bias, rate)` in one pass, with `dropout`'s mask.
 
+    This is the residual dropout of Vaswani et al., "Attention Is All You Need" (2017).
+
     Args:
       key: one JAX key, typed or raw. It may be None when `deterministic`.
       x: `[..., H]` floats.

@@ -36,6 +36,9 @@ def dropout_add_norm(
     Along the last axis, the layer norm is `(total - mean) / sqrt(variance + epsilon)` and the RMS
     norm is `total / sqrt(mean(total**2) + epsilon)`. Both see `total` after it is rounded.
 
+    They are from Ba et al., "Layer Normalization" (2016), and from Zhang and Sennrich, "Root Mean
+    Square Layer Normalization" (2019).
+
     Args:
       key, x, residual, rate, bias, deterministic: as for `dropout_add`.
       scale, offset: `[H]` floats.

@@ -16,6 +16,8 @@ def label_smooth(
 
     The losses' `label_smoothing` option does the same without building this array.
 
+    From Szegedy et al., "Rethinking the Inception Architecture for Computer Vision" (2016).
+
     Args:
       labels: `[..., K]` one-hot or soft labels.
       epsilon: a scalar in [0, 1], which may be traced.

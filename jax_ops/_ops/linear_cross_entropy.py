@@ -34,6 +34,9 @@ def linear_cross_entropy(
     Logits exist for one chunk of rows at a time, and their gradient overwrites them. With a
     `reduction`, the loss and its gradients take three matrix products; without, four.
 
+    Hsu et al. describe such chunks in "Liger Kernel: Efficient Triton Kernels for LLM Training"
+    (2024).
+
     Args:
       hidden: `[..., H]` floats.
       kernel: `[H, K]` floats. The logits have the dtype of `hidden @ kernel`.

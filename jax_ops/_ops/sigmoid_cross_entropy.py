@@ -54,7 +54,7 @@ def sigmoid_cross_entropy(
 class _Sigmoid(ElementLoss):
     pos_weight: Array
     smoothing: Array
-    kernels = "sigmoid"
+    targets = "sigmoid"
 
     def losses(self, x: Array, labels: Array) -> Array:
         y = (1 - self.smoothing) * labels + self.smoothing / 2

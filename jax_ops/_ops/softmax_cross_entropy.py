@@ -35,6 +35,9 @@ def softmax_cross_entropy(
     Pass `weights` and `reduction` rather than applying them yourself: then the loss and its
     gradient take one pass over the logits.
 
+    The z-loss is that of Chowdhery et al., "PaLM: Scaling Language Modeling with Pathways" (2022),
+    and the cap that of "Gemma 2: Improving Open Language Models at a Practical Size" (2024).
+
     Args:
       logits: `[..., K]` floats.
       labels: `[...]` integers, or `[..., K]` floats. An integer outside `[0, K)` makes its row NaN.

@@ -20,7 +20,7 @@ INLINE void wait_for_copies() {
 #endif
 }
 
-// A pack in a thread's own shared memory, one chunk to a plane.
+// A pack in a thread's own shared memory, one burst to a plane.
 template <class S, int N>
 class Staged {
  public:
@@ -32,25 +32,25 @@ class Staged {
 
   INLINE Stored read() const {
     Stored raw;
-    UNROLL for (int i = 0; i < Stored::kChunks; ++i) raw.chunk[i] = chunk(i);
+    UNROLL for (int i = 0; i < Stored::kBursts; ++i) raw.burst[i] = burst(i);
     return raw;
   }
   INLINE void write(const Stored& raw) const {
-    UNROLL for (int i = 0; i < Stored::kChunks; ++i) chunk(i) = raw.chunk[i];
+    UNROLL for (int i = 0; i < Stored::kBursts; ++i) burst(i) = raw.burst[i];
   }
   INLINE void start_copy(const S* from) const {
 #if __CUDA_ARCH__ < 800
     write(Stored::read(from, Whole<N>()));
 #else
-    UNROLL for (int i = 0; i < Stored::kChunks; ++i) {
+    UNROLL for (int i = 0; i < Stored::kBursts; ++i) {
       const uint32_t to = address_ + i * stride_;
       const char* source = reinterpret_cast<const char*>(from) + 16 * i;
-      if constexpr (Stored::kChunkBytes == 16) {
+      if constexpr (Stored::kBurstBytes == 16) {
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(source)
                      : "memory");
       } else {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(source),
-                     "n"(Stored::kChunkBytes)
+                     "n"(Stored::kBurstBytes)
                      : "memory");
       }
     }
@@ -58,8 +58,8 @@ class Staged {
   }
 
  private:
-  INLINE auto& chunk(int i) const {
-    return *static_cast<typename Stored::Chunk*>(__cvta_shared_to_generic(address_ + i * stride_));
+  INLINE auto& burst(int i) const {
+    return *static_cast<typename Stored::Burst*>(__cvta_shared_to_generic(address_ + i * stride_));
   }
   uint32_t address_, stride_;
 };
@@ -230,7 +230,7 @@ class ColumnSums {
   INLINE ColumnSums(const Team& team, int which, A* row, int length)
       : team_(team), row_(row), length_(length) {
     const Plan& plan = team.plan;
-    plane_ = plan.first_sum < 0 ? -1 : plan.first_sum + which * Stored::kChunks * plan.plane_bytes;
+    plane_ = plan.first_sum < 0 ? -1 : plan.first_sum + which * Stored::kBursts * plan.plane_bytes;
     own_packs([&](const auto& at) { write(at, V(0)); });
   }
   template <class At>
