@@ -142,6 +142,5 @@ def with_auto_axes(f: Callable[[_In], _Out], operands: _In, results: _Out) -> _O
             )(operands)
 
     # Values saved for a gradient could not leave a shard_map with Auto axes in their types.
-    return jax.tree.unflatten(
-        tree, (jax.checkpoint(wrapped) if mesh.manual_axes else wrapped)(operands)
-    )
+    run = jax.checkpoint(wrapped) if mesh.manual_axes else wrapped
+    return jax.tree.unflatten(tree, run(operands))

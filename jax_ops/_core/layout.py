@@ -10,6 +10,7 @@ of as equal pieces, where every shard count that it could get divides their numb
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from jax.sharding import PartitionSpec
 from jax_ops._core import backend, words
 from jax_ops._core.avals import Shape, Spec
 from jax_ops._core.custom_call import Attribute, Result, custom_call
-from jax_ops._core.records import Named, Record
+from jax_ops._core.records import Named
 
 
 def or_large(size: int) -> int:
@@ -28,7 +29,7 @@ def or_large(size: int) -> int:
     return size if isinstance(size, int) else 2**20
 
 
-class Layout(Record):
+class Layout(NamedTuple):
     vmaps: int
     shape: Shape
     pieces: Shape
@@ -86,9 +87,7 @@ class Layout(Record):
         if missing := {*names.operands} - {*operands}:
             raise TypeError(f"{target} needs the operands {sorted(missing)}")
         arrays = [*(self._aligned(operands[name]) for name in names.operands), self._origin()]
-        types = [
-            (self._local(shape), dtype) for shape, dtype in map(results.__getitem__, names.results)
-        ]
+        types = [(self._local(results[name][0]), results[name][1]) for name in names.results]
         aliases, attributes = {}, attributes | dict(self.attributes)
         if in_place:
             aliases[names.operands.index(in_place[0])] = names.results.index(in_place[1])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 from jax.interpreters import mlir
@@ -26,7 +27,7 @@ def auto_pieces(shape: Sequence[int], devices: int) -> Shape:
     return tuple(pieces)
 
 
-class Lowering(records.Record):
+class Lowering(NamedTuple):
     platform: str | None
     ctx: mlir.LoweringRuleContext
     vmaps: int
@@ -61,6 +62,7 @@ class Lowering(records.Record):
         local = [n // e for n, e in zip(shape, explicit, strict=False)]
         auto = auto_pieces(local, self._auto_devices())
         padding, names = whole + len(extra), records.last_names(self.operands)
+        own = zip(names, self.operands.values(), strict=True)
         return Layout(
             self.vmaps,
             shape + extra,
@@ -68,9 +70,5 @@ class Lowering(records.Record):
             auto + (1,) * padding,
             spec + (None,) * padding,
             mesh.explicit_axes,
-            {
-                n: x
-                for n, x in zip(names, self.operands.values(), strict=True)
-                if names.count(n) == 1
-            },
+            {name: x for name, x in own if names.count(name) == 1},
         )

@@ -89,13 +89,11 @@ class Operator(Record, Generic[Results]):
         given = records.named(cotangents)
 
         def used(moving: Named) -> Named:
-            return {
-                n: x for n, x in records.named(self._formula_with(moving)).items() if n in given
-            }
+            results = records.named(self._formula_with(moving))
+            return {name: results[name] for name in given}
 
-        results, pullback = jax.vjp(
-            used, jax.tree.map(avals.zeros_if_abstract, self._chosen(unknown))
-        )
+        moving = jax.tree.map(avals.zeros_if_abstract, self._chosen(unknown))
+        results, pullback = jax.vjp(used, moving)
         return pullback(jax.tree.map(_fit, given, results))[0]
 
     def _chosen(self, names: Sequence[str] | Named) -> Named:
@@ -142,10 +140,10 @@ def _jvp(operands: _Arrays, tangents: _Arrays, tree: _Tree, vmaps: int) -> tuple
         wrt = tuple(f"{field}." for field in op.wrt)
         ruled = {name: moving.pop(name) for name in [*moving] if f"{name}.".startswith(wrt)}
         results, out = op.jvp(ruled) if ruled else (op.bind(), None)
-        out, more = map(records.named, (out, Operator.jvp(op, moving)[1] if moving else None))
-        return results, out | {
-            name: out[name] + t if name in out else t for name, t in more.items()
-        }
+        total = records.named(out)
+        for name, t in records.named(Operator.jvp(op, moving)[1] if moving else None).items():
+            total[name] = total[name] + t if name in total else t
+        return results, total
 
     # jax.jvp passes Python scalars through as they are.
     op = jax.tree.unflatten(tree, [x if hasattr(x, "dtype") else on_device(x) for x in operands])
@@ -163,15 +161,11 @@ def _jvp(operands: _Arrays, tangents: _Arrays, tree: _Tree, vmaps: int) -> tuple
 def _transpose(cotangents: _Arrays, *operands: Array, tree: _Tree, vmaps: int) -> object:
     if all(isinstance(c, ad.Zero) for c in cotangents):
         return [None] * len(operands)
-    leaves = dict(
-        zip(records.named(jax.tree.unflatten(tree, range(len(operands)))), operands, strict=True)
-    )
+    leaves = dict(zip(records.names_in(tree), operands, strict=True))
     unknown = {name: x.aval for name, x in leaves.items() if ad.is_undefined_primal(x)}
     known = {name: x for name, x in leaves.items() if name not in unknown}
-    own = {
-        n: instance_of(unknown[n] if n in unknown else jax.typeof(x), vmaps)
-        for n, x in leaves.items()
-    }
+    types = {name: jax.typeof(x) for name, x in known.items()} | unknown
+    own = {name: instance_of(types[name], vmaps) for name in leaves}
 
     def instance(given: object, known: Named) -> Named:
         out = jax.tree.unflatten(tree, (own | known).values()).transpose(given, list(unknown))

@@ -22,23 +22,22 @@ class Record:
         super().__init_subclass__()
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore
         static = [field.name for field in fields if get_origin(field.type) is Annotated]
-        jax.tree_util.register_dataclass(
-            cls, [f.name for f in fields if f.name not in static], static
-        )
+        arrays = [field.name for field in fields if field.name not in static]
+        jax.tree_util.register_dataclass(cls, arrays, static)
 
     def replace(self, **fields: object) -> Self:
         return type(self)(**vars(self) | fields)
 
 
 @functools.lru_cache(1024)
-def _names(tree: "jax.tree_util.PyTreeDef") -> list[str]:
+def names_in(tree: "jax.tree_util.PyTreeDef") -> list[str]:
     paths = jax.tree.leaves_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
     return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
 
 
 def named(record: object) -> Named:
     leaves, tree = jax.tree.flatten(record)
-    return dict(zip(_names(tree), leaves, strict=True))
+    return dict(zip(names_in(tree), leaves, strict=True))
 
 
 def only(record: _T, leaves: Named) -> _T:

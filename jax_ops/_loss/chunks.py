@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax_ops._core import Named, avals
 from jax_ops._core.avals import Aval, Shape
 from jax_ops._core.lowering import auto_pieces
-from jax_ops._loss.operators import SKIP_ROW
 
 _Out = TypeVar("_Out")
+_Body = Callable[[Named, Named], tuple[Named, _Out]]
 
 
 class Chunks(NamedTuple):
@@ -40,13 +40,12 @@ class Chunks(NamedTuple):
         return Chunks(rows.shape, tuple(pieces), -(-(rows.size // blocks) // (limit // blocks)))
 
     def scan(
-        self, body: Callable[[Named, Named], tuple[Named, _Out]], carry: Named, by_row: Named
+        self, body: _Body[_Out], carry: Named, by_row: Named, fills: dict[str, int]
     ) -> tuple[Named, _Out]:
-        """`lax.scan` over chunks. The last is padded with zeros, and its label with SKIP_ROW."""
+        """`lax.scan` over chunks. The last is padded with `fills`, or else with 0."""
         if self.number == 1:
             return body(carry, by_row)
-        fills = {name: SKIP_ROW if name.endswith(".label") else 0 for name in by_row}
-        chunks = jax.tree.map(self._split, by_row, fills)
+        chunks = {name: self._split(x, fills.get(name, 0)) for name, x in by_row.items()}
         carry, out = lax.scan(body, carry, chunks)
         return carry, jax.tree.map(self._join, out)
 

@@ -96,21 +96,17 @@ class Driver(Record):
 
         # A float16 gradient would underflow before a loss scale could reach it. Auto axes may split
         # the classes, and then rescaling a saved gradient would cost more than a second read.
-        measure, mesh = (
-            Measure(source, label, loss, self.softcap),
-            avals.mesh_of(*jax.tree.leaves(source)),
-        )
+        mesh = avals.mesh_of(*jax.tree.leaves(source))
         two_passes = dtype == np.float16 or avals.shard_count(mesh, mesh.auto_axes) > 1
+        measure = Measure(source, label, loss, self.softcap)
         if self.reduction != "none" and axis is None and not two_passes:
             return Total(measure, weights, keep_statistics).bind(), skipped
 
         s = measure.bind()
         if axis is not None:
-            own = records.named(s)
-            s = records.replaced(
-                s,
-                {n: jnp.where(own[n] == NO_INDEX, NO_INDEX, own[n] + first) for n in loss.indices},
-            )
+            for name in loss.indices:
+                index = getattr(s, name)
+                s = records.replaced(s, {name: jnp.where(index == NO_INDEX, index, index + first)})
             s = loss.merge_shards(s, lambda how, x: getattr(lax, f"p{how}")(x, axis))
         losses = loss.weighted(s, skipped, weights)
         reduced = losses if self.reduction == "none" else losses.sum()

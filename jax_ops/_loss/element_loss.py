@@ -71,20 +71,13 @@ class _Elements(WithPullback[Named, Named]):
 
     def formula(self) -> Named:
         # One cast of the weights, so that the two sums' cotangents cancel before they are rounded.
-        x, y, weights = (
-            a.astype(self.factor.dtype) for a in (self.logits, self.labels, self.weights)
-        )
-        kept, out = self.kept(), {}
+        dtype, kept, out = self.factor.dtype, self.kept(), {}
+        x, y, weights = (a.astype(dtype) for a in (self.logits, self.labels, self.weights))
         if self.suffix != "gradient":
             x, y = (jnp.where(kept, masked_by(weights, a), 0) for a in (x, y))
-            losses = jnp.where(
-                kept, times_or_zero(weights * self.factor, self.loss.losses(x, y)), 0
-            )
-            out = {
-                "losses": losses,
-                "loss": losses.sum(),
-                "kept_weight": jnp.where(kept, weights, 0).sum(),
-            }
+            losses = times_or_zero(weights * self.factor, self.loss.losses(x, y))
+            out["losses"] = jnp.where(kept, losses, 0)
+            out["loss"], out["kept_weight"] = out["losses"].sum(), jnp.where(kept, weights, 0).sum()
         if "gradient" in self.suffix:
             ones = {"losses": jnp.ones_like(x)}
             out["gradient"] = self.replace(suffix="loss").transpose(ones, ["logits"])["logits"]
@@ -92,9 +85,8 @@ class _Elements(WithPullback[Named, Named]):
 
     def results(self) -> Named:
         full = {"losses": avals.wide(self.logits), "gradient": avals.like(self.logits)}
-        return {
-            name: full.get(name, avals.wide(self.logits, avals.SCALAR)) for name in self.names()
-        }
+        total = avals.wide(self.logits, avals.SCALAR)
+        return {name: full.get(name, total) for name in self.names()}
 
     def lower(self, lowering: Lowering) -> Named:
         layout, dtype, vmaps = lowering.layout(), self.factor.dtype, lowering.vmaps
@@ -134,9 +126,8 @@ def _kernel_labels(
     narrowed = checks.is_float(labels.dtype) and labels.dtype.itemsize > dtype.itemsize
     if ignored is not None and (narrowed or abs(ignored) >= 2**24):
         # Rounding could make another label equal to this one.
-        return checks.where(
-            checks.equal_to(labels, ignored), -np.inf, labels.astype(dtype)
-        ), -np.inf
+        marked = checks.where(checks.equal_to(labels, ignored), -np.inf, labels.astype(dtype))
+        return marked, -np.inf
     if labels.dtype not in (logits_dtype, bool, np.uint8, np.int32):
         labels = labels.astype(dtype)
     return labels, None if ignored is None else float(ignored)

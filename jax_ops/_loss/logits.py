@@ -101,7 +101,8 @@ class Logits(operators.Source):
         results["gradient"] = layout.shape, self.logits.dtype
         attributes = {name: x for name, x in vars(records.only(loss, {})).items() if x is not None}
         in_place = ("logits", "gradient") if self.owned and suffix != "statistics" else None
-        layout = layout.replace(origin_strides=(1,))
+        # A factor that the loss left out must be an error, and not the statistic of that name.
+        layout = layout._replace(own={}, origin_strides=(1,))
         return layout.call(target, operands, results, in_place, softcap=op.softcap, **attributes)
 
 

@@ -11,16 +11,17 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._core import Named, Static, avals, checks, records
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._loss import operators
 from jax_ops._loss.chunks import Chunks
 from jax_ops._loss.logits import Logits
-from jax_ops._loss.operators import Gradients, Measure, Passed, SinglePass, Source, Statistics
+from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, Passed, SinglePass, Statistics
 
 # Logits smaller than this are not worth the time that chunks cost.
 _CHUNK_BYTES = 2**30
 _LOGITS, _ONE_CHUNK = ("logits",), Chunks()
 
 
-class Projection(Source):
+class Projection(operators.Source):
     hidden: Array
     matrix: Array  # The argument `kernel`.
     bias: Array | None
@@ -74,9 +75,8 @@ class Projection(Source):
         def step(chunk: Measure, by_row: tuple[Statistics, Statistics]) -> Passed:
             return Passed((), Gradients(chunk, *by_row, _LOGITS).bind())
 
-        return self._by_chunks(
-            step, op.measure, (op.statistics, op.cotangents), op.moving
-        ).gradients
+        by_row = op.statistics, op.cotangents
+        return self._by_chunks(step, op.measure, by_row, op.moving).gradients
 
     def single_pass(self, op: SinglePass) -> Passed:
         def step(chunk: Measure, weights: Array) -> Passed:
@@ -88,43 +88,40 @@ class Projection(Source):
         self, step: Callable[..., Passed], op: Measure, by_row: object, moving: Sequence[str]
     ) -> Passed:
         """Runs `step(op, by_row)` on each chunk's logits, and takes their gradient to `moving`."""
-        dtype, wide, one = self.logits_type()[0], self.rows.dtype, self.chunks.number == 1
         whole: dict = {"op": op, "by_row": by_row}
 
         def body(sums: Named, own: Named) -> tuple[Named, Passed]:
-            chunk, x = records.replaced(whole, own), own["op.source.hidden"]
-            logits = _product(x, self.matrix)
-            if self.bias is not None:
-                logits = (logits + self.bias).astype(dtype)
-            s, gradients = step(
-                chunk["op"].replace(source=Logits(logits, owned=True)), chunk["by_row"]
-            )
-            dlogits, axes, rows, terms = (
-                gradients.get("logits", logits),
-                tuple(range(x.ndim - 1)),
-                {},
-                {},
-            )
-            if "hidden" in moving:
-                rows["hidden"] = (dlogits @ self.matrix.T).astype(x.dtype)
-            if "matrix" in moving:
-                x, out = _without_junk(x).astype(dtype), dtype if one else wide
-                terms["matrix"] = jnp.tensordot(
-                    x, dlogits, (axes, axes), preferred_element_type=out
-                )
-            if "bias" in moving:
-                terms["bias"] = dlogits.sum(axes, wide)
-            return terms if one else jax.tree.map(jnp.add, sums, terms), Passed(s, rows)
+            chunk = records.replaced(whole, own)
+            source: Projection = chunk["op"].source
+            s, gradients = step(chunk["op"].replace(source=source._logits()), chunk["by_row"])
+            terms = {name: source._cotangent(name, gradients["logits"]) for name in moving}
+            rows = {name: terms.pop(name) for name in moving if name == "hidden"}
+            return jax.tree.map(jnp.add, sums, terms) if sums else terms, Passed(s, rows)
 
-        own = {"op.source.hidden": self.hidden, "op.label": op.label} | records.named(
-            {"by_row": by_row}
-        )
-        own |= {f"op.loss.{name}": x for name, x in records.named(op.loss).items() if x.ndim > 1}
+        own = {f"op.loss.{name}": x for name, x in records.named(op.loss).items() if x.ndim > 1}
+        own |= {"op.source.hidden": self.hidden, "op.label": op.label}
+        own |= records.named({"by_row": by_row})
         shared = {name: getattr(self, name) for name in moving if name != "hidden"}
-        sums = {name: jnp.zeros_like(x, wide) for name, x in shared.items()}
+        summed = shared if self.chunks.number > 1 else {}
+        start = {name: jnp.zeros_like(x, self.rows.dtype) for name, x in summed.items()}
         # Differentiating the statistics' formula must not keep every chunk's logits.
-        sums, (s, rows) = self.chunks.scan(body if moving else jax.checkpoint(body), sums, own)
+        loop = body if moving else jax.checkpoint(body)
+        sums, (s, rows) = self.chunks.scan(loop, start, own, {"op.label": SKIP_ROW})
         return Passed(s, rows | {name: sums[name].astype(x.dtype) for name, x in shared.items()})
+
+    def _logits(self) -> Logits:
+        x = _product(self.hidden, self.matrix)
+        return Logits(x if self.bias is None else (x + self.bias).astype(x.dtype), owned=True)
+
+    def _cotangent(self, name: str, dlogits: Array) -> Array:
+        axes, wide = tuple(range(dlogits.ndim - 1)), self.rows.dtype
+        if name == "hidden":
+            return (dlogits @ self.matrix.T).astype(self.hidden.dtype)
+        if name == "bias":
+            return dlogits.sum(axes, wide)
+        x = _without_junk(self.hidden).astype(dlogits.dtype)
+        dtype = wide if self.chunks.number > 1 else dlogits.dtype
+        return jnp.tensordot(x, dlogits, (axes, axes), preferred_element_type=dtype)
 
 
 def _without_junk(hidden: Array) -> Array:

@@ -243,15 +243,16 @@ class _CtcGradient(Operator[Array]):
     def lower(self, lowering: Lowering) -> Array:
         layout = lowering.layout(whole=2)
         out = {"gradient": (layout.shape, self.of.logits.dtype)}
-        return layout.call("ctc_gradient", _by_example(layout), out, blank=self.of.blank)[
-            "gradient"
-        ]
+        operands = _by_example(layout)
+        return layout.call("ctc_gradient", operands, out, blank=self.of.blank)["gradient"]
 
 
 def _by_example(layout: Layout) -> Named:
     """Gives each operand all of the examples, and exactly two dimensions after them."""
-    rank = len(layout.shape)
-    own = jax.tree.map(
-        lambda x: jnp.expand_dims(x, range(rank - 2, 2 * rank - 2 - x.ndim)), layout.own
-    )
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, layout.shape[:-2] + x.shape[-2:]), own)
+    rank, examples = len(layout.shape), layout.shape[:-2]
+
+    def aligned(x: Array) -> Array:
+        x = jnp.expand_dims(x, range(rank - 2, 2 * rank - 2 - x.ndim))
+        return jnp.broadcast_to(x, examples + x.shape[-2:])
+
+    return jax.tree.map(aligned, layout.own)

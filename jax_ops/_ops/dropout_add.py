@@ -91,9 +91,8 @@ class DropoutAdd(WithPullback[Array, Array]):
         return self.replace(residual=stream).bind().astype(self.residual.dtype)
 
     def formula(self) -> Array:
-        x, residual, bias = (
-            y.astype(self.draw.rate.dtype) for y in (self.x, self.residual, self.bias)
-        )
+        dtype = self.draw.rate.dtype
+        x, residual, bias = (y.astype(dtype) for y in (self.x, self.residual, self.bias))
         return (residual + drop(x + bias, self.draw)).astype(self.residual.dtype)
 
     def results(self) -> Array:
@@ -154,11 +153,8 @@ def call_backward(
     results = {f"d{name}": (layout.partials(vmaps), dtype) for name in ("residual", *SUMMED)}
     results |= {f"d{name}": (layout.shape, own) for name, own in streams.items()}
     results |= {f"d{name}": (partials, dtype) for name in sums}
-    attributes = {
-        "norm": norm,
-        "group_rank": vmaps,
-        "sums": sum(1 << SUMMED.index(n) for n in sums),
-    }
+    bits = sum(1 << SUMMED.index(name) for name in sums)
+    attributes = {"norm": norm, "group_rank": vmaps, "sums": bits}
     out = layout.call("dropout_add_norm_backward", operands, results, **attributes)
     summed = {name: out[f"d{name}"].sum(range(vmaps, len(partials) - 1)) for name in sums}
     return {name: out[f"d{name}"] for name in streams} | summed

@@ -62,9 +62,8 @@ def dropout_add_norm(
     # The kernel needs whole rows, and XLA can sum across shards without gathering them.
     if avals.spec_of(add.x)[-1] or not add.has_kernel():
         total = lax.optimization_barrier(add.total())
-        return kind.of(total.astype(add.draw.rate.dtype), scale, offset).normed.astype(
-            x.dtype
-        ), total
+        normed = kind.of(total.astype(add.draw.rate.dtype), scale, offset).normed
+        return normed.astype(x.dtype), total
     out = _DropoutAddNorm(add, scale, offset, kind).bind()
     return out.normed.astype(x.dtype), out.total
 
@@ -149,9 +148,8 @@ class _NormBackward(Operator[Named]):
     def formula(self) -> Named:
         total = self.total.astype(self.mean.dtype)
         zeros = jnp.zeros_like(total).sum(range(total.ndim - 1))
-        out, pullback = jax.vjp(
-            lambda *xs: self.norm.of(*xs).normed, total, self.scale + zeros, zeros
-        )
+        inputs = total, self.scale + zeros, zeros
+        out, pullback = jax.vjp(lambda *xs: self.norm.of(*xs).normed, *inputs)
         through_norm, dscale, doffset = pullback(self.dnormed + jnp.zeros_like(out))
         dstream = self.dtotal.astype(total.dtype) + through_norm
         dx = drop(dstream, self.draw)
@@ -160,11 +158,9 @@ class _NormBackward(Operator[Named]):
         return streams | {name: sums[name] for name in self.sums}
 
     def results(self) -> Named:
-        sums = dict.fromkeys(self.sums, avals.like(self.total, self.mean.dtype, avals.COLUMNS))
-        return sums | {
-            "x": avals.like(self.total, self.dnormed.dtype),
-            "residual": avals.like(self.total),
-        }
+        total = avals.like(self.total)
+        sums = dict.fromkeys(self.sums, avals.like(total, self.mean.dtype, avals.COLUMNS))
+        return sums | {"x": avals.like(total, self.dnormed.dtype), "residual": total}
 
     def lower(self, lowering: Lowering) -> Named:
         layout, own = lowering.layout(whole=1), vars(self)

@@ -93,7 +93,7 @@ class _SequenceSpread(Operator[Array]):
         return avals.typed(self.values, rows.shape, avals.spec_of(rows), avals.mesh_of(rows))
 
     def lower(self, lowering: Lowering) -> Array:
-        layout = lowering.layout(of_result=True, extra=(1,)).replace(origin_strides=(1, 0))
+        layout = lowering.layout(of_result=True, extra=(1,))._replace(origin_strides=(1, 0))
         out = {"out": (layout.shape, self.values.dtype)}
         return layout.call("sequence_spread", {}, out, padding=self.padding)["out"][..., 0]
 
@@ -118,7 +118,7 @@ class _SequenceSum(Operator[Array]):
         return avals.like(self.values, dims=avals.SCALAR, extra=(self.offsets.shape[0] - 1,))
 
     def lower(self, lowering: Lowering) -> Array:
-        layout = lowering.layout(extra=(1,)).replace(origin_strides=(1, 0))
+        layout = lowering.layout(extra=(1,))._replace(origin_strides=(1, 0))
         pieces, tiles = layout.partials(layout.vmaps)[:-1], layout.piece_size(slice(-2, None))
         sizes = {"out": self.offsets.shape[-1] - 1, "tiles": tiles // _TILE + 1}
         results = {name: ((*pieces, size), self.values.dtype) for name, size in sizes.items()}

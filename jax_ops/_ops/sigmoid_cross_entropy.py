@@ -44,9 +44,9 @@ def sigmoid_cross_entropy(
     """
     x = checks.floating("logits", logits)
     dtype = avals.arithmetic_type(x.dtype)
-    boost = (
-        dtype.type(1) if pos_weight is None else checks.weights("pos_weight", pos_weight, x.shape)
-    )
+    boost = dtype.type(1)
+    if pos_weight is not None:
+        boost = checks.weights("pos_weight", pos_weight, x.shape)
     loss = _Sigmoid(boost, checks.fraction("label_smoothing", label_smoothing, dtype))
     return loss.run(x, labels, weights, ignore_index, normalize, reduction)
 

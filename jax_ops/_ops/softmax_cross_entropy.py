@@ -61,14 +61,12 @@ def softmax_cross_entropy(
     >>> print(jax_ops.softmax_cross_entropy(logits, [1, 0]).round(2))
     [  0.69 200.  ]
     """
-    source, given, soft = Logits.checked(logits), checks.real("labels", labels), None
-    # An empty list has no dtype of its own.
-    empty = isinstance(labels, list | tuple) and given.size == 0 and given.ndim < source.logits.ndim
-    if checks.is_float(given.dtype) and not empty:
-        checks.shape(
-            "labels", given, source.logits.shape, "that of the logits, when they are floats"
-        )
-        soft = given
-    hard = None if soft is not None else labels if empty else given
+    source, given = Logits.checked(logits), checks.real("labels", labels)
+    shape = source.logits.shape
+    if isinstance(labels, list | tuple) and given.size == 0 and given.ndim < len(shape):
+        given = given.astype(int)  # An empty list has no dtype of its own.
+    hard, soft = (None, given) if checks.is_float(given.dtype) else (given, None)
+    if soft is not None:
+        checks.shape("labels", soft, shape, "that of the logits, when they are floats")
     driver = Driver.checked(source, hard, weights, ignore_index, softcap, reduction, axis_name)
     return cross_entropy(driver, soft, label_smoothing, prior, class_weights, z_loss, return_aux)

@@ -54,7 +54,7 @@ def numbered(layout: Layout, broadcast_dims: Sequence[int] = ()) -> Layout:
     strides = (0,) * layout.vmaps + _strides(layout.shape[layout.vmaps :], broadcast_dims)
     known = [_FROM_SHAPE if jax.export.is_symbolic_dim(stride) else stride for stride in strides]
     # The extra 0 keeps the attribute from being empty for a scalar.
-    return layout.replace(origin_strides=strides, attributes=(("mask_strides", (*known, 0)),))
+    return layout._replace(origin_strides=strides, attributes=(("mask_strides", (*known, 0)),))
 
 
 def kept(draw: Draw, shape: Sequence[int], broadcast_dims: Sequence[int] = ()) -> Array:
