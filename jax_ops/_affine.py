@@ -13,7 +13,7 @@ from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout
 
 
-class Affine(WithPullback[Array, Array]):
+class Scale(WithPullback[Array, Array]):
     x: Array
     factor: Array  # In the arithmetic type, with some leading dimensions of x.
     bias: Array  # Likewise, with trailing ones.
@@ -47,14 +47,14 @@ class Affine(WithPullback[Array, Array]):
         return {"x": multiply(cotangents, self.factor)}
 
     def pullback(self, saved: Array, cotangents: Array, moving: Sequence[str]) -> Named:
-        out = _AffineBackward(_product(self.x, self.factor), cotangents).bind()
+        out = _ScaleBackward(_product(self.x, self.factor), cotangents).bind()
         if self.bias_first:
             out["factor"] += self.bias * cotangents.sum(dtype=self.bias.dtype)
         return out
 
 
-class _AffineBackward(Operator[Named]):
-    of: Affine
+class _ScaleBackward(Operator[Named]):
+    of: Scale
     cotangent: Array
 
     def formula(self) -> Named:
@@ -78,9 +78,9 @@ def multiply(x: Array, factor: Array, *, in_place: bool = False) -> Array:
     return _product(x, factor).replace(in_place=in_place).bind()
 
 
-def _product(x: Array, factor: Array) -> Affine:
+def _product(x: Array, factor: Array) -> Scale:
     # Adding -0 changes no value, not even a zero's sign.
-    return Affine(x, factor, checks.array("bias", -0.0).astype(factor.dtype))
+    return Scale(x, factor, checks.array("bias", -0.0).astype(factor.dtype))
 
 
 def coefficient(name: str, value: object, dtype: np.dtype) -> checks.Values:

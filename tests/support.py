@@ -41,7 +41,9 @@ def assert_close(actual, expected, at_least=0.0, terms=0.0):
     would hide every entry of a softmax gradient but the label's. Where small entries are what is
     left when much larger ones cancel, `terms` gives the size of those.
     """
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+    for (path, got), want in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
         assert got.shape == np.shape(want)
         if not is_float(got):
             np.testing.assert_array_equal(got, want)
@@ -56,7 +58,11 @@ def assert_close(actual, expected, at_least=0.0, terms=0.0):
             TOLERANCE["float32"] if got.dtype.itemsize == 2 else tolerance, at_least
         )
         np.testing.assert_allclose(
-            np.asarray(got).astype(np.float64), want, rtol=tolerance, atol=absolute + floor
+            np.asarray(got).astype(np.float64),
+            want,
+            rtol=tolerance,
+            atol=absolute + floor,
+            err_msg=f"at {jax.tree_util.keystr(path)}",
         )
 
 

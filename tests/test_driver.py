@@ -95,3 +95,8 @@ def test_a_weight_of_zero_masks_nan_and_any_other_keeps_it(split, rng):
     losses, [gradient] = run(logits, weights + 1)
     assert np.argwhere(np.isnan(losses)).tolist() == [[0, 1]]
     assert np.argwhere(np.isnan(gradient).any(-1)).tolist() == [[0, 1]]
+
+
+def test_labels_of_none_are_refused():
+    with pytest.raises(TypeError, match=r"^labels"):
+        Driver.checked(Logits.checked([0.0, 1.0]), None, None, None, None, "none", None)

@@ -52,3 +52,12 @@ def test_second_derivatives_are_as_without_the_row(loss, label, junk, reduction,
     got = jax.jit(derivatives)(rows, shared, labels, weights)
     want = jax.jit(derivatives)(rows[:2], shared, labels[:2], weights[:2])
     assert_close(got, [(np.pad(drows, [(0, 1), (0, 0)]), d) for drows, d in want], 1e-4)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_weight_of_zero_masks_a_z_loss_that_overflows(reduction):
+    def f(x):
+        options = {"weights": [0.0], "z_loss": 0.1, "reduction": reduction}
+        return jax_ops.softmax_cross_entropy(x, [0], **options).sum()
+
+    assert_close(jax.value_and_grad(f)(jnp.array([[1e20, 0]])), (0, np.zeros((1, 2))))

@@ -54,6 +54,7 @@ def test_python_and_numpy_inputs():
 
 def test_differentiating_python_scalars_and_lists_of_them():
     assert jax.jvp(jax_ops.scale, (3.0, 2.0), (1.0, 1.0)) == (6, 5)
+    assert jax.grad(lambda a: jax_ops.scale(a, a, a))(0.5) == 2
     assert jax.grad(lambda a: jax_ops.sequence_scale([1.0, 2.0], [0, 1, 2], [a, a]).sum())(1.0) == 3
 
 

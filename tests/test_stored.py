@@ -6,6 +6,7 @@ To store more, with the oldest JAX: `python tests/test_stored.py tests/stored/0.
 """
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -62,6 +63,16 @@ def test_stored_mask(record):
     key, dims = np.array(record["key"], np.uint32), record["broadcast_dims"]
     mask = jax_ops.dropout_mask(key, record["shape"], record["rate"], broadcast_dims=dims)
     assert np.packbits(mask).tobytes().hex() == record["bits"]
+
+
+def test_pickled_aux_of_version_0_1():
+    stored = (
+        b"ccopy_reg\n_reconstructor\np0\n(cjax_ops._ops.softmax_loss\nSoftmaxAux\np1\n"
+        b"c__builtin__\ntuple\np2\n(F1.5\nI2\ntp3\ntp4\nRp5\n."
+    )
+    aux = pickle.loads(stored)
+    assert type(aux) is jax_ops.SoftmaxAux and aux == (1.5, 2)
+    assert b"_loss" not in pickle.dumps(aux)
 
 
 def store(folder, name):

@@ -4,8 +4,8 @@
 //   Logit                      T
 //   uniform(width)             whether its own operands are constant along a row
 //   start(first)               their values at the start of a row
-//   operands(started, at)      their values for a pack, which for a plain one are those of the
-//   start terms(operands, x, label)  a struct with the pack's value() and gradient()
+//   operands(started, at)      their values for a pack; a plain one has those of the start
+//   terms(operands, x, label)  a struct with the pack's value() and gradient()
 //
 // Results are multiplied by the operand "factor": a normaliser, or for the gradient alone the
 // cotangent. The other operands are "logits", "labels" and "weights".

@@ -5,8 +5,7 @@
 //   add(statistics, row, at, x, second)     takes in a pack of scores; lanes outside it are -inf
 //   Factors                                 what a row's gradient is made from, with FIELDS of A
 //   gradient(factors, row, at, x, second)   the gradient for a pack of scores
-//   factors(statistics, weight)             for RowSinglePass only: those of weight * the row's
-//   loss
+//   factors(statistics, weight)             those of weight * loss, for RowSinglePass only
 //
 // The scores x are the logits after the cap. Every target has the operands "logits" and "label",
 // and the attribute softcap.

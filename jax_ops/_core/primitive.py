@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,14 @@ Results = TypeVar("Results")
 _Tree = Any  # PyTreeDef, which has no stubs.
 _Arrays = Sequence[Array]
 _kernels_enabled = True
+
+
+class _Form(NamedTuple):
+    tree: _Tree
+    options: tuple  # The tree has these too, but neither hashes them nor prints their names.
+
+    def __repr__(self) -> str:
+        return f"({', '.join(f'{name}={value}' for name, value in self.options)})"
 
 
 @contextlib.contextmanager
@@ -51,7 +60,9 @@ class Operator(Record, Generic[Results]):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        p = cls._primitive = Primitive(f"jax_ops_{cls.__name__.strip('_')}")
+        p = cls._primitive = Primitive(
+            "jax_ops" + re.sub("_?([A-Z])", r"_\1", cls.__name__).lower()
+        )
         p.multiple_results = True
         p.def_impl(functools.partial(xla.apply_primitive, p))
         p.def_abstract_eval(_abstract_eval)
@@ -64,8 +75,9 @@ class Operator(Record, Generic[Results]):
 
     def bind(self) -> Results:
         leaves, tree = jax.tree.flatten(self)
-        results = self._primitive.bind(*avals.varying_together(*leaves), tree=tree, vmaps=0)
-        return jax.tree.unflatten(_result_tree(tree, *map(jax.typeof, leaves)), results)
+        form = _Form(tree, self.options())
+        results = self._primitive.bind(*avals.varying_together(*leaves), form=form, vmaps=0)
+        return jax.tree.unflatten(_result_tree(form, *map(jax.typeof, leaves)), results)
 
     def formula(self) -> Results:
         """In jax.numpy or other operators: the lowering and the derivatives that have no rule."""
@@ -108,34 +120,34 @@ class Operator(Record, Generic[Results]):
 
 
 @functools.lru_cache(1024)
-def _result_tree(tree: _Tree, *operands: Aval) -> _Tree:
-    return jax.tree.structure(jax.tree.unflatten(tree, operands).results())
+def _result_tree(form: _Form, *operands: Aval) -> _Tree:
+    return jax.tree.structure(jax.tree.unflatten(form.tree, operands).results())
 
 
-def _abstract_eval(*operands: Aval, tree: _Tree, vmaps: int) -> list[Aval]:
+def _abstract_eval(*operands: Aval, form: _Form, vmaps: int) -> list[Aval]:
     shape, spec = mapped_dims(operands, vmaps)
-    op = jax.tree.unflatten(tree, [instance_of(x, vmaps) for x in operands])
+    op = jax.tree.unflatten(form.tree, [instance_of(x, vmaps) for x in operands])
     results = jax.tree.leaves(op.results())
     mesh = avals.mesh_of(*operands, *results)
     return [avals.typed(r, shape + r.shape, spec + avals.spec_of(r), mesh) for r in results]
 
 
 def _batch(
-    p: Primitive, _: object, operands: _Arrays, dims: Sequence[int | None], tree: _Tree, vmaps: int
+    p: Primitive, _: object, operands: _Arrays, dims: Sequence[int | None], form: _Form, vmaps: int
 ) -> tuple[_Arrays, Sequence[int | None]]:
     if all(dim is None for dim in dims):
-        results = p.bind(*operands, tree=tree, vmaps=vmaps)
+        results = p.bind(*operands, form=form, vmaps=vmaps)
         return results, [None] * len(results)
     operands = [
         jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(operands, dims, strict=True)
     ]
-    results = p.bind(*operands, tree=tree, vmaps=vmaps + 1)
+    results = p.bind(*operands, form=form, vmaps=vmaps + 1)
     return results, [0] * len(results)
 
 
 @standard_promotion
-def _jvp(operands: _Arrays, tangents: _Arrays, tree: _Tree, vmaps: int) -> tuple[object, object]:
+def _jvp(operands: _Arrays, tangents: _Arrays, form: _Form, vmaps: int) -> tuple[object, object]:
     def instance(op: Operator, moving: Named) -> tuple[object, Named]:
         wrt = tuple(f"{field}." for field in op.wrt)
         ruled = {name: moving.pop(name) for name in [*moving] if f"{name}.".startswith(wrt)}
@@ -146,7 +158,9 @@ def _jvp(operands: _Arrays, tangents: _Arrays, tree: _Tree, vmaps: int) -> tuple
         return results, total
 
     # jax.jvp passes Python scalars through as they are.
-    op = jax.tree.unflatten(tree, [x if hasattr(x, "dtype") else on_device(x) for x in operands])
+    op = jax.tree.unflatten(
+        form.tree, [x if hasattr(x, "astype") else on_device(x) for x in operands]
+    )
     moving = {
         name: on_device(t)
         for (name, x), t in zip(records.named(op).items(), tangents, strict=True)
@@ -158,34 +172,34 @@ def _jvp(operands: _Arrays, tangents: _Arrays, tree: _Tree, vmaps: int) -> tuple
 
 
 @standard_promotion
-def _transpose(cotangents: _Arrays, *operands: Array, tree: _Tree, vmaps: int) -> object:
+def _transpose(cotangents: _Arrays, *operands: Array, form: _Form, vmaps: int) -> object:
     if all(isinstance(c, ad.Zero) for c in cotangents):
         return [None] * len(operands)
-    leaves = dict(zip(records.names_in(tree), operands, strict=True))
+    leaves = dict(zip(records.names_in(form.tree), operands, strict=True))
     unknown = {name: x.aval for name, x in leaves.items() if ad.is_undefined_primal(x)}
     known = {name: x for name, x in leaves.items() if name not in unknown}
     types = {name: jax.typeof(x) for name, x in known.items()} | unknown
     own = {name: instance_of(types[name], vmaps) for name in leaves}
 
     def instance(given: object, known: Named) -> Named:
-        out = jax.tree.unflatten(tree, (own | known).values()).transpose(given, list(unknown))
+        out = jax.tree.unflatten(form.tree, (own | known).values()).transpose(given, list(unknown))
         return {name: _fit(out[name], own[name]) for name in unknown}
 
     given = [None if isinstance(c, ad.Zero) else on_device(c) for c in cotangents]
-    given = jax.tree.unflatten(_result_tree(tree, *own.values()), given)
+    given = jax.tree.unflatten(_result_tree(form, *own.values()), given)
     solved = map_instances(instance, vmaps, given, known)
     return [_fit(solved[name], unknown[name]) if name in unknown else None for name in leaves]
 
 
 @standard_promotion
 def _lower(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *operands: object, tree: _Tree, vmaps: int
+    platform: str | None, ctx: mlir.LoweringRuleContext, *operands: object, form: _Form, vmaps: int
 ) -> Sequence[mlir.Value]:
     if platform == "cuda":
         backend.require_cuda()
 
     def lowered(leaves: _Arrays) -> list[Array]:
-        op = jax.tree.unflatten(tree, leaves)
+        op = jax.tree.unflatten(form.tree, leaves)
         lowering = Lowering(platform, ctx, vmaps, records.named(op))
         out = op.lower(lowering) if platform and _kernels_enabled and lowering.can_call() else None
         return jax.tree.leaves(map_instances(type(op).formula, vmaps, op) if out is None else out)

@@ -54,7 +54,7 @@ class Chunks(NamedTuple):
         return tuple(size // count for size, count in zip(self.rows, self.pieces, strict=True))
 
     def _split(self, x: Array, fill: int) -> Array:
-        """[rows..., rest] to [count, pieces..., share, rest]."""
+        """[rows..., rest] to [number, pieces..., share, rest]."""
         rank, rest = len(self.rows), x.shape[len(self.rows) :]
         pairs = [n for pair in zip(self.pieces, self._piece_shape, strict=True) for n in pair]
         x = jnp.moveaxis(x.reshape(*pairs, *rest), range(0, 2 * rank, 2), range(rank))

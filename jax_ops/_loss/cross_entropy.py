@@ -16,6 +16,7 @@ its own: with dloss at hand, `dtop = pull - push * mass` can be had without subt
 """
 
 import functools
+import sys
 from typing import NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Named, Static, checks
+from jax_ops._core import Named, Static, avals, checks
 from jax_ops._core.guards import is_minus_infinity, masked_by, times_or_zero
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.row_loss import NO_INDEX, Reduce, RowLoss
@@ -41,6 +42,9 @@ class SoftmaxAux(NamedTuple):
 
 
 jax.export.register_namedtuple_serialization(SoftmaxAux, serialized_name="jax_ops.SoftmaxAux")
+# Pickles name its module: the public one, or this one as version 0.1.0 called it.
+SoftmaxAux.__module__ = "jax_ops"
+sys.modules["jax_ops._ops.softmax_loss"] = sys.modules[__name__]
 
 
 class Statistics(NamedTuple):
@@ -58,7 +62,9 @@ class CrossEntropy(RowLoss[Statistics]):
     off: Array
     z_loss: Static[float]
     find_argmax: Static[bool]
-    rest: Static[bool] = True  # Tells this from a stored program.
+    # These two tell a call from those of version 0.1.0.
+    rest: Static[bool] = True
+    top: Static[bool] = True
 
     record, indices, targets, second = Statistics, ("argmax",), "softmax", "soft_labels"
 
@@ -177,11 +183,12 @@ def cross_entropy(
     return_aux: object,
 ) -> Array | tuple[Array, SoftmaxAux]:
     """Checks these arguments of the public functions, and runs."""
-    share = checks.fraction("label_smoothing", label_smoothing, driver.source.rows.dtype)
+    dtype, classes = driver.source.logits_type()
+    share = checks.fraction("label_smoothing", label_smoothing, avals.arithmetic_type(dtype))
     given = {} if checks.is_known(share, 0) else {"share": share}
     for name, value in ("prior", prior), ("class_weights", class_weights):
         if value is not None:
-            given[name] = checks.by_class(name, value, driver.source.logits_type()[1])
+            given[name] = checks.by_class(name, value, classes)
     options = checks.static_float("z_loss", z_loss), checks.flag("return_aux", return_aux)
     return _run(driver, soft_labels, given, *options)
 
@@ -201,7 +208,8 @@ def _run(
         spread = share * given["prior"] if "prior" in given else share / driver.all_classes
         on, off = on * (1 - share), on * spread
     loss = CrossEntropy(soft, on, off, z_loss, aux)
-    (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), aux)
+    kept = ("max", "rest", "argmax") if aux else ()
+    (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), kept)
     if not aux:
         return total
     logsumexp = jnp.where(skipped, 0, s.max + jnp.log1p(jnp.where(skipped, 0, s.rest)))

@@ -13,6 +13,9 @@ from jax_ops._core.promotion import standard_promotion
 from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, Measure, Outcome, Source, Total
 from jax_ops._loss.row_loss import NO_INDEX, RowLoss
 
+# Not None, which a user may pass by mistake.
+NO_LABELS = object()
+
 
 class Driver(Record):
     source: Source
@@ -33,11 +36,12 @@ class Driver(Record):
         reduction: object,
         axis_name: Hashable | None,
     ) -> "Driver":
-        """Takes these arguments of `softmax_cross_entropy`. `labels` are integers, or None."""
-        rows, ignored, given = source.rows, checks.ignore_index(ignore_index), None
-        if labels is not None:
+        """Takes these arguments of `softmax_cross_entropy`. `labels` are integers or NO_LABELS."""
+        shape = jax.tree.leaves(source)[0].shape[:-1]
+        ignored, given = checks.ignore_index(ignore_index), None
+        if labels is not NO_LABELS:
             given = checks.integers("labels", labels)
-            checks.shape("labels", given, rows.shape, "one for each row")
+            checks.shape("labels", given, shape, "one for each row")
             if not isinstance(given, jax.Array):
                 # JAX would wrap 64-bit values on their way to the device.
                 in_range = np.maximum(checks.saturated(given), NO_CLASS)
@@ -50,10 +54,10 @@ class Driver(Record):
                 message = f"axis_name must be an axis of shard_map, got {axis_name!r}"
                 raise ValueError(message) from error
         cap = 0.0 if softcap is None else checks.static_float("softcap", softcap, positive=True)
-        least = float(np.finfo(rows.dtype).tiny)
+        least = float(np.finfo(avals.arithmetic_type(source.logits_type()[0])).tiny)
         if cap and not least <= cap <= 1 / least:
             raise ValueError(f"softcap must be in [{least:.1e}, {1 / least:.1e}], got {cap}")
-        factors = None if weights is None else checks.weights("weights", weights, rows.shape)
+        factors = None if weights is None else checks.weights("weights", weights, shape)
         return Driver(source, given, factors, ignored, cap, checks.reduction(reduction), axis_name)
 
     @property
@@ -65,11 +69,14 @@ class Driver(Record):
         """The weighted and reduced loss."""
         return self.run_fully(loss)[0].loss
 
-    @functools.partial(jax.jit, static_argnames="keep_statistics", inline=True)
+    @functools.partial(jax.jit, static_argnames="kept", inline=True)
     def run_fully(
-        self, loss: RowLoss, class_weights: Array | None = None, keep_statistics: bool = False
+        self, loss: RowLoss, class_weights: Array | None = None, kept: tuple[str, ...] = ()
     ) -> tuple[Outcome, Array]:
-        """Also gives which rows are skipped. A mean counts a row as `class_weights[label]`."""
+        """Also gives the statistics `kept`, and which rows are skipped.
+
+        In the divisor of a mean, a row counts as `class_weights[label]`.
+        """
         source, axis = self.source.following(self.labels), self.axis_name
         (dtype, classes), rows = source.logits_type(), source.rows
         first = 0 if axis is None else lax.axis_index(axis) * classes
@@ -100,7 +107,7 @@ class Driver(Record):
         two_passes = dtype == np.float16 or avals.shard_count(mesh, mesh.auto_axes) > 1
         measure = Measure(source, label, loss, self.softcap)
         if self.reduction != "none" and axis is None and not two_passes:
-            return Total(measure, weights, keep_statistics).bind(), skipped
+            return Total(measure, weights, kept).bind(), skipped
 
         s = measure.bind()
         if axis is not None:
@@ -110,7 +117,7 @@ class Driver(Record):
             s = loss.merge_shards(s, lambda how, x: getattr(lax, f"p{how}")(x, axis))
         losses = loss.weighted(s, skipped, weights)
         reduced = losses if self.reduction == "none" else losses.sum()
-        return Outcome(reduced, s if keep_statistics else None), skipped
+        return Outcome(reduced, records.chosen(s, kept)), skipped
 
 
 @jax.custom_jvp

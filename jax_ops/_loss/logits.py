@@ -82,7 +82,7 @@ class Logits(operators.Source):
         if split or f"{measure.loss.targets}_{suffix}" not in backend.SIGNATURES:
             return None
         label = measure.label
-        if not op.total.keep_statistics:
+        if not op.total.kept:
             label = jnp.where(weights == 0, SKIP_ROW, label)
         out = self._call(layout, suffix, measure, {"label": label, "weights": weights})
         gradients, loss = {"logits": out.pop("gradient")}, records.only(measure.loss, {})
@@ -99,7 +99,7 @@ class Logits(operators.Source):
         results = dict.fromkeys(backend.SIGNATURES[target].results, (shape, self.rows.dtype))
         results |= dict.fromkeys(loss.indices, (shape, np.dtype(np.int32)))
         results["gradient"] = layout.shape, self.logits.dtype
-        attributes = {name: x for name, x in vars(records.only(loss, {})).items() if x is not None}
+        attributes: dict = dict(loss.options())
         in_place = ("logits", "gradient") if self.owned and suffix != "statistics" else None
         # A factor that the loss left out must be an error, and not the statistic of that name.
         layout = layout._replace(own={}, origin_strides=(1,))

@@ -28,7 +28,7 @@ class Passed(NamedTuple):
 
 class Outcome(NamedTuple):
     loss: Array
-    statistics: Statistics | None  # Those of a skipped row mean nothing.
+    statistics: Statistics  # Those that were asked for. A skipped row's mean nothing.
 
 
 class Source(Record):
@@ -118,18 +118,18 @@ class Total(Operator[Outcome]):
 
     measure: Measure
     weights: Array
-    keep_statistics: Static[bool]  # Then they are wanted even for rows of weight 0.
+    kept: Static[tuple[str, ...]]  # Statistics that are wanted too, even for rows of weight 0.
     wrt = ("measure.source",)
 
     def of(self, s: Statistics) -> Outcome:
         losses = self.measure.loss.weighted(s, self.measure.label == SKIP_ROW, self.weights)
-        return Outcome(losses.sum(), s if self.keep_statistics else None)
+        return Outcome(losses.sum(), records.chosen(s, self.kept))
 
     def formula(self) -> Outcome:
         return self.of(self.measure.bind())
 
     def results(self) -> Outcome:
-        kept = self.measure.results() if self.keep_statistics else None
+        kept = records.chosen(self.measure.results(), self.kept)
         return Outcome(avals.like(self.measure.source.rows, dims=avals.SCALAR), kept)
 
     def jvp(self, tangents: Named) -> tuple[Outcome, Outcome]:
@@ -137,8 +137,8 @@ class Total(Operator[Outcome]):
         statistics, gradients = SinglePass(self, tuple(own)).bind()
         out = self.of(statistics)
         # XLA drops this second route unless the statistics are differentiated.
-        others = super().jvp(tangents)[1].statistics if self.keep_statistics else None
-        return out, Outcome(loss_tangent(out.loss, gradients, own), others)
+        others = super().jvp(tangents)[1] if self.kept else out
+        return out, Outcome(loss_tangent(out.loss, gradients, own), others.statistics)
 
 
 class SinglePass(Operator[Passed]):

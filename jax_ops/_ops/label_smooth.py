@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops._affine import Affine
+from jax_ops._affine import Scale
 from jax_ops._core import ArrayLike, avals, checks
 from jax_ops._core.promotion import standard_promotion
 
@@ -38,4 +38,4 @@ def label_smooth(
         bias = share / dtype.type(max(classes, 1))
     else:
         bias = share * checks.by_class("prior", prior, classes).astype(dtype)
-    return Affine(x, dtype.type(1) - share, bias).bind()
+    return Scale(x, dtype.type(1) - share, bias).bind()

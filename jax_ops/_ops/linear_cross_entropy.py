@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from jax_ops._core import ArrayLike, checks
+from jax_ops._core import ArrayLike
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._loss.cross_entropy import cross_entropy
 from jax_ops._loss.driver import Driver
@@ -54,6 +54,5 @@ def linear_cross_entropy(
     1.3863
     """
     source = Projection.checked(hidden, kernel, bias, chunk_size)
-    labels = checks.integers("labels", labels)
     driver = Driver.checked(source, labels, weights, ignore_index, softcap, reduction, axis_name)
     return cross_entropy(driver, None, label_smoothing, prior, class_weights, z_loss, return_aux)

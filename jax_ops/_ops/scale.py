@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jax_ops._affine import Affine, coefficient
+from jax_ops._affine import Scale, coefficient
 from jax_ops._core import ArrayLike, checks
 from jax_ops._core.promotion import standard_promotion
 
@@ -30,4 +30,4 @@ def scale(
         raise TypeError("x must be a float or integer array, got dtype bool")
     bias_first = not checks.flag("bias_after_scale", bias_after_scale)
     factor, bias = coefficient("scale", scale, x.dtype), coefficient("bias", bias, x.dtype)
-    return Affine(x, factor, bias, bias_first).bind()
+    return Scale(x, factor, bias, bias_first).bind()

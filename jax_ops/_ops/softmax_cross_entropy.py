@@ -6,7 +6,7 @@ from typing import Any
 from jax_ops._core import ArrayLike, checks
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._loss.cross_entropy import cross_entropy
-from jax_ops._loss.driver import Driver
+from jax_ops._loss.driver import NO_LABELS, Driver
 from jax_ops._loss.logits import Logits
 
 
@@ -65,7 +65,7 @@ def softmax_cross_entropy(
     shape = source.logits.shape
     if isinstance(labels, list | tuple) and given.size == 0 and given.ndim < len(shape):
         given = given.astype(int)  # An empty list has no dtype of its own.
-    hard, soft = (None, given) if checks.is_float(given.dtype) else (given, None)
+    hard, soft = (NO_LABELS, given) if checks.is_float(given.dtype) else (given, None)
     if soft is not None:
         checks.shape("labels", soft, shape, "that of the logits, when they are floats")
     driver = Driver.checked(source, hard, weights, ignore_index, softcap, reduction, axis_name)
