@@ -52,7 +52,7 @@ def test_key_reuse_is_reported(draw, transform):
 
 
 def test_masked_row_with_an_infinite_loss_sets_off_no_alarm():
-    logits = np.array([[0, 0], [-np.inf, 0]], np.float32)
+    logits = jnp.array([[0, 0], [-np.inf, 0]])
     options = {"weights": [1.0, 0.0], "reduction": "mean", "return_aux": True}
     with jax.debug_infs(True), jax.disable_jit():
         loss, _ = jax_ops.softmax_cross_entropy(logits, [0, 0], **options)

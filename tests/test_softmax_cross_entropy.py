@@ -8,6 +8,8 @@ import references as ref
 from support import FLOATS, assert_close, check, custom_calls, normal, precision_of, uniform
 
 from jax_ops import softmax_cross_entropy as loss
+from jax_ops._loss.cross_entropy import CrossEntropy
+from jax_ops._loss.row_loss import NO_INDEX
 
 both_routes = pytest.mark.parametrize("reduction", ["none", "sum"])
 MASKED = [-np.inf, 0.0, 0.0]
@@ -290,3 +292,14 @@ def test_mean_does_not_depend_on_the_size_of_the_weights(size, rng):
 
     args = normal(rng, (4, 9)), uniform(rng, 4) * np.float32(size)
     check(partial(call, loss), partial(call, ref.softmax_cross_entropy), *args, at_least=1e-4)
+
+
+def test_formula_with_a_max_that_no_score_equals(monkeypatch, rng):
+    """XLA's GPU fusions differ in their tanh, so the max can come from slightly other scores."""
+    x, labels = jnp.asarray(normal(rng, (6, 5), scale=4)), np.arange(6) % 5
+    expected = ref.softmax_cross_entropy(x, labels)
+    monkeypatch.setattr(type(x), "max", lambda *xs, **options: jnp.max(*xs, **options) + 1e-6)
+    row_loss = CrossEntropy(*jnp.array([0.0, 1.0, 0.0]), z_loss=0.0, find_argmax=False)
+    statistics = row_loss.statistics(x, labels[:, None] == np.arange(5))
+    assert (statistics.argmax == NO_INDEX).all()
+    assert_close(statistics.loss, expected)

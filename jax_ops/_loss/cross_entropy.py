@@ -72,12 +72,15 @@ class CrossEntropy(RowLoss[Statistics]):
         a, fixed = self._masses(is_label), lax.stop_gradient(x)
         maximum, index = fixed.max(-1, keepdims=True), jnp.arange(x.shape[-1], dtype=np.int32)
         # Unlike jnp.argmax, this gathers nothing across devices.
-        largest = (fixed == maximum) & ~is_minus_infinity(maximum)
+        largest = (fixed >= maximum) & ~is_minus_infinity(maximum)
         argmax = jnp.where(largest, index, NO_INDEX).min(-1, keepdims=True)
         top = index == argmax
+        # XLA may compute x twice and differently, such as with two kinds of tanh. Then no score
+        # equals the max, and the top's 1 must be taken from the sum.
+        missed = ((argmax == NO_INDEX) & ~is_minus_infinity(maximum))[..., 0]
 
         def measured_by(gap: Array) -> Statistics:
-            rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1)
+            rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1) - missed
             distance = _times(a, masked_by(a, gap)).sum(-1)
             return _with_loss(maximum[..., 0], rest, a.sum(-1), distance, argmax[..., 0])
 
