@@ -20,9 +20,8 @@ ROOT = Path(__file__).parent.parent
 )
 def test_no_level_uses_a_later_one(sources, levels, use):
     levels = levels.split()
-    found = {
-        path.stem: path for path in ROOT.glob(sources) if path.is_file() or any(path.glob("*.*"))
-    }
+    paths = [path for path in ROOT.glob(sources) if path.suffix == ".py" or any(path.glob("*.*"))]
+    found = {path.stem: path for path in paths}
     assert set(found) == set(levels)
     for level, path in found.items():
         for file in [path] if path.is_file() else path.rglob("*.*"):

@@ -34,18 +34,19 @@ struct Sigmoid : Functor {
 
   bool uniform(int64_t width) const { return pos_weight.map.constant_over(width); }
 
+  template <class Values>
   struct Operands {
     A smoothing;
-    V pos_weight;
+    Values pos_weight;
   };
-  INLINE Operands start(int64_t first) const {
+  INLINE Operands<A> start(int64_t first) const {
     return {smoothing.template get<A>(first), pos_weight.template get<A>(first)};
   }
   template <class At>
-  INLINE Operands operands(const Operands& started, const At& at) const {
-    return {started.smoothing, at.kPlain ? started.pos_weight : pos_weight.template load<V>(at)};
+  INLINE Operands<V> operands(const Operands<A>& row, const At& at) const {
+    return {row.smoothing, at.kPlain ? V(row.pos_weight) : pos_weight.template load<V>(at)};
   }
-  INLINE Terms<V> terms(const Operands& own, const V& x, const V& label) const {
+  INLINE Terms<V> terms(const Operands<V>& own, const V& x, const V& label) const {
     return {x, (1 - own.smoothing) * label + own.smoothing / 2, own.pos_weight};
   }
 };
