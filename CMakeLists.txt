@@ -136,7 +136,7 @@ foreach(source ${operators})
   list(APPEND stubs "${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu")
 endforeach()
 
-add_backend(_cuda cuda/loop/gpu/device.cu cuda/loop/gpu/launch.cu cuda/loop/gpu/planner.cc ${stubs})
+add_backend(_cuda cuda/loop/gpu/device.cu cuda/loop/gpu/launch.cc cuda/loop/gpu/planner.cc ${stubs})
 set(architecture_list ${CMAKE_CUDA_ARCHITECTURES})
 foreach(architecture ${later_architectures})
   list(APPEND architecture_list ${architecture}-real)

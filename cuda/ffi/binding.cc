@@ -75,11 +75,11 @@ class XlaCall final : public Call {
   }
   void* stream() const override { return stream_; }
 
-  void parallel_for(int64_t count, const std::function<void(int64_t)>& body) const override {
-    if (count == 1) return body(0);
+  void parallel_for(int64_t count, LoopBody body) const override {
+    if (count == 1) return body.run(body.context, 0);
     const auto loop = std::make_shared<SharedLoop>();
     loop->count = count;
-    loop->body = &body;
+    loop->body = body;
     const int64_t helpers = std::min<int64_t>(count, pool_->num_threads()) - 1;
     for (int64_t i = 0; i < helpers; ++i) pool_->Schedule([loop] { loop->work(); });
     loop->work();

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -38,6 +37,12 @@ struct Buffer {
 
 struct Target;
 
+// Not a std::function, whose header would slow every file's build.
+struct LoopBody {
+  void (*run)(const void* context, int64_t item);
+  const void* context;
+};
+
 class Call {
  public:
   virtual ~Call() = default;
@@ -60,8 +65,8 @@ class Call {
 
   // CUDA only.
   virtual void* stream() const = 0;
-  // CPU only: runs body(0) to body(count - 1) on XLA's threads, and returns when all are done.
-  virtual void parallel_for(int64_t count, const std::function<void(int64_t)>& body) const = 0;
+  // CPU only: runs items 0 to count - 1 on XLA's threads, and returns when all are done.
+  virtual void parallel_for(int64_t count, LoopBody body) const = 0;
 
  protected:
   void name_buffers(const Target& target);

@@ -6,8 +6,9 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <functional>
 #include <mutex>
+
+#include "ffi/call.h"
 
 namespace jax_ops {
 
@@ -27,14 +28,14 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size
 // deadlock when it is itself on the pool and the helpers never get a thread.
 struct SharedLoop {
   int64_t count;
-  const std::function<void(int64_t)>* body;
+  LoopBody body;
   std::atomic<int64_t> next{0}, finished{0};
   std::mutex mutex;
   std::condition_variable all_finished;
 
   void work() {
     for (int64_t item; (item = next.fetch_add(1)) < count;) {
-      (*body)(item);
+      body.run(body.context, item);
       if (finished.fetch_add(1) + 1 == count) {
         std::lock_guard lock(mutex);
         all_finished.notify_all();

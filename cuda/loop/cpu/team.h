@@ -66,9 +66,11 @@ template <class Limits = void, class Op>
 void launch(const Call& call, const Plan& plan, const Op& op) {
   const int64_t tasks = plan.work.tasks, per_job = ceil_div(kElementsPerJob, plan.task_cost + 32);
   if (tasks == 0) return;
-  call.parallel_for(ceil_div(tasks, per_job), [&](int64_t job) {
+  const auto run_job = [&](int64_t job) {
     run_tasks(op, plan.work, job * per_job, std::min(tasks, (job + 1) * per_job));
-  });
+  };
+  const auto run = [](const void* f, int64_t job) { (*static_cast<decltype(&run_job)>(f))(job); };
+  call.parallel_for(ceil_div(tasks, per_job), {run, &run_job});
 }
 
 template <class V, int Lookahead = kUsualLookahead>

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "loop/gpu/device.cuh"
+#include "loop/gpu/device.h"
 
 namespace jax_ops {
 namespace {

@@ -1,7 +1,7 @@
 // Plans for the current GPU, and launches kernels.
 #pragma once
 
-#include "loop/gpu/device.cuh"
+#include "loop/gpu/device.h"
 #include "loop/gpu/team.cuh"
 
 namespace jax_ops {

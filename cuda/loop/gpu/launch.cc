@@ -1,4 +1,6 @@
-#include "loop/team.h"
+// The half of launch.cuh that needs no CUDA compiler.
+#include "ffi/call.h"
+#include "loop/gpu/device.h"
 
 namespace jax_ops {
 namespace {
