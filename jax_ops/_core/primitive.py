@@ -60,9 +60,8 @@ class Operator(Record, Generic[Results]):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        p = cls._primitive = Primitive(
-            "jax_ops" + re.sub("_?([A-Z])", r"_\1", cls.__name__).lower()
-        )
+        name = re.sub("_?([A-Z])", r"_\1", cls.__name__).lower()
+        p = cls._primitive = Primitive(f"jax_ops{name}")
         p.multiple_results = True
         p.def_impl(functools.partial(xla.apply_primitive, p))
         p.def_abstract_eval(_abstract_eval)
@@ -93,7 +92,8 @@ class Operator(Record, Generic[Results]):
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
         """The results and their tangents. By default, both come from the formula."""
-        results, out = jax.jvp(self._formula_with, [self._chosen(tangents)], [tangents])
+        moving = records.named(records.chosen(self, tangents))
+        results, out = jax.jvp(self._formula_with, [moving], [tangents])
         return results, jax.tree.map(lambda r, t: t if avals.is_floating(r) else None, results, out)
 
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
@@ -104,12 +104,9 @@ class Operator(Record, Generic[Results]):
             results = records.named(self._formula_with(moving))
             return {name: results[name] for name in given}
 
-        moving = jax.tree.map(avals.zeros_if_abstract, self._chosen(unknown))
-        results, pullback = jax.vjp(used, moving)
+        moving = records.named(records.chosen(self, unknown))
+        results, pullback = jax.vjp(used, jax.tree.map(avals.zeros_if_abstract, moving))
         return pullback(jax.tree.map(_fit, given, results))[0]
-
-    def _chosen(self, names: Sequence[str] | Named) -> Named:
-        return {name: x for name, x in records.named(self).items() if name in names}
 
     def _formula_with(self, leaves: Named) -> Results:
         op = records.replaced(self, leaves)
