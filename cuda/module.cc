@@ -34,7 +34,8 @@ EXPANDED_MODULE(JAX_OPS_MODULE, m) {
   nb::dict targets;
   for (const jax_ops::Target* target : jax_ops::Target::all()) {
     const nb::capsule entry(jax_ops::entry_point(targets.size(), kCuda));
-    targets[target->name.c_str()] = nb::make_tuple(entry, target->operands, target->results);
+    targets[target->name.c_str()] =
+        nb::make_tuple(entry, target->operands, target->results, target->shorter_counts);
   }
   m.attr("targets") = targets;
   m.attr("jaxlib_version") = JAX_OPS_JAXLIB_VERSION;

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import references as ref
 from jax.experimental import sparse
-from support import normal, uniform
+from support import is_float, normal, uniform
 
 import jax_ops
 
@@ -73,6 +74,21 @@ def classes(rng, shape, dtype, sizes):
     return np.where(rng.random(shape) < 0.2, np.int32(-100), labels)
 
 
+def first_classes(rng, shape, dtype, sizes):
+    return classes(rng, shape, dtype, {"k": 3})
+
+
+def without_last_classes(f):
+    """The last two columns are padding, of all shards' if they are split."""
+
+    def g(x, *others, **options):
+        columns = others[0].shape[0] if others[0].ndim == 2 and is_float(others[0]) else x.shape[-1]
+        shards = jax.lax.axis_size(options["axis_name"]) if "axis_name" in options else 1
+        return f(x, *others, num_classes=columns * shards - 2, **options)
+
+    return g
+
+
 def binary(rng, shape, dtype, sizes):
     return rng.choice(np.array([0, 1, -100], np.int32), shape)
 
@@ -125,8 +141,10 @@ def add_norm_reference(key, x, residual, bias, scale, offset, norm):
 def projected(reference):
     """The reference of a row loss's `linear_` form."""
 
-    def linear(hidden, kernel, *others, bias, chunk_size, **options):
-        return reference(hidden @ kernel + bias, *others, **options)
+    def linear(hidden, kernel, *others, bias=0, chunk_size=None, transpose_kernel=False, **options):
+        return reference(
+            hidden @ (kernel.T if transpose_kernel else kernel) + bias, *others, **options
+        )
 
     return linear
 
@@ -291,6 +309,29 @@ EVERY_CASE = [
     ),
     Case(
         "softmax_soft_sum", *SOFTMAX(reduction="sum"), (X, ("bsk", share)), *ONE_PASS, is_loss=True
+    ),
+    Case(
+        "softmax_tempered",
+        *map(
+            without_last_classes,
+            SOFTMAX("temperature", "weights", label_smoothing=0.125, reduction="mean"),
+        ),
+        (X, ("bs", first_classes), ("", positive), BY_ROW),
+        *ONE_PASS,
+        is_loss=True,
+        rounds_between=True,
+        is_wrapper=True,
+    ),
+    Case(
+        "linear_tied",
+        *map(
+            without_last_classes,
+            LINEAR("temperature", transpose_kernel=True, softcap=6.0, label_smoothing=0.125),
+        ),
+        (("bsh", share), ("kh", values), ("bs", first_classes), ("", positive)),
+        *TWO_PASSES,
+        is_loss=True,
+        rounds_between=True,
     ),
     Case(
         "linear",

@@ -99,12 +99,18 @@ def softmax_cross_entropy(
     softcap=None,
     reduction="none",
     return_aux=False,
+    temperature=1.0,
+    num_classes=None,
 ):
+    logits, prior, class_weights = (
+        x if x is None else x[..., :num_classes] for x in (logits, prior, class_weights)
+    )
     classes = logits.shape[-1]
     class_weights = jnp.ones(classes) if class_weights is None else class_weights
     x = logits
     if softcap:
         x = jnp.where(jnp.isneginf(logits), -jnp.inf, softcap * jnp.tanh(logits / softcap))
+    x = jnp.where(jnp.isneginf(x), -jnp.inf, jnp.where(jnp.isneginf(x), 0, x) / temperature)
     if jnp.issubdtype(labels.dtype, jnp.integer):
         kept = (
             jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
@@ -112,7 +118,7 @@ def softmax_cross_entropy(
         target = jax.nn.one_hot(labels, classes, dtype=x.dtype)
         counted = (target * class_weights).sum(-1)
     else:
-        kept, target, counted = jnp.ones(x.shape[:-1], bool), labels, 1.0
+        kept, target, counted = jnp.ones(x.shape[:-1], bool), labels[..., :classes], 1.0
     mass = class_weights * label_smooth(target, label_smoothing, prior)
     logsumexp = jax.nn.logsumexp(x, -1)
     surprise = logsumexp[..., None] - jnp.where(jnp.isneginf(x) & (mass == 0), 0, x)

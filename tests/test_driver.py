@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from support import assert_close, check, normal, uniform, with_gradients
 
+from jax_ops._linear.projection import Projection
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.logits import Logits
-from jax_ops._loss.projection import Projection
 from jax_ops._loss.row_loss import RowLoss
 
 pytestmark = pytest.mark.quick

@@ -2,10 +2,11 @@
 
 from functools import partial
 
+import heads
 import jax
 import numpy as np
 import references as ref
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     FLOATS,
@@ -171,6 +172,15 @@ def test_softmax_cross_entropy(rng, shape, dtype, soft, level, data):
     labels = np.asarray(rng.choice([*np.flatnonzero(live)[[0, -1]], -100], rows), np.int32)
     if soft:
         labels = (uniform(rng, shape, "float64") * live / classes).astype(x.dtype)
+    if not offset and data.draw(st.booleans()):
+        options["temperature"] = 0.75
+    if padding := data.draw(st.sampled_from([0, 0, 1, 7, 5000])):
+
+        def padded(y):
+            return np.concatenate([y, np.full((*y.shape[:-1], padding), np.nan, y.dtype)], -1)
+
+        x, labels, options["num_classes"] = padded(x), padded(labels) if soft else labels, classes
+        options |= {n: padded(options[n]) for n in ("prior", "class_weights") if n in options}
     ours = partial(jax_ops.softmax_cross_entropy, labels=labels, **options)
     reference = partial(ref.softmax_cross_entropy, labels=widened(labels), **options)
     with jax.enable_x64():
@@ -181,17 +191,21 @@ def test_softmax_cross_entropy(rng, shape, dtype, soft, level, data):
     assert_close((value, gradient), want, terms=1 / live.sum() ** 2)
 
 
-@given(generators, leading, st.integers(2, 300), st.integers(1, 9), st.data())
-def test_linear_cross_entropy(rng, rows, classes, chunk_size, data):
-    options = data.draw(softmax_options(rng, rows, classes, np.ones(classes, bool)))
-    labels = np.asarray(rng.choice([0, classes - 1, -100], rows), np.int32)
-    check(
-        lambda h, k: jax_ops.linear_cross_entropy(h, k, labels, chunk_size=chunk_size, **options),
-        lambda h, k: ref.softmax_cross_entropy(h @ k, labels, **options),
-        normal(rng, (*rows, 4), scale=0.5),
-        normal(rng, (4, classes)),
-        at_least=1e-4,
-    )
+@settings(max_examples=2 * settings().max_examples)
+@given(
+    generators,
+    st.sampled_from([(), (1,), (37,), (3, 50), (2, 3, 33)]),
+    st.sampled_from([3, 40, 130]),
+    st.sampled_from([5, 301, 4099]),
+    st.sampled_from(["bfloat16", "float16", "float32"]),
+    st.sampled_from([None, None, 1, 7, 64]),
+    st.sampled_from([None, [0], [1]]),
+)
+def test_linear_cross_entropy(rng, rows, features, columns, dtype, chunk_size, wrt):
+    args, options = heads.draw_with_options(rng, rows, features, columns, dtype)
+    if dtype == "float16":
+        options["reduction"] = "sum"  # A mean's gradient needs a loss scale.
+    heads.check_head(args, options | {"chunk_size": chunk_size}, wrt=wrt)
 
 
 @given(

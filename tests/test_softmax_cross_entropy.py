@@ -303,3 +303,35 @@ def test_formula_with_a_max_that_no_score_equals(monkeypatch, rng):
     statistics = row_loss.statistics(x, labels[:, None] == np.arange(5))
     assert (statistics.argmax == NO_INDEX).all()
     assert_close(statistics.loss, expected)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize("temperature", [0.0, -1.0, np.inf, np.nan])
+def test_a_traced_temperature_that_is_not_positive_gives_nan(temperature, reduction):
+    f = jax.jit(lambda x, t: loss(x, [0, -100], temperature=t, reduction=reduction).sum())
+    value, gradient = jax.value_and_grad(f)(jnp.eye(2), jnp.float32(temperature))
+    assert np.isnan(value) and np.isnan(gradient[0]).all() and not gradient[1].any()
+
+
+@pytest.mark.parametrize("softcap", [None, 4.0])
+def test_derivative_for_the_temperature_with_masked_classes_and_padding(softcap):
+    options = {"softcap": softcap, "num_classes": 3, "z_loss": 0.1, "return_aux": True}
+    check(
+        lambda x, t: loss(x, np.int32([1, 2]), temperature=t, **options),
+        lambda x, t: ref.softmax_cross_entropy(x, np.int32([1, 2]), temperature=t, **options),
+        np.float32([[-np.inf, 1, 2, np.nan], [0, 3, 1, np.inf]]),
+        np.float32(0.7),
+    )
+
+
+def test_a_label_on_the_padding_is_bad():
+    losses = loss(np.zeros((2, 4)), [2, 3], num_classes=3)
+    assert_close(losses, np.array([np.log(3), np.nan]))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_confident_row_at_a_temperature(dtype):
+    """Its top score must be the same number wherever the kernel makes it."""
+    options = {"labels": np.int32([0]), "temperature": np.float32(0.3), "reduction": "sum"}
+    x = jnp.array([[107, 101]], dtype)
+    check(partial(loss, **options), partial(ref.softmax_cross_entropy, **options), x, at_least=1e-4)

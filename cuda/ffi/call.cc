@@ -42,8 +42,10 @@ Target::Target(const std::string& name, const std::string& operands, const char*
     : name("jax_ops_" + name),
       operands(names_in(operands)),
       results(names_in(results)),
-      first_added(names_in(operands.substr(0, operands.find('|'))).size()),
       handler(handler) {
+  for (size_t bar = 0; (bar = operands.find('|', bar)) != operands.npos; ++bar) {
+    shorter_counts.push_back(names_in(operands.substr(0, bar)).size());
+  }
   all().push_back(this);
 }
 
@@ -66,8 +68,10 @@ const Buffer& Buffer::sized(int64_t expected) const {
 
 void Call::name_buffers(const Target& target) {
   target_ = &target;
-  const bool stored = operands_.size() == target.first_added + 1;
-  const size_t count = stored ? target.first_added : target.operands.size();
+  size_t count = target.operands.size();
+  for (const size_t shorter : target.shorter_counts) {
+    if (operands_.size() == shorter + 1) count = shorter;
+  }
   require_count("operands", operands_.size(), count + 1);
   require_count("results", results_.size(), target.results.size());
   for (size_t i = 0; i < count; ++i) operands_[i].name = target.operands[i].c_str();

@@ -51,7 +51,7 @@ class Call {
   const Buffer& operand(const char* name) const;
   const Buffer& result(const char* name) const;
   const Buffer& first_operand() const { return operands_[0]; }
-  // Whether this is a stored program from before the Target had that operand.
+  // Whether the call ends its operands before that one of the Target's.
   bool lacks(const char* operand) const;
 
   // Stored programs lack the attributes that were added after them.
@@ -84,7 +84,7 @@ using Handler = void (*)(const Call&);
 // A static one of these makes `handler` the FFI target jax_ops_<name>.
 //
 // The lists of names give the order of the buffers, for Python too, and no release may change it.
-// Operands after a "|" were added later: a stored program has all of them or none.
+// Operands after a "|" were added later. A call may end its operands at any "|".
 struct Target {
   Target(const std::string& name, const std::string& operands, const char* results,
          Handler handler);
@@ -93,7 +93,7 @@ struct Target {
 
   std::string name;
   std::vector<std::string> operands, results;
-  size_t first_added;
+  std::vector<size_t> shorter_counts;  // How many operands come before each "|".
   Handler handler;
 };
 

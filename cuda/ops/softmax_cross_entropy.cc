@@ -16,7 +16,7 @@ constexpr float kConfident = 0.5f;
 
 // Which options a kernel has. Even testing for soft labels, the cap and a mass for each class is a
 // fifth of a 16-bit pack's instructions.
-enum Options { kNone, kOnlyCap, kOnlySoft, kAll };
+enum Options { kNone, kOnlyCap, kOnlySoft, kTemperedOrCap, kAll };
 
 template <class T, Options kOptions>
 struct CrossEntropy : RowLoss<T> {
@@ -25,7 +25,8 @@ struct CrossEntropy : RowLoss<T> {
   using SoftLabels =
       std::conditional_t<kOptions == kAll, Optional<Array<T, A>>,
                          std::conditional_t<kOptions == kOnlySoft, Array<T, A>, Absent<T>>>;
-  static constexpr Has kCap = kOptions == kAll ? Has::kIfAsked : Has(kOptions == kOnlyCap);
+  static constexpr Has kTempered = kOptions >= kTemperedOrCap ? Has::kIfAsked : Has::kNo;
+  static constexpr Has kCap = kOptions == kOnlyCap ? Has::kYes : kTempered;
 
   struct Statistics {
     A max = -kInfinity<A>;
@@ -193,10 +194,12 @@ struct Leanest {
         };
         const bool on = uniform("on"), off = uniform("off");
         const bool soft = call.operand("soft_labels").rank > 0, capped = call.real("softcap") != 0;
-        if (off && !soft && !capped) return Kernel<CrossEntropy<T, kNone>>::run(call);
+        const bool lean = off && call.lacks("classes");
+        if (lean && !soft && !capped) return Kernel<CrossEntropy<T, kNone>>::run(call);
         if constexpr (std::is_same_v<T, BFloat>) {
-          if (off && !soft) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
-          if (off && on && !capped) return Kernel<CrossEntropy<T, kOnlySoft>>::run(call);
+          if (lean && !soft) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
+          if (lean && on && !capped) return Kernel<CrossEntropy<T, kOnlySoft>>::run(call);
+          if (off && !soft) return Kernel<CrossEntropy<T, kTemperedOrCap>>::run(call);
         }
       }
       Kernel<CrossEntropy<T, kAll>>::run(call);
@@ -204,14 +207,15 @@ struct Leanest {
   };
 };
 
-const Target statistics("softmax_statistics", "logits label soft_labels on off",
-                        "max rest mass distance argmax", kForFloats<Leanest<RowStatistics>::For>);
-const Target gradient("softmax_gradient",
-                      "logits label soft_labels on off max pull push | mass dtop", "gradient",
-                      kForFloats<Leanest<RowGradient>::For>);
-const Target both("softmax_statistics_and_gradient", "logits label soft_labels on off weights",
-                  "max rest mass distance argmax gradient",
-                  kForFloats<Leanest<RowSinglePass>::For>);
+const RowTarget statistics("softmax_statistics", "logits label soft_labels on off",
+                           "max rest mass distance argmax",
+                           kForFloats<Leanest<RowStatistics>::For>);
+const RowTarget gradient("softmax_gradient",
+                         "logits label soft_labels on off max pull push | mass dtop", "gradient",
+                         kForFloats<Leanest<RowGradient>::For>);
+const RowTarget both("softmax_statistics_and_gradient", "logits label soft_labels on off weights",
+                     "max rest mass distance argmax gradient",
+                     kForFloats<Leanest<RowSinglePass>::For>);
 
 }  // namespace
 }  // namespace jax_ops

@@ -69,6 +69,23 @@ INLINE Vec<A, N> times_or_zero(const Vec<A, N>& a, const Vec<A, N>& b) {
   return select(a == A(0), A(0), a * b);
 }
 
+// a * b, which the compiler may not fuse into a later sum. Two uses of it then have the same value.
+template <class Lanes, class A>
+INLINE Lanes product_alone(Lanes a, A b) {
+#ifdef __CUDACC__
+  if constexpr (std::is_same_v<A, float>) return __fmul_rn(a, b);
+  return __dmul_rn(a, b);
+#else
+  Lanes product = a * b;
+#if defined(__FMA__)
+  asm("" : "+x"(product));
+#elif defined(__aarch64__)
+  asm("" : "+w"(product));
+#endif
+  return product;
+#endif
+}
+
 // c0 + c1 x + c2 x^2 + ...
 template <class V, class... Higher>
 INLINE V polynomial(const V& x, float c0, Higher... higher) {

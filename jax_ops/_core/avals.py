@@ -54,10 +54,13 @@ def mesh_of(*arrays: object) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def axes_in(axes: Axes) -> tuple[Hashable, ...]:
+    return axes if isinstance(axes, tuple) else (axes,) if axes else ()
+
+
 def shard_count(mesh: AbstractMesh, axes: Axes) -> int:
     """Into how many shards one entry of a PartitionSpec splits its dimension."""
-    names = axes if isinstance(axes, tuple) else [axes] if axes else []
-    return math.prod(mesh.shape[name] for name in names)
+    return math.prod(mesh.shape[name] for name in axes_in(axes))
 
 
 def typed(x: Aval, shape: Sequence[int], spec: Spec, mesh: AbstractMesh | None = None) -> Aval:

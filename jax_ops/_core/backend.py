@@ -53,6 +53,7 @@ class Signature(NamedTuple):
 
     operands: list[str]
     results: list[str]
+    shorter_counts: list[int]  # A call may also end its operands after this many.
 
 
 SIGNATURES: dict[str, Signature] = {}

@@ -130,6 +130,28 @@ def fraction(name: str, value: object, dtype: DTypeLike) -> Values:
     return x.astype(dtype)
 
 
+def invertible(name: str, value: object, dtype: DTypeLike) -> Values:
+    """A positive scalar with a finite reciprocal. A JAX array that is none becomes NaN."""
+    x, least = scalar(name, value), float(np.finfo(dtype).tiny)
+    if isinstance(x, jax.Array):
+        x = x.astype(dtype)
+        return x + or_nan((x >= least) & (x <= 1 / least), 0, dtype)
+    if not least <= float(x) <= 1 / least:
+        raise ValueError(f"{name} must be in [{least:.1e}, {1 / least:.1e}], got {value}")
+    return x.astype(dtype)
+
+
+def float_type(name: str, value: object) -> np.dtype:
+    """One of FLOATS, as JAX's arrays have it: float64 needs `jax_enable_x64`."""
+    try:
+        dtype = np.dtype(value)  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        dtype = None
+    if not is_float(dtype):
+        raise TypeError(f"{name} must be None, {_FLOAT_NAMES}, got {reprlib.repr(value)}")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
 def is_known(x: Values, value: float) -> bool:
     return not isinstance(x, jax.Array) and bool(x == value)
 

@@ -84,9 +84,11 @@ class Layout(NamedTuple):
           in_place: an operand, and the result that may overwrite it.
         """
         names, operands = backend.SIGNATURES[target], self.own | operands
-        if missing := {*names.operands} - {*operands}:
+        ends = (n for n in names.shorter_counts if operands.keys().isdisjoint(names.operands[n:]))
+        wanted = names.operands[: next(ends, None)]
+        if missing := {*wanted} - {*operands}:
             raise TypeError(f"{target} needs the operands {sorted(missing)}")
-        arrays = [*(self._aligned(operands[name]) for name in names.operands), self._origin()]
+        arrays = [*(self._aligned(operands[name]) for name in wanted), self._origin()]
         types = [(self._local(results[name][0]), results[name][1]) for name in names.results]
         aliases, attributes = {}, attributes | dict(self.attributes)
         if in_place:

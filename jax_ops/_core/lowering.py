@@ -37,15 +37,20 @@ class Lowering(NamedTuple):
         """Handlers take no empty arrays, and a call can be split only if its sizes are known."""
         operands, results = avals.in_and_out(self.ctx)
         sizes = [aval.size for aval in operands + results]
-        split = self._auto_devices() > 1 or bool(avals.mesh_of(*results).explicit_axes)
+        split = self.auto_devices() > 1 or bool(avals.mesh_of(*results).explicit_axes)
         return 0 not in sizes and not (split and any(map(jax.export.is_symbolic_dim, sizes)))
 
-    def _auto_devices(self) -> int:
+    def auto_devices(self) -> int:
         """Over how many devices XLA's partitioner may split the call."""
         mesh = avals.mesh_of(*self.ctx.avals_out)
         if mesh.empty:
             return getattr(self.ctx.module_context.axis_context, "num_devices", 1)
         return avals.shard_count(mesh, mesh.auto_axes)
+
+    def aval(self, name: str) -> avals.Aval:
+        """That of the operand whose name ends so. Unlike the operand, it has its Explicit axes."""
+        own = zip(self.operands, avals.in_and_out(self.ctx)[0], strict=True)
+        return next(aval for full_name, aval in own if full_name.endswith(name))
 
     def layout(self, *, of_result: bool = False, whole: int = 0, extra: Shape = ()) -> Layout:
         """The index space of the first operand or result, followed by `extra` dimensions.
@@ -60,7 +65,7 @@ class Lowering(NamedTuple):
         mesh = avals.mesh_of(*results)
         explicit = [avals.shard_count(mesh, axes) for axes in spec]
         local = [n // e for n, e in zip(shape, explicit, strict=False)]
-        auto = auto_pieces(local, self._auto_devices())
+        auto = auto_pieces(local, self.auto_devices())
         padding, names = whole + len(extra), records.last_names(self.operands)
         own = zip(names, self.operands.values(), strict=True)
         return Layout(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax_ops._core.checks import on_device
 from jax_ops._core.lowering import Lowering
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._core.records import Named, Record
-from jax_ops._core.vmaps import instance_of, map_instances, mapped_dims
+from jax_ops._core.vmaps import instance_of, map_instances, mapped_dims, repeated
 
 Results = TypeVar("Results")
 _Tree = Any  # PyTreeDef, which has no stubs.
@@ -90,6 +90,16 @@ class Operator(Record, Generic[Results]):
         """Calls the kernels, on CUDA and the CPU. None leaves a case to the formula."""
         return None
 
+    def by_row(self) -> Sequence[str]:
+        """Operands for which a vmap is just more rows, if it maps the first and no other operand.
+
+        The operator is then bound again, as `with_outer_rows` and with one more dimension of rows.
+        """
+        return ()
+
+    def with_outer_rows(self) -> Self:
+        return self
+
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
         """The results and their tangents. By default, both come from the formula."""
         moving = records.named(records.chosen(self, tangents))
@@ -135,11 +145,23 @@ def _batch(
     if all(dim is None for dim in dims):
         results = p.bind(*operands, form=form, vmaps=vmaps)
         return results, [None] * len(results)
-    operands = [
-        jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0)
-        for x, dim in zip(operands, dims, strict=True)
-    ]
-    results = p.bind(*operands, form=form, vmaps=vmaps + 1)
+    leaves = dict(zip(records.names_in(form.tree), operands, strict=True))
+    mapped = {
+        name: jnp.moveaxis(leaves[name], dim, 0)
+        for name, dim in zip(leaves, dims, strict=True)
+        if dim is not None
+    }
+    instances = {name: instance_of(x, 1) for name, x in mapped.items()}
+    op = jax.tree.unflatten(form.tree, (leaves | instances).values())
+    by_row = () if vmaps else op.by_row()
+    if by_row and by_row[0] in mapped and mapped.keys() <= {*by_row}:
+        rows = {
+            name: repeated(leaves[name], mapped[by_row[0]]) for name in by_row if name not in mapped
+        }
+        results = jax.tree.leaves(records.replaced(op, rows | mapped).with_outer_rows().bind())
+    else:
+        operands = [mapped[n] if n in mapped else jnp.expand_dims(x, 0) for n, x in leaves.items()]
+        results = p.bind(*operands, form=form, vmaps=vmaps + 1)
     return results, [0] * len(results)
 
 

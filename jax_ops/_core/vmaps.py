@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
 from jax_ops._core import avals
 from jax_ops._core.avals import Aval, Shape, Spec
@@ -24,6 +26,13 @@ def mapped_dims(operands: Sequence[Aval], vmaps: int) -> tuple[Shape, Spec]:
 
 def instance_of(x: Aval, vmaps: int) -> Aval:
     return avals.like(x, dims=slice(vmaps, None))
+
+
+def repeated(x: Array, mapped: Array) -> Array:
+    """`x` for each instance of `mapped`, whose first dimension a vmap added."""
+    shape, spec = (len(mapped), *x.shape), (avals.spec_of(mapped)[0], *avals.spec_of(x))
+    whole = avals.typed(x, shape, spec, avals.mesh_of(mapped, x))
+    return avals.sharded_as(jnp.broadcast_to(x, shape), whole)
 
 
 def map_instances(f: Callable[..., _Out], vmaps: int, *records: object) -> _Out:

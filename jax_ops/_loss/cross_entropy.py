@@ -36,7 +36,7 @@ class SoftmaxAux(NamedTuple):
     """By-products of a softmax loss, one value a row."""
 
     logsumexp: Array
-    """Of the capped logits; 0 for an ignored row. It is differentiable."""
+    """Of the scores; 0 for an ignored row. It is differentiable."""
     prediction: Array
     """The first argmax, as int32; -1 for an ignored row."""
 
@@ -139,6 +139,9 @@ class CrossEntropy(RowLoss[Statistics]):
         for_top = dtop + push * (s.mass - a) + pull * jnp.expm1(exponent)
         return jnp.where(confident & (e >= _CONFIDENT), for_top, pull * e - push * a)
 
+    def within(self, is_class: Array) -> "CrossEntropy":
+        return super().within(is_class).replace(off=jnp.where(is_class, self.off, 0))
+
     def completed(self, stored: Named) -> Statistics:
         return _with_loss(**stored)
 
@@ -202,6 +205,7 @@ def _run(
 ) -> Array | tuple[Array, SoftmaxAux]:
     dtype, own = driver.source.rows.dtype, driver.source.logits_type()[0]
     given = {name: x.astype(dtype) for name, x in given.items()}
+    given |= {name: driver.scoring.cleared(x) for name, x in given.items() if x.ndim}
     if soft is not None:
         driver = driver.replace(source=driver.source.following(soft))
     soft = own.type(0) if soft is None else soft if soft.dtype == own else soft.astype(dtype)

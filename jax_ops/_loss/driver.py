@@ -10,8 +10,18 @@ from jax import Array, lax
 
 from jax_ops._core import Record, Static, avals, checks, guards, records
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, Measure, Outcome, Source, Total
-from jax_ops._loss.row_loss import NO_INDEX, RowLoss
+from jax_ops._loss.operators import (
+    NO_CLASS,
+    SKIP_ROW,
+    Measure,
+    Outcome,
+    Source,
+    Total,
+    Unweighted,
+    label_in_shard,
+)
+from jax_ops._loss.row_loss import RowLoss
+from jax_ops._loss.scores import Scoring
 
 # Not None, which a user may pass by mistake.
 NO_LABELS = object()
@@ -22,7 +32,7 @@ class Driver(Record):
     labels: Array | None
     weights: Array | None
     ignore_index: Static[int | None]
-    softcap: Static[float]
+    scoring: Scoring
     reduction: Static[str]
     axis_name: Static[Hashable | None]
 
@@ -35,6 +45,9 @@ class Driver(Record):
         softcap: object,
         reduction: object,
         axis_name: Hashable | None,
+        *,
+        temperature: object = 1.0,
+        num_classes: object = None,
     ) -> "Driver":
         """Takes these arguments of `softmax_cross_entropy`. `labels` are integers or NO_LABELS."""
         shape = jax.tree.leaves(source)[0].shape[:-1]
@@ -47,23 +60,26 @@ class Driver(Record):
                 in_range = np.maximum(checks.saturated(given), NO_CLASS)
                 given = np.where(checks.equal_to(given, ignored), SKIP_ROW, in_range)
                 ignored = SKIP_ROW
+        try:
+            shards = 1 if axis_name is None else lax.axis_size(axis_name)
+        except (NameError, TypeError) as error:
+            raise ValueError(
+                f"axis_name must be an axis of shard_map, got {axis_name!r}"
+            ) from error
+        columns = source.logits_type()[1]
+        dtype = avals.arithmetic_type(source.logits_type()[0])
+        scoring = Scoring.checked(softcap, temperature, num_classes, dtype, columns * shards)
         if axis_name is not None:
-            try:
-                lax.axis_size(axis_name)
-            except (NameError, TypeError) as error:
-                message = f"axis_name must be an axis of shard_map, got {axis_name!r}"
-                raise ValueError(message) from error
-        cap = 0.0 if softcap is None else checks.static_float("softcap", softcap, positive=True)
-        least = float(np.finfo(avals.arithmetic_type(source.logits_type()[0])).tiny)
-        if cap and not least <= cap <= 1 / least:
-            raise ValueError(f"softcap must be in [{least:.1e}, {1 / least:.1e}], got {cap}")
+            scoring = scoring.on_shard(axis_name, columns)
         factors = None if weights is None else checks.weights("weights", weights, shape)
-        return Driver(source, given, factors, ignored, cap, checks.reduction(reduction), axis_name)
+        return Driver(
+            source, given, factors, ignored, scoring, checks.reduction(reduction), axis_name
+        )
 
     @property
     def all_classes(self) -> int:
         shards = 1 if self.axis_name is None else lax.axis_size(self.axis_name)
-        return self.source.logits_type()[1] * shards
+        return self.scoring.classes or self.source.logits_type()[1] * shards
 
     def run(self, loss: RowLoss) -> Array:
         """The weighted and reduced loss."""
@@ -78,7 +94,7 @@ class Driver(Record):
         In the divisor of a mean, a row counts as `class_weights[label]`.
         """
         source, axis = self.source.following(self.labels), self.axis_name
-        (dtype, classes), rows = source.logits_type(), source.rows
+        classes, rows = source.logits_type()[1], source.rows
         first = 0 if axis is None else lax.axis_index(axis) * classes
         if self.labels is None:
             label = avals.sharded_as(jnp.full(rows.shape, NO_CLASS, np.int32), rows)
@@ -87,8 +103,10 @@ class Driver(Record):
             labels = avals.sharded_as(self.labels, rows)
             skipped, label = checks.equal_to(labels, self.ignore_index), checks.saturated(labels)
             bad = ~skipped & ((label < 0) | (label >= self.all_classes))
-            here = ~bad & (label >= first) & (label - first < classes)
-            label = jnp.where(skipped, SKIP_ROW, jnp.where(here, label - first, NO_CLASS))
+            label = jnp.where(skipped, SKIP_ROW, jnp.where(bad, NO_CLASS, label))
+
+        def own(label: Array) -> Array:
+            return label if axis is None else label_in_shard(label, first, classes)
 
         weights = avals.sharded_as(jnp.ones_like(skipped, rows.dtype), rows)
         if self.weights is not None:
@@ -96,26 +114,21 @@ class Driver(Record):
         if self.reduction == "mean":
             counted = weights
             if class_weights is not None and self.labels is not None:
-                found = _look_up(class_weights, label)
+                found = _look_up(class_weights, own(label))
                 counted *= jnp.where(bad, 1, found if axis is None else lax.psum(found, axis))
             weights = guards.ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
         weights += guards.or_nan(~bad, 0, rows.dtype)
 
-        # A float16 gradient would underflow before a loss scale could reach it. Auto axes may split
-        # the classes, and then rescaling a saved gradient would cost more than a second read.
-        mesh = avals.mesh_of(*jax.tree.leaves(source))
-        two_passes = dtype == np.float16 or avals.shard_count(mesh, mesh.auto_axes) > 1
-        measure = Measure(source, label, loss, self.softcap)
-        if self.reduction != "none" and axis is None and not two_passes:
+        if self.weights is not None and not kept:
+            label = Unweighted(label, weights).bind()
+        measure = Measure(source, own(label), loss, self.scoring)
+        if self.reduction != "none" and axis is None and source.rescales_cheaply():
             return Total(measure, weights, kept).bind(), skipped
 
         s = measure.bind()
         if axis is not None:
-            for name in loss.indices:
-                index = getattr(s, name)
-                s = records.replaced(s, {name: jnp.where(index == NO_INDEX, index, index + first)})
-            s = loss.merge_shards(s, lambda how, x: getattr(lax, f"p{how}")(x, axis))
-        losses = loss.weighted(s, skipped, weights)
+            s = loss.across_shards(s, first, axis, loss.merge_shards)
+        losses = loss.weighted(s, label == SKIP_ROW, weights)
         reduced = losses if self.reduction == "none" else losses.sum()
         return Outcome(reduced, records.chosen(s, kept)), skipped
 

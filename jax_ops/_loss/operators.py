@@ -1,19 +1,23 @@
 """The primitives that all row losses share. A `Source` of logits supplies their bodies.
 
-`jax.grad` turns `Measure` into itself and `Gradients`, and `Total` into `SinglePass`.
+`jax.grad` turns `Measure` into itself and `Gradients`, and `Total` into `SinglePass`. Where the
+source has something to keep for the gradient, `Recording` takes the place of `Measure`.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_ops._core import Lowering, Named, Operator, Record, Static, avals, records
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._loss.row_loss import RowLoss
-from jax_ops._loss.saved_gradient import loss_tangent
+from jax_ops._loss.saved_gradient import loss_tangent, rescaled
+from jax_ops._loss.scores import Scoring
 
 # Labels that match no class. The second also leaves its row unread.
 NO_CLASS, SKIP_ROW = -1, -2
@@ -26,6 +30,11 @@ class Passed(NamedTuple):
     gradients: Named
 
 
+class Recorded(NamedTuple):
+    statistics: Statistics
+    cache: Named  # Arrays with a row for each row, which spare the gradient some work.
+
+
 class Outcome(NamedTuple):
     loss: Array
     statistics: Statistics  # Those that were asked for. A skipped row's mean nothing.
@@ -33,6 +42,9 @@ class Outcome(NamedTuple):
 
 class Source(Record):
     """Where logits come from. Its first array has a row for each of theirs."""
+
+    # That array's name, if all rows share the other arrays. A vmap over it is then just more rows.
+    row_array: ClassVar[str | None] = None
 
     def logits_type(self) -> tuple[np.dtype, int]:
         """Their dtype, and the number of classes."""
@@ -42,16 +54,38 @@ class Source(Record):
         """Ready to run, with the rows split as `labels` are unless they are split already."""
         raise NotImplementedError
 
+    def rescales_cheaply(self) -> bool:
+        """Whether a gradient is best written with the value, and scaled by the cotangent later."""
+        # A float16 gradient would underflow before a loss scale could reach it.
+        return self.logits_type()[0] != np.float16
+
+    def gradient_types(self, moving: Sequence[str]) -> Named:
+        return {name: avals.like(getattr(self, name)) for name in moving}
+
+    def cache_columns(self, op: "Measure") -> int:
+        """How wide a cache for the gradient is, or 0 for none."""
+        return 0
+
+    def cache_types(self, op: "Recording") -> Named:
+        raise NotImplementedError
+
     def measure(self, op: "Measure") -> Statistics:
         raise NotImplementedError
 
+    def cache(self, op: "Recording") -> Named:
+        raise NotImplementedError
+
     def gradients(self, op: "Gradients") -> Named:
+        """It leaves the cache unread."""
         raise NotImplementedError
 
     def single_pass(self, op: "SinglePass") -> Passed:
         raise NotImplementedError
 
     def lower_measure(self, op: "Measure", lowering: Lowering) -> Statistics | None:
+        return None
+
+    def lower_recording(self, op: "Recording", lowering: Lowering) -> Recorded | None:
         return None
 
     def lower_gradients(self, op: "Gradients", lowering: Lowering) -> Named | None:
@@ -67,13 +101,19 @@ class Source(Record):
         return avals.like(jax.tree.leaves(self)[0], dtype, avals.ROWS)
 
 
-class Measure(WithPullback[Statistics, Statistics]):
+def label_in_shard(label: Array, first: Array | int, classes: int) -> Array:
+    """For the `classes` from `first` on."""
+    here = (label >= first) & (label - first < classes)
+    return jnp.where(here, label - first, jnp.minimum(label, NO_CLASS))
+
+
+class Measure(WithPullback[Statistics, Recorded]):
     """Each row's statistics."""
 
     source: Source
     label: Array
     loss: RowLoss
-    softcap: Static[float]  # 0 for none.
+    scoring: Scoring
     wrt = ("source",)
 
     def formula(self) -> Statistics:
@@ -87,12 +127,36 @@ class Measure(WithPullback[Statistics, Statistics]):
     def lower(self, lowering: Lowering) -> Statistics | None:
         return self.source.lower_measure(self, lowering)
 
-    def pullback(self, saved: Statistics, cotangents: Statistics, moving: Sequence[str]) -> Named:
-        gradients = Gradients(self, saved, cotangents, records.last_names(moving)).bind()
-        return records.prefixed("source", gradients)
+    def by_row(self) -> list[str]:
+        if self.source.row_array is None:
+            return []
+        own = [f"loss.{name}" for name, x in records.named(self.loss).items() if x.ndim > 1]
+        return [f"source.{self.source.row_array}", "label", *own]
 
-    def types_of(self, moving: Sequence[str]) -> Named:
-        return {name: avals.like(getattr(self.source, name)) for name in moving}
+    def forward(self) -> tuple[Statistics, Recorded]:
+        columns = self.source.cache_columns(self)
+        saved = Recording(self, columns).bind() if columns else Recorded(self.bind(), {})
+        return saved.statistics, saved
+
+    def pullback(self, saved: Recorded, cotangents: Statistics, moving: Sequence[str]) -> Named:
+        op = Gradients(self, saved.statistics, cotangents, records.last_names(moving), saved.cache)
+        return records.prefixed("source", op.bind())
+
+
+class Recording(Operator[Recorded]):
+    """Each row's statistics, and the source's cache."""
+
+    measure: Measure
+    columns: Static[int]
+
+    def formula(self) -> Recorded:
+        return Recorded(self.measure.bind(), self.measure.source.cache(self))
+
+    def results(self) -> Recorded:
+        return Recorded(self.measure.results(), self.measure.source.cache_types(self))
+
+    def lower(self, lowering: Lowering) -> Recorded | None:
+        return self.measure.source.lower_recording(self, lowering)
 
 
 class Gradients(Operator[Named]):
@@ -102,15 +166,35 @@ class Gradients(Operator[Named]):
     statistics: Statistics
     cotangents: Statistics
     moving: Static[tuple[str, ...]]
+    cache: Named | None = None
 
     def formula(self) -> Named:
         return self.measure.source.gradients(self)
 
     def results(self) -> Named:
-        return self.measure.types_of(self.moving)
+        return self.measure.source.gradient_types(self.moving)
 
     def lower(self, lowering: Lowering) -> Named | None:
         return self.measure.source.lower_gradients(self, lowering)
+
+    def by_row(self) -> list[str]:
+        if self.moving != (self.measure.source.row_array,):
+            return []
+        own = records.named(self.replace(measure=None))
+        return [*(f"measure.{name}" for name in self.measure.by_row()), *own]
+
+    def with_outer_rows(self) -> "Gradients":
+        # Each instance's cache has a size that pays, but all of them together may not.
+        return self.replace(cache=None)
+
+    def unused(self) -> Array:
+        """The rows that have no cotangent."""
+        return functools.reduce(jnp.logical_and, [c == 0 for c in jax.tree.leaves(self.cotangents)])
+
+    def with_zeros(self) -> tuple[Statistics, Statistics]:
+        """The statistics, and a cotangent for every one of them."""
+        zeros = jax.tree.map(jnp.zeros_like, self.statistics)
+        return self.statistics, records.replaced(zeros, records.named(self.cotangents))
 
 
 class Total(Operator[Outcome]):
@@ -119,30 +203,54 @@ class Total(Operator[Outcome]):
     measure: Measure
     weights: Array
     kept: Static[tuple[str, ...]]  # Statistics that are wanted too, even for rows of weight 0.
+    groups: Static[int] = 0  # Leading dimensions of the rows that vmap added, which stay unsummed.
     wrt = ("measure.source",)
 
     def of(self, s: Statistics) -> Outcome:
         losses = self.measure.loss.weighted(s, self.measure.label == SKIP_ROW, self.weights)
-        return Outcome(losses.sum(), records.chosen(s, self.kept))
+        return Outcome(losses.sum(range(self.groups, losses.ndim)), records.chosen(s, self.kept))
+
+    def cotangents(self, s: Statistics) -> Statistics:
+        """Those that the sum of all rows gives the statistics."""
+        floats = {name: x for name, x in records.named(s).items() if avals.is_floating(x)}
+        d = jax.grad(lambda floats: self.of(records.replaced(s, floats)).loss.sum())(floats)
+        return records.only(s, d)
 
     def formula(self) -> Outcome:
         return self.of(self.measure.bind())
 
     def results(self) -> Outcome:
         kept = records.chosen(self.measure.results(), self.kept)
-        return Outcome(avals.like(self.measure.source.rows, dims=avals.SCALAR), kept)
+        return Outcome(avals.like(self.measure.source.rows, dims=slice(self.groups)), kept)
+
+    def lower(self, lowering: Lowering) -> Outcome | None:
+        """A source that places its own rows needs their Explicit axes, which a formula hides."""
+        s = self.measure.lower(lowering) if self.measure.by_row() else None
+        return None if s is None else self.of(s)
+
+    def by_row(self) -> list[str]:
+        names = [f"measure.{name}" for name in self.measure.by_row()]
+        return names and [*names, "weights"]
+
+    def with_outer_rows(self) -> "Total":
+        return self.replace(groups=self.groups + 1)
 
     def jvp(self, tangents: Named) -> tuple[Outcome, Outcome]:
         own = records.named(records.only(self, tangents).measure.source)
-        statistics, gradients = SinglePass(self, tuple(own)).bind()
-        out = self.of(statistics)
+        passed = SinglePass(self, tuple(own)).bind()
+        out = self.of(passed.statistics)
+        if self.groups:
+            tangent = _GroupTangents(self, passed, own).bind()
+        else:
+            is_dense = self.measure.source.row_array is None
+            tangent = loss_tangent(out.loss, passed.gradients, own, in_place=is_dense)
         # XLA drops this second route unless the statistics are differentiated.
         others = super().jvp(tangents)[1] if self.kept else out
-        return out, Outcome(loss_tangent(out.loss, gradients, own), others.statistics)
+        return out, Outcome(tangent, others.statistics)
 
 
 class SinglePass(Operator[Passed]):
-    """The statistics, and the gradients of the total for the source's arrays `moving`."""
+    """The statistics, and the gradients of the sum of all rows for the source's arrays `moving`."""
 
     total: Total
     moving: Static[tuple[str, ...]]
@@ -154,7 +262,82 @@ class SinglePass(Operator[Passed]):
         return self.total.measure.source.single_pass(self)
 
     def results(self) -> Passed:
-        return Passed(self.total.measure.results(), self.total.measure.types_of(self.moving))
+        measure = self.total.measure
+        return Passed(measure.results(), measure.source.gradient_types(self.moving))
 
     def lower(self, lowering: Lowering) -> Passed | None:
         return self.total.measure.source.lower_single_pass(self, lowering)
+
+    def by_row(self) -> list[str]:
+        alone = self.moving == (self.total.measure.source.row_array,)
+        return [f"total.{name}" for name in self.total.by_row() if alone]
+
+
+class _GroupTangents(Operator[Array]):
+    """The tangents of a Total that has groups."""
+
+    total: Total
+    passed: Passed
+    tangents: Named
+
+    def formula(self) -> Array:
+        return Operator.jvp(self.total, records.prefixed("measure.source", self.tangents))[1].loss
+
+    def results(self) -> Array:
+        return self.total.results().loss
+
+    def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
+        shared = {name: self.passed.gradients[name] for name in records.last_names(unknown)}
+        name = self.total.measure.source.row_array
+        out = {name: rescaled(shared.pop(name), cotangents)} if name in shared else {}
+        if shared:
+            out |= _SharedGradients(self.total, shared, cotangents).bind()
+        return records.prefixed("tangents", out)
+
+
+class _SharedGradients(Operator[Named]):
+    """The cotangents of the arrays that a Total's groups share."""
+
+    total: Total
+    saved: Named  # Those for a cotangent of 1 in every group.
+    cotangents: Array
+
+    def _again(self) -> SinglePass:
+        weights = self.total.weights
+        by_group = jnp.expand_dims(self.cotangents, range(self.total.groups, weights.ndim))
+        total = self.total.replace(weights=weights * by_group, kept=())
+        return SinglePass(total, tuple(self.saved))
+
+    def formula(self) -> Named:
+        return self._again().bind().gradients
+
+    def results(self) -> Named:
+        return jax.tree.map(avals.like, self.saved)
+
+    def lower(self, lowering: Lowering) -> Named | None:
+        """A sum or a mean over the groups gives them all one cotangent, and needs no product."""
+        if lowering.vmaps:
+            return None
+        common = self.cotangents.max()
+
+        def scaled() -> Named:
+            return {name: rescaled(x, common) for name, x in self.saved.items()}
+
+        def again() -> Named:
+            return (self._again().lower(lowering) or self._again().formula()).gradients
+
+        return lax.cond((self.cotangents == common).all(), scaled, again)
+
+
+class Unweighted(Operator[Array]):
+    """`label`, with rows of weight 0 skipped unless the derivative for the weights needs them."""
+
+    label: Array
+    weights: Array
+    wrt = ("weights",)
+
+    def formula(self) -> Array:
+        return jnp.where(self.weights == 0, SKIP_ROW, self.label)
+
+    def jvp(self, tangents: Named) -> tuple[Array, Array]:
+        return self.label, None  # type: ignore[return-value]

@@ -1,18 +1,19 @@
 """What a loss over rows of logits must say. The driver does the rest."""
 
-from collections.abc import Callable
-from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable
+from typing import ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Named, Record, avals, guards
+from jax_ops._core import Named, Record, avals, guards, records
 
 Statistics = TypeVar("Statistics")
 # Takes the "max", "min" or "sum" across the parts of a row.
 Reduce = Callable[[Literal["max", "min", "sum"], Array], Array]
+_Merge = Callable[[Statistics, Reduce], Statistics]
 # A statistic that is a class number has this value if there is no such class.
 NO_INDEX = np.iinfo(np.int32).max
 
@@ -48,6 +49,12 @@ class RowLoss(Record, Generic[Statistics]):
         """The gradient kernel's `Factors`, by name."""
         raise NotImplementedError
 
+    def within(self, is_class: Array) -> Self:
+        """For the formulas, where the other columns are padding. Their scores are -inf."""
+        return jax.tree.map(
+            lambda y: jnp.where(is_class, y, 0) if y.shape[-1:] == is_class.shape else y, self
+        )
+
     def completed(self, stored: Named) -> Statistics:
         """From a kernel's `Statistics`."""
         return self.record(**stored)  # type: ignore
@@ -66,6 +73,15 @@ class RowLoss(Record, Generic[Statistics]):
         has_nan = jnp.isnan(floats).any(0)
         whole = self.merge(harmless(parts, has_nan), reduce)
         return self.spoiled(whole, reduce("sum", guards.or_nan(~has_nan, 0, floats.dtype)))
+
+    def across_shards(
+        self, s: Statistics, first: Array | int, axes: Hashable, merge: _Merge
+    ) -> Statistics:
+        """Those of whole rows, from those of this device's classes, which start at `first`."""
+        for name in self.indices:
+            index = getattr(s, name)
+            s = records.replaced(s, {name: jnp.where(index == NO_INDEX, index, index + first)})
+        return merge(s, lambda how, x: getattr(jax.lax, f"p{how}")(x, axes))
 
     def weighted(self, s: Statistics, skipped: Array, weights: Array) -> Array:
         # A weight of 0 masks a row whatever it holds. Finite rows stay, for d/dweights.

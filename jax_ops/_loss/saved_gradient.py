@@ -1,7 +1,7 @@
 """The derivative of a scalar loss whose kernel writes the gradient in the same pass as the value.
 
 The tangent is the dot product of that saved gradient and the input's tangent. Its transpose scales
-the saved gradient in place, which costs nothing for the usual cotangent of 1.
+the saved gradient, which costs nothing for the usual cotangent of 1.
 """
 
 import functools
@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._affine import multiply
-from jax_ops._core import Named, Operator, avals, guards
+from jax_ops._core import Named, Operator, Static, avals, guards
 
 
 class _Dot(Operator[Array]):
     gradient: Array
     tangent: Array
+    in_place: Static[bool]
 
     def formula(self) -> Array:
         dtype = avals.arithmetic_type(self.gradient.dtype)
@@ -28,9 +29,18 @@ class _Dot(Operator[Array]):
     def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
         if "gradient" in unknown:
             return super().transpose(cotangents, unknown)
-        return {"tangent": multiply(self.gradient, cotangents, in_place=True)}
+        if self.in_place:
+            return {"tangent": multiply(self.gradient, cotangents, in_place=True)}
+        return {"tangent": rescaled(self.gradient, cotangents)}
 
 
-def loss_tangent(loss: Array, gradients: Named, tangents: Named) -> Array:
-    dots = (_Dot(gradients[name], t).bind().astype(loss.dtype) for name, t in tangents.items())
+def rescaled(gradient: Array, cotangent: Array) -> Array:
+    """In jax.numpy, which XLA fuses. `cotangent` has some leading dimensions of `gradient`."""
+    factor = jnp.expand_dims(cotangent, range(cotangent.ndim, gradient.ndim))
+    return (gradient * factor).astype(gradient.dtype)
+
+
+def loss_tangent(loss: Array, gradients: Named, tangents: Named, in_place: bool = True) -> Array:
+    """`in_place` scales by a kernel, which stops XLA from turning an all-reduce into a scatter."""
+    dots = (_Dot(gradients[n], t, in_place).bind().astype(loss.dtype) for n, t in tangents.items())
     return functools.reduce(jnp.add, dots)

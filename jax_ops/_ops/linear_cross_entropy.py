@@ -1,13 +1,15 @@
 """linear_cross_entropy: the cross entropy of a projection."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
+
+from jax.typing import DTypeLike
 
 from jax_ops._core import ArrayLike
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._linear.projection import Projection
 from jax_ops._loss.cross_entropy import cross_entropy
 from jax_ops._loss.driver import Driver
-from jax_ops._loss.projection import Projection
 
 
 @standard_promotion
@@ -28,21 +30,35 @@ def linear_cross_entropy(
     reduction: str = "none",
     return_aux: bool = False,
     axis_name: Hashable | None = None,
+    temperature: ArrayLike = 1.0,
+    num_classes: int | None = None,
+    transpose_kernel: bool = False,
+    compute_dtype: DTypeLike | None = None,
+    logits_dtype: DTypeLike | None = None,
+    vocabulary_axes: str | Sequence[str] | None = None,
 ) -> Any:  # A union would make typed callers test what `return_aux` has settled.
     """`softmax_cross_entropy(hidden @ kernel + bias, labels, ...)`, in far less memory.
 
-    Logits exist for one chunk of rows at a time, and their gradient overwrites them. With a
-    `reduction`, the loss and its gradients take three matrix products; without, four.
+    The logits are not rounded to 16 bits, and exist for one chunk of rows at a time. Rows that are
+    ignored or have weight 0 are skipped. With a `reduction`, the loss and its gradients take three
+    matrix products. Without one they take four, unless all rows fit in 4 GiB a device.
 
     Hsu et al. describe such chunks in "Liger Kernel: Efficient Triton Kernels for LLM Training"
     (2024).
 
     Args:
       hidden: `[..., H]` floats.
-      kernel: `[H, K]` floats. The logits have the dtype of `hidden @ kernel`.
+      kernel: `[H, K]` floats.
       labels: `[...]` integers.
       bias: `[K]` floats.
-      chunk_size: the most rows to hold logits for. None chooses from the shapes.
+      chunk_size: the most rows to hold logits for, on all devices together. None chooses from the
+        shapes.
+      transpose_kernel: whether `kernel` is `[K, H]`, as a tied embedding table is.
+      compute_dtype: what `hidden` and `kernel` are cast to for the products. None promotes them.
+        Gradients keep each argument's own dtype.
+      logits_dtype: what the logits are rounded to. None is float32, or float64 for float64.
+      vocabulary_axes: on an Auto mesh, the axes that split the classes, or `()`. The rows take the
+        others. None is `()` if only one axis is longer than 1, and else leaves the layout to XLA.
       The other arguments are those of `softmax_cross_entropy`.
 
     Returns:
@@ -53,6 +69,25 @@ def linear_cross_entropy(
     >>> print(f"{loss:.4f}")
     1.3863
     """
-    source = Projection.checked(hidden, kernel, bias, chunk_size)
-    driver = Driver.checked(source, labels, weights, ignore_index, softcap, reduction, axis_name)
+    source = Projection.checked(
+        hidden,
+        kernel,
+        bias,
+        chunk_size,
+        transpose_kernel=transpose_kernel,
+        compute_dtype=compute_dtype,
+        logits_dtype=logits_dtype,
+        vocabulary_axes=vocabulary_axes,
+    )
+    driver = Driver.checked(
+        source,
+        labels,
+        weights,
+        ignore_index,
+        softcap,
+        reduction,
+        axis_name,
+        temperature=temperature,
+        num_classes=num_classes,
+    )
     return cross_entropy(driver, None, label_smoothing, prior, class_weights, z_loss, return_aux)

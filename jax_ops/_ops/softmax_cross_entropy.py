@@ -25,11 +25,14 @@ def softmax_cross_entropy(
     reduction: str = "none",
     return_aux: bool = False,
     axis_name: Hashable | None = None,
+    temperature: ArrayLike = 1.0,
+    num_classes: int | None = None,
 ) -> Any:  # A union would make typed callers test what `return_aux` has settled.
     """Cross entropy from logits, for integer or soft labels.
 
-    With `x = softcap * tanh(logits / softcap)` and `q = label_smooth(target, label_smoothing)`, a
-    row's loss is `weights * (-sum(class_weights * q * log_softmax(x)) + z_loss * logsumexp(x)**2)`.
+    With the scores `x = softcap * tanh(logits / softcap) / temperature` and the smoothed target
+    `q = label_smooth(target, label_smoothing)`, a row's loss is
+    `weights * (-sum(class_weights * q * log_softmax(x)) + z_loss * logsumexp(x)**2)`.
     Classes masked with -inf are fine, unless `q` has mass there, which gives +inf.
 
     Pass `weights` and `reduction` rather than applying them yourself: then the loss and its
@@ -53,6 +56,9 @@ def softmax_cross_entropy(
       return_aux: whether to return a `SoftmaxAux` too.
       axis_name: inside `shard_map`, the mesh axis that splits the classes. Integer labels and the
         prediction are then global, and every array with a class axis is this shard's slice.
+      temperature: a positive scalar, which may be traced.
+      num_classes: the columns from this one on are padding. They get no probability, smoothing or
+        gradient, and are not read in any array. With `axis_name` it counts all shards' columns.
 
     Returns:
       `[...]` losses or a scalar, in float32 (float64 for float64 logits); or `(loss, aux)`.
@@ -68,5 +74,15 @@ def softmax_cross_entropy(
     hard, soft = (NO_LABELS, given) if checks.is_float(given.dtype) else (given, None)
     if soft is not None:
         checks.shape("labels", soft, shape, "that of the logits, when they are floats")
-    driver = Driver.checked(source, hard, weights, ignore_index, softcap, reduction, axis_name)
+    driver = Driver.checked(
+        source,
+        hard,
+        weights,
+        ignore_index,
+        softcap,
+        reduction,
+        axis_name,
+        temperature=temperature,
+        num_classes=num_classes,
+    )
     return cross_entropy(driver, soft, label_smoothing, prior, class_weights, z_loss, return_aux)

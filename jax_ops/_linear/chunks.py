@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops._core import Named, avals
-from jax_ops._core.avals import Aval, Shape
+from jax_ops._core import Named
+from jax_ops._core.avals import Shape
 from jax_ops._core.lowering import auto_pieces
 
 _Out = TypeVar("_Out")
@@ -24,20 +24,16 @@ class Chunks(NamedTuple):
     number: int = 1
 
     @staticmethod
-    def of(rows: Aval, limit: int) -> "Chunks":
-        """Chunks of at most `limit` rows, for an aval with one element a row."""
-        if rows.size <= limit:
+    def of(rows: Shape, devices: int, limit: int) -> "Chunks":
+        """Chunks of at most `limit` rows, which XLA's partitioner may split over `devices`."""
+        if math.prod(rows) <= limit:
             return Chunks()
-        mesh = avals.mesh_of(rows)
-        explicit = [avals.shard_count(mesh, axes) for axes in avals.spec_of(rows)]
-        local = [size // count for size, count in zip(rows.shape, explicit, strict=True)]
-        auto = auto_pieces(local, avals.shard_count(mesh, mesh.auto_axes))
         pieces: list[int] = []
-        for wanted in (e * a for e, a in zip(explicit, auto, strict=True)):
+        for wanted in auto_pieces(rows, devices):
             room = min(wanted, limit // math.prod(pieces))
             pieces.append(max(n for n in range(1, room + 1) if wanted % n == 0))
         blocks = math.prod(pieces)
-        return Chunks(rows.shape, tuple(pieces), -(-(rows.size // blocks) // (limit // blocks)))
+        return Chunks(rows, tuple(pieces), -(-(math.prod(rows) // blocks) // (limit // blocks)))
 
     def scan(
         self, body: _Body[_Out], carry: Named, by_row: Named, fills: dict[str, int]

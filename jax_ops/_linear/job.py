@@ -1,0 +1,121 @@
+"""What an operator asks of a head, in one form for every route."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_ops._core import Named, Record, Static, records
+from jax_ops._linear.head import Head
+from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, SinglePass, Statistics, Total
+
+_LOGITS = ("logits",)
+
+
+class Done(NamedTuple):
+    statistics: Statistics | None
+    by_row: Named  # The gradient of hidden, if it moves.
+    sums: Named  # Those of the other moving arrays.
+    cache: Named
+
+
+class Job(Record):
+    """The statistics, unless they are given, and the gradients of the arrays `moving`."""
+
+    measure: Measure
+    moving: Static[tuple[str, ...]] = ()
+    # The gradients are those of a Total, with these two,
+    weights: Array | None = None
+    kept: Static[tuple[str, ...]] = ()
+    # or else they follow from these.
+    statistics: Statistics | None = None
+    cotangents: Statistics | None = None
+    cache: Named | None = None
+    fills_cache: Static[bool] = False
+    # Set by the time a route has the job.
+    dtypes: Static[tuple[tuple[str, np.dtype], ...]] = ()  # Of the gradients.
+    class_axes: Static[tuple[Hashable, ...]] = ()  # The manual axes that split the classes,
+    first_class: Array | None = None  # and the first of this device's.
+    order: Array | None = None  # Where each row was before the needed ones moved to the front.
+
+    @property
+    def head(self) -> Head:
+        return cast(Head, self.measure.source)
+
+    @property
+    def summed(self) -> list[str]:
+        return [name for name in self.moving if name != "hidden"]
+
+    def with_head(self, **fields: object) -> "Job":
+        return self.replace(measure=self.measure.replace(source=self.head.replace(**fields)))
+
+    def with_label(self, label: Array) -> "Job":
+        return self.replace(measure=self.measure.replace(label=label))
+
+    def row_arrays(self) -> Named:
+        """Those that start with the rows' dimensions, apart from the cache."""
+        own, names = records.named(self), self.measure.by_row()
+        others = records.named(self.replace(measure=None, cache=None, first_class=None))
+        return {f"measure.{name}": own[f"measure.{name}"] for name in names} | others
+
+    def class_dims(self) -> dict[str, int]:
+        """The arrays that have a dimension of classes, apart from the cache, and that dimension."""
+        classes = (self.head.logits_type()[1],)
+        own = records.named({"loss": self.measure.loss, "source": {"bias": self.head.bias}})
+        dims = {f"measure.{name}": -1 for name, x in own.items() if x.shape[-1:] == classes}
+        return dims | {"measure.source.matrix": self.head.class_axis}
+
+    def map_rows(self, f: Callable[[Array], Array]) -> "Job":
+        return records.replaced(self, jax.tree.map(f, self.row_arrays()))
+
+    def with_cleared_padding(self) -> "Job":
+        """For the gradient of hidden, where the padding's zeros meet whatever the matrix holds."""
+        matrix = self.measure.scoring.cleared(self.head.matrix, axis=self.head.class_axis)
+        return self.with_head(matrix=matrix)
+
+    def needed(self) -> Array:
+        """The rows that a result depends on."""
+        needed = self.measure.label != SKIP_ROW
+        if self.cotangents is not None:
+            return needed & ~Gradients(self.measure, (), self.cotangents, ()).unused()
+        return needed if self.weights is None or self.kept else needed & (self.weights != 0)
+
+    def whole(self, s: Statistics) -> Statistics:
+        """From the statistics of this device's classes."""
+        if self.first_class is None:
+            return s
+        loss = self.measure.loss
+        return loss.across_shards(s, self.first_class, self.class_axes, loss.merge)
+
+    def cotangents_of(self, s: Statistics) -> Statistics:
+        if self.weights is None:
+            return cast(Statistics, self.cotangents)
+        return Total(self.measure, self.weights, self.kept).cotangents(s)
+
+    def on_logits(self, logits: Array) -> tuple[Statistics | None, Array | None]:
+        """The statistics and the logits' gradient, each only if it is asked for."""
+        op = self.measure.replace(source=self.head.holding(logits))
+        if self.weights is not None and not self.class_axes:
+            s, gradients = SinglePass(Total(op, self.weights, self.kept), _LOGITS).bind()
+            return s, gradients["logits"]
+        s = self.statistics or self.whole(op.bind())
+        if not self.moving:
+            return s, None
+        gradients = Gradients(op, s, self.cotangents_of(s), _LOGITS).bind()
+        return None if self.statistics else s, gradients["logits"]
+
+    def taken_back(self, dlogits: Array | None, sums: Named) -> tuple[Named, Named]:
+        """`Done.by_row` and `Done.sums`. Where `sums` has a running sum, the result adds to it."""
+        if dlogits is None:
+            return {}, {}
+        dtypes = dict(self.dtypes) | {name: x.dtype for name, x in sums.items()}
+        terms = {name: self.head.cotangent(name, dlogits, dtypes[name]) for name in self.moving}
+        by_row = {"hidden": terms.pop("hidden")} if "hidden" in terms else {}
+        return by_row, terms | {name: x + terms[name] for name, x in sums.items()}
+
+    def empty_sums(self) -> Named:
+        wide = jnp.promote_types(self.head.rows.dtype, self.head.compute_dtype)
+        return {name: jnp.zeros_like(getattr(self.head, name), wide) for name in self.summed}

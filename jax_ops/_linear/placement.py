@@ -1,0 +1,139 @@
+"""Runs a job on each device's own rows, so that the matrix is gathered and reduced only once."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+from jax_ops._core import avals, records
+from jax_ops._linear.head import Head
+from jax_ops._linear.job import Done, Job
+from jax_ops._loss.operators import label_in_shard
+
+_Axes = tuple[Hashable, ...]
+
+
+class Placement(NamedTuple):
+    mesh: AbstractMesh
+    rows: tuple[_Axes, ...]  # The mesh axes that split each dimension of the rows,
+    classes: _Axes  # and those that split the classes.
+
+    @staticmethod
+    def of(head: Head, devices: int = 1) -> "Placement | None":
+        """None leaves the layout to XLA's partitioner. `devices` counts if there is no mesh."""
+        mesh, named = avals.mesh_of(head.hidden, head.matrix), head.vocabulary_axes
+        shape, classes = head.rows.shape, head.logits_type()[1]
+        if mesh.empty and devices > 1:
+            if named:
+                return None
+            mesh = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
+        if not shape or any(map(jax.export.is_symbolic_dim, (*head.hidden.shape, classes))):
+            return None
+        if head.rows.size > np.iinfo(np.int32).max:
+            return None
+
+        def long(axes: avals.Axes) -> _Axes:
+            return tuple(axis for axis in avals.axes_in(axes) if mesh.shape[axis] > 1)
+
+        auto, explicit = long(mesh.auto_axes), long(mesh.explicit_axes)
+        *rows, features = map(long, avals.spec_of(head.hidden))
+        unclear = named is None and auto and len(auto + explicit) > 1
+        if unclear or features or {*head.explicit_axes} & {*auto}:
+            return None
+        # An axis that splits both the rows and the matrix is that of FSDP.
+        split = long(avals.spec_of(head.matrix)[head.class_axis])
+        split = tuple(axis for axis in split if not any(axis in axes for axes in rows))
+        split += tuple(axis for axis in named or () if axis in auto)
+        for axis in (axis for axis in auto if axis not in split):
+            counts = (avals.shard_count(mesh, (*axes, axis)) for axes in rows)
+            dims = [dim for dim, count in enumerate(counts) if shape[dim] % count == 0]
+            if not dims:
+                return None
+            rows[dims[0]] += (axis,)
+        return (
+            None if classes % avals.shard_count(mesh, split) else Placement(mesh, (*rows,), split)
+        )
+
+    @property
+    def row_axes(self) -> _Axes:
+        return sum(self.rows, ())
+
+    @property
+    def row_shards(self) -> int:
+        return avals.shard_count(self.mesh, self.row_axes)
+
+    @property
+    def class_shards(self) -> int:
+        return avals.shard_count(self.mesh, self.classes)
+
+    def run(self, job: Job, route: Callable[[Job], Done], cache: records.Named) -> Done:
+        """`route` gets one device's share, with one dimension of rows. `cache` has the avals that
+        it fills."""
+        head = job.head
+        limit = head.chunk_size and max(head.chunk_size // self.row_shards, 1)
+        # The cast comes before the gather, which then moves fewer bytes.
+        job = job.with_head(matrix=head.matrix.astype(head.compute_dtype), chunk_size=limit)
+        free = {*self.mesh.auto_axes, *self.mesh.explicit_axes}
+        if avals.shard_count(self.mesh, tuple(free)) == 1:
+            return self._on_device(job, route)
+
+        def spec(x: Array, by_row: bool, class_dim: int | None) -> PartitionSpec:
+            entries: list[_Axes] = [*self.rows] if by_row else []
+            entries += [()] * (x.ndim - len(entries))
+            if class_dim is not None:
+                entries[class_dim] = self.classes
+            return PartitionSpec(*(axes or None for axes in entries))
+
+        def cache_spec(x: Array) -> PartitionSpec:
+            return spec(x, True, -1)
+
+        by_row, dims, rows = job.row_arrays(), job.class_dims(), spec(head.rows, True, None)
+        specs: dict = {n: spec(x, n in by_row, dims.get(n)) for n, x in records.named(job).items()}
+        specs |= records.named({"cache": jax.tree.map(cache_spec, job.cache)})
+        sums = {name: specs[f"measure.source.{name}"] for name in job.summed}
+        # A lowering's own mesh has the Explicit axes as Auto ones, so operands are moved as needed.
+        current = jax.sharding.get_abstract_mesh()
+        with jax.sharding.use_abstract_mesh(self.mesh if current.empty else current):
+            return jax.shard_map(
+                lambda job: self._on_device(job, route),
+                in_specs=(records.only(job, specs),),
+                out_specs=Done(rows, rows, sums, jax.tree.map(cache_spec, cache)),  # type: ignore
+                axis_names=free,
+                check_vma=False,
+            )(job)
+
+    def _on_device(self, job: Job, route: Callable[[Job], Done]) -> Done:
+        measure, dtypes = job.measure, dict(job.dtypes)
+        shape, classes = job.head.rows.shape, job.head.logits_type()[1]
+        if self.classes:
+            first = lax.axis_index(self.classes) * classes
+            label = label_in_shard(measure.label, first, classes)
+            scoring = measure.scoring.on_shard(self.classes, classes)
+            # The shards' terms of the gradient of hidden largely cancel.
+            wide = jnp.promote_types(job.head.rows.dtype, job.head.hidden.dtype)
+            job = job.replace(
+                measure=measure.replace(label=label, scoring=scoring),
+                dtypes=tuple((dtypes | {"hidden": wide}).items()),
+                class_axes=self.classes,
+                first_class=first,
+            )
+
+        def flat(x: Array) -> Array:
+            return x.reshape(math.prod(shape), *x.shape[len(shape) :])
+
+        def finished(gradients: records.Named, axes: _Axes, dtype_first: bool) -> records.Named:
+            def cast(xs: records.Named) -> records.Named:
+                return {name: x.astype(dtypes[name]) for name, x in xs.items()}
+
+            gradients = cast(gradients) if dtype_first else gradients
+            return cast(lax.psum(gradients, axes) if axes else gradients)
+
+        done = route(job.map_rows(flat).replace(cache=jax.tree.map(flat, job.cache)))
+        by_row = done.statistics, finished(done.by_row, self.classes, False), done.cache
+        s, dhidden, cache = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), by_row)
+        return Done(s, dhidden, finished(done.sums, self.row_axes, True), cache)

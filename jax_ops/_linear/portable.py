@@ -1,0 +1,89 @@
+"""The route for every device and dtype: XLA's products around the row kernels, by chunks."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ops._core import Named
+from jax_ops._linear import sweep
+from jax_ops._linear.job import Done, Job
+
+CHUNK_BYTES = 2**30
+# Less than this is not worth a turn of the loop. On a GPU each turn waits for the host.
+_LEAST_CHUNK_BYTES = {"cpu": 2**20, "cuda": 2**27}
+# With fewer rows a product waits for the matrix to be read.
+_LEAST_ROWS = {"cpu": 64, "cuda": 512}
+# The last chunk's masked rows still cost their products.
+_CHUNKS = 8
+
+
+def run(job: Job, platform: str) -> Done:
+    classes = job.head.logits_type()[1]
+    if "hidden" in job.moving:
+        job = job.with_cleared_padding()
+    # cuBLAS is several times slower on rows that are not aligned to 16 bytes.
+    more = -classes % 64 if platform == "cuda" and classes % 8 else 0
+    return sweep.padded(job, more, 0, lambda job: _run_aligned(job, platform, classes))
+
+
+def _run_aligned(job: Job, platform: str, classes: int) -> Done:
+    head, size = job.head, _chunk_rows(job, platform)
+    rows, columns = len(head.hidden), head.logits_type()[1]
+    defers = size < rows and _holds_less_than_a_sum(job)
+    row_moving = tuple(name for name in job.moving if name not in job.summed)
+
+    def step(chunk: Job, _: Array | None, sums: Named, cache: Named) -> Done:
+        if job.cache:
+            logits = job.cache["logits"]
+            logits = logits if chunk.order is None else sweep.rows_of(logits, chunk.order)
+            logits = jnp.pad(logits, [(0, 0), (0, columns - classes)])
+        else:
+            logits = chunk.head.logits()
+        if job.fills_cache:
+            own, order = logits[:, :classes], chunk.order
+            cache = {
+                "logits": own if order is None else sweep.with_rows(cache["logits"], order, own)
+            }
+        s, dlogits = chunk.on_logits(logits)
+        if defers and dlogits is not None:
+            by_row = chunk.replace(moving=row_moving).taken_back(dlogits, {})[0]
+            return Done(s, by_row | {"logits": dlogits.astype(head.compute_dtype)}, {}, cache)
+        return Done(s, *chunk.taken_back(dlogits, sums), cache)
+
+    def in_chunks(job: Job, count: Array) -> Done:
+        cache = {"logits": jnp.zeros((rows, classes), head.logits_dtype)} if job.fills_cache else {}
+        sums = {} if defers else job.empty_sums()
+        done = sweep.in_chunks(job.replace(cache=None), count, size, step, sums, cache)
+        if not defers:
+            return done
+        sums = job.replace(moving=job.summed).taken_back(done.by_row.pop("logits"), {})[1]
+        return done._replace(sums=sums)
+
+    if size == rows:
+        return step(job, None, {}, {})
+    return sweep.needed_rows_first(job, job.needed(), in_chunks)
+
+
+def _chunk_rows(job: Job, platform: str) -> int:
+    head, rows = job.head, len(job.head.hidden)
+    if head.chunk_size is not None:
+        return sweep.even_chunk(rows, head.chunk_size, 8)
+    if _holds_less_than_a_sum(job) and head.dlogits_dtype == head.logits_dtype:
+        return rows
+    row_bytes = head.row_bytes(bool(job.moving))
+    # With no sum to carry from chunk to chunk, small ones cost nothing.
+    room = CHUNK_BYTES // 2
+    if "matrix" in job.moving and not _holds_less_than_a_sum(job):
+        room = max(CHUNK_BYTES, head.matrix.size * head.rows.dtype.itemsize)
+    least = max(_LEAST_CHUNK_BYTES[platform] // row_bytes, _LEAST_ROWS[platform])
+    share = -(-rows // (_CHUNKS * 64)) * 64
+    return sweep.even_chunk(rows, max(min(max(share, least), room // row_bytes), 1), 64)
+
+
+def _holds_less_than_a_sum(job: Job) -> bool:
+    """Whether all rows' gradients take less room than a sum of the matrix's across chunks would.
+
+    The matrix's gradient then comes last, from one product.
+    """
+    head, (rows, features) = job.head, job.head.hidden.shape
+    fewer = rows * head.compute_dtype.itemsize <= features * head.rows.dtype.itemsize
+    return fewer and head.chunk_size is None and "matrix" in job.moving

@@ -1,0 +1,80 @@
+"""How logits become the scores that a row loss sees: the cap, the temperature and the padding."""
+
+from collections.abc import Hashable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import Named, Record, Static, checks, guards
+
+
+class Scoring(Record):
+    softcap: Static[float] = 0.0  # 0 for none.
+    inverse_temperature: Array | None = None
+    classes: Static[int | None] = None  # The classes from this one on are padding.
+    first: Array | None = None  # The class of column 0, in a shard that may have padding.
+
+    @staticmethod
+    def checked(
+        softcap: object, temperature: object, num_classes: object, dtype: np.dtype, columns: int
+    ) -> "Scoring":
+        """`dtype` is the arithmetic type, and `columns` counts those of all shards."""
+        cap = 0.0 if softcap is None else checks.static_float("softcap", softcap, positive=True)
+        if cap:
+            checks.invertible("softcap", cap, dtype)
+        given = checks.invertible("temperature", temperature, dtype)
+        classes = None if num_classes is None else checks.static_int("num_classes", num_classes)
+        if classes is not None and not 1 <= classes <= columns:
+            raise ValueError(f"num_classes must be from 1 to K, which is {columns}, got {classes}")
+        inverse = None if checks.is_known(given, 1) else 1 / given
+        return Scoring(cap, inverse, None if classes == columns else classes)
+
+    def on_shard(self, axes: Hashable, columns: int) -> "Scoring":
+        """For this device's `columns` of classes that the mesh `axes` split."""
+        if self.classes is None:
+            return self
+        first = lax.axis_index(axes) * columns
+        return self.replace(first=first if self.first is None else self.first + first)
+
+    def padded_from(self, columns: int) -> "Scoring":
+        """For logits that get padding after their `columns`."""
+        if self.classes is None or self.first is None:
+            return self.replace(classes=min(self.classes or columns, columns))
+        return self.replace(first=jnp.maximum(self.first, self.classes - columns))
+
+    def own_classes(self) -> Array:
+        """How many columns come before the padding. It may be more than there are, or negative."""
+        count: Array = np.int32(self.classes or np.iinfo(np.int32).max)  # type: ignore[assignment]
+        return count if self.first is None else count - self.first
+
+    def is_class(self, columns: int) -> Array:
+        return jnp.arange(columns, dtype=np.int32) < self.own_classes()
+
+    def cleared(self, x: Array, fill: float = 0, axis: int = -1) -> Array:
+        """`x` with `fill` for the padding along its class `axis`."""
+        if self.classes is None:
+            return x
+        is_class = jnp.expand_dims(self.is_class(x.shape[axis]), range(axis + 1, 0))
+        return jnp.where(is_class, x, fill)
+
+    def operands(self, dtype: np.dtype) -> Named:
+        """Those of a RowTarget."""
+        if self.inverse_temperature is None and self.classes is None:
+            return {}
+        inverse = dtype.type(1) if self.inverse_temperature is None else self.inverse_temperature
+        return {"inverse_temperature": inverse, "classes": self.own_classes()}
+
+    def scores(self, logits: Array) -> tuple[Array, Array | int]:
+        """They, and their slope. Both keep -inf out of their derivatives."""
+        x = self.cleared(logits, -np.inf)
+        slope: Array | int = 1
+        if not self.softcap and self.inverse_temperature is None:
+            return x, slope
+        masked, fixed = guards.is_minus_infinity(x), lax.stop_gradient(x)
+        if self.softcap:
+            tanh = jnp.tanh(x / self.softcap)
+            x, slope = self.softcap * tanh, 1 - tanh**2
+        if (inverse := self.inverse_temperature) is not None:
+            x, slope = jnp.where(masked, 0, x) * inverse, slope * inverse
+        return jnp.where(masked, fixed, x), slope

@@ -1,0 +1,120 @@
+"""The linear loss's own layouts: what moves between devices, and how often."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from heads import check_head, draw, draw_with_options, ours
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_close
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+ROWS, FEATURES, COLUMNS = (8, 24), 32, 200
+SHARD = math.prod(ROWS) // 4
+
+
+def mesh_of(shape, kind):
+    return Mesh(np.reshape(jax.devices("cpu"), shape), ("x", "y"), axis_types=(kind, kind))
+
+
+def collectives(hlo):
+    """Those of more than two values a row: their kind, their size, and whether a loop has them."""
+    entry = hlo.index("\nENTRY")
+    pattern = r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)\("
+    return sorted(
+        (found[2], size, found.start() < entry)
+        for found in re.finditer(pattern, hlo)
+        for shape in re.findall(r"\[([\d,]+)\]", found[1])
+        if (size := math.prod(map(int, shape.split(",")))) > 2 * math.prod(ROWS)
+    )
+
+
+def rows_of_logits(hlo, columns):
+    return {int(rows) for rows in re.findall(rf"f32\[(\d+),{columns}\]\S* custom-call", hlo)}
+
+
+def placer(mesh, rows, kernel):
+    def place(arrays):
+        specs = P(rows), kernel, *[P()] * (len(arrays) - 3), P(rows)
+        return jax.device_put(arrays, [NamedSharding(mesh, spec) for spec in specs])
+
+    return place
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "kernel", "options"),
+    [
+        ((4, 1), AUTO, P(), {}),
+        ((4, 1), AUTO, P("x"), {"reduction": "none"}),
+        ((1, 4), AUTO, P(None, "y"), {}),
+        ((2, 2), AUTO, P("y"), {"vocabulary_axes": ()}),
+        ((4, 1), EXPLICIT, P(), {"reduction": "sum"}),
+        ((2, 2), EXPLICIT, P(None, ("x", "y")), {}),
+    ],
+    ids=lambda x: str(x).replace(" ", ""),
+)
+def test_data_parallel_and_fsdp(shape, kind, kernel, options, rng):
+    args, mesh = draw(rng, ROWS, FEATURES, COLUMNS, "float32"), mesh_of(shape, kind)
+    args[3][:3] = -100  # The devices' loops have different lengths.
+    options = {"reduction": "mean", "chunk_size": 64} | options
+    with jax.set_mesh(mesh):
+        hlo = check_head(args, options, place=placer(mesh, ("x", "y"), kernel)).as_text()
+    whole = FEATURES * COLUMNS
+    gathers = [("all-gather", whole, False)] * any(kernel)
+    assert collectives(hlo) == [*gathers, ("all-reduce", whole, False)]
+    assert rows_of_logits(hlo, COLUMNS) == {16}
+
+
+@pytest.mark.parametrize("chunk_size", [None, 64])
+def test_in_shardings_alone(chunk_size, rng):
+    hidden, kernel, _, labels = draw(rng, ROWS, FEATURES, COLUMNS, "float32")
+    f = jax.value_and_grad(
+        lambda h, k, y: ours(h, k, None, y, chunk_size=chunk_size, reduction="mean"), (0, 1)
+    )
+    split = NamedSharding(mesh_of((2, 2), AUTO), P(("x", "y")))
+    compiled = jax.jit(f, in_shardings=split).lower(hidden, kernel, labels).compile()
+    assert_close(compiled(hidden, kernel, labels), jax.jit(f)(hidden, kernel, labels), 3e-5)
+    hlo, whole = compiled.as_text(), kernel.size
+    assert collectives(hlo) == [("all-gather", whole, False), ("all-reduce", whole, False)]
+    assert rows_of_logits(hlo, COLUMNS) == {16 if chunk_size else SHARD}
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("seed", range(3))
+def test_split_vocabulary_stays_split(kind, seed):
+    rng, mesh = np.random.default_rng([seed, kind == AUTO]), mesh_of((2, 2), kind)
+    args, options = draw_with_options(rng, ROWS, FEATURES, COLUMNS, "float32")
+    options |= {
+        "chunk_size": [None, 40, 40][seed],
+        "vocabulary_axes": "y" if kind == AUTO else None,
+    }
+    kernel = P("y") if "transpose_kernel" in options else P(None, "y")
+    with jax.set_mesh(mesh):
+        hlo = check_head(args, options, place=placer(mesh, "x", kernel)).as_text()
+    sums = {2 * SHARD * FEATURES, FEATURES * COLUMNS // 2}
+    assert set(collectives(hlo)) == {("all-reduce", size, False) for size in sums}
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_vmap_over_split_rows(kind, rng):
+    args, mesh = draw(rng, ROWS, FEATURES, COLUMNS, "float32"), mesh_of((4, 1), kind)
+    with jax.set_mesh(mesh):
+        compiled = check_head(
+            args,
+            {"reduction": "mean", "chunk_size": 64},
+            around=lambda f: jax.vmap(f, (0, None, 0)),
+            place=placer(mesh, "x", P()),
+        )
+    assert {found[:2] for found in collectives(compiled.as_text())} == {
+        ("all-reduce", args[1].size)
+    }
+
+
+@pytest.mark.parametrize("axes", ["z", ("y", "y"), [1]], ids=str)
+def test_vocabulary_axes_must_be_the_meshs(axes):
+    refusal = pytest.raises((TypeError, ValueError), match=r"^vocabulary_axes")
+    with jax.set_mesh(mesh_of((2, 2), AUTO)), refusal:
+        ours(np.ones((4, 2)), np.ones((2, 4)), None, [0] * 4, vocabulary_axes=axes)
