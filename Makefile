@@ -34,7 +34,7 @@ lint: $(INSTALLED)
 	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find cuda -type f) tests/*.cc
+	$(BIN)/clang-format --dry-run --Werror $$(find cuda tests/emulated -type f) tests/*.cc
 	$(BIN)/mypy
 
 lock: | $(BIN)/python
@@ -66,14 +66,16 @@ sanitize-cpu:
 	  .venv-sanitize/bin/python -m pytest -q $(WORKERS) $(SANITIZED) $(LONG)
 
 # The sanitizer crashes if it follows XLA's child processes. initcheck must see every kernel's writes,
-# and it reports the counter of any lax.scan, so it leaves out the test that has a loop.
+# and it reports the counter of any lax.scan, so it leaves out the test that has a loop. It also
+# leaves out the tensor-core route, which reads unwritten rows and then drops them.
 sanitize-gpu: $(INSTALLED)
 	for tool in memcheck racecheck initcheck; do \
 	  XLA_FLAGS=--xla_gpu_enable_command_buffer= XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --target-processes application-only --report-api-errors no \
-	    $$([ $$tool = initcheck ] || echo --kernel-name kns=run_teams) \
+	    $$([ $$tool = initcheck ] || echo --kernel-name kns=jax_ops) \
 	    $(BIN)/python -m pytest -q tests/test_garbage.py \
+	    $$([ $$tool = initcheck ] || echo tests/test_tensor_cores.py) \
 	    -k "$$([ $$tool != initcheck ] || echo not looped)" || exit 1; \
 	done
 

@@ -1,5 +1,7 @@
 """Drawing a linear loss with any of its options, and comparing it with float64."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,7 +82,7 @@ def bound(f, bias, options):
     """`f` of the arrays alone, less a bias of None."""
     if bias is None:
         return lambda hidden, kernel, labels: f(hidden, kernel, None, labels, **options)
-    return lambda *arrays: f(*arrays, **options)
+    return partial(f, **options)
 
 
 def check_head(args, options, around=lambda f: f, wrt=None, place=lambda arrays: arrays):

@@ -105,6 +105,20 @@ def test_linear_cross_entropy(x64):
     assert_close(losses, ref.softmax_cross_entropy(widened(BLOCK), np.arange(PERIOD))[labels])
 
 
+@pytest.mark.parametrize("tensor_cores", ["0", "1"])
+def test_linear_gradient_in_one_chunk(tensor_cores, monkeypatch):
+    monkeypatch.setenv("JAX_OPS_TENSOR_CORES", tensor_cores)
+    labels = np.arange(ROWS) % PERIOD
+    hidden = jax.nn.one_hot(labels, PERIOD, dtype=jnp.bfloat16)
+    f = partial(jax_ops.linear_cross_entropy, chunk_size=ROWS, reduction="sum")
+    dhidden, dkernel = jax.jit(jax.grad(f, (0, 1)))(hidden, BLOCK, labels)
+    with jax.enable_x64():
+        block = widened(BLOCK)
+        dlogits = np.asarray(jax.nn.softmax(block) - jax.nn.one_hot(np.arange(PERIOD), WIDTH))
+    assert_close(dhidden[SAMPLE], (dlogits @ block.T)[labels[SAMPLE]], 1e-2)
+    assert_close(dkernel, np.bincount(labels)[:, None] * dlogits, 1e-2)
+
+
 def test_ctc_loss(x, x64):
     def lengths_and_labels(count):
         return np.full(count, 2), np.full((count, 1), 3), np.full(count, 1)

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
     ("sources", "levels", "use"),
     [
         ("jax_ops/_[!_]*", "_core _affine _random _loss _linear _ops", r"^from jax_ops\.(\w+)"),
-        ("cuda/*/", "simd ffi loop shared ops", r'^#include "(?!xla)(\w+)/'),
+        ("cuda/*/", "simd ffi loop gemm shared ops", r'^#include "(?!xla)(\w+)/'),
     ],
     ids=["python", "c++"],
 )

@@ -73,8 +73,11 @@ INLINE Vec<A, N> times_or_zero(const Vec<A, N>& a, const Vec<A, N>& b) {
 template <class Lanes, class A>
 INLINE Lanes product_alone(Lanes a, A b) {
 #ifdef __CUDACC__
-  if constexpr (std::is_same_v<A, float>) return __fmul_rn(a, b);
-  return __dmul_rn(a, b);
+  if constexpr (std::is_same_v<A, float>) {
+    return __fmul_rn(a, b);
+  } else {
+    return __dmul_rn(a, b);
+  }
 #else
   Lanes product = a * b;
 #if defined(__FMA__)

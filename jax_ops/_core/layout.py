@@ -29,6 +29,35 @@ def or_large(size: int) -> int:
     return size if isinstance(size, int) else 2**20
 
 
+def _in_order(target: str, operands: Named) -> list[Array]:
+    names, _, shorter_counts = backend.SIGNATURES[target]
+    ends = (count for count in shorter_counts if operands.keys().isdisjoint(names[count:]))
+    wanted = names[: next(ends, None)]
+    if missing := {*wanted} - {*operands}:
+        raise TypeError(f"{target} needs the operands {sorted(missing)}")
+    return [operands[name] for name in wanted]
+
+
+def _aliases(target: str, in_place: tuple[str, str] | None) -> dict[int, int]:
+    operands, results, _ = backend.SIGNATURES[target]
+    return {operands.index(in_place[0]): results.index(in_place[1])} if in_place else {}
+
+
+def call_whole(
+    target: str,
+    operands: Named,
+    results: Mapping[str, Result],
+    in_place: tuple[str, str] | None = None,
+    /,
+    **attributes: Attribute,
+) -> Named:
+    """`Layout.call`, for arrays of any shapes that no partitioner will see."""
+    names, origin = backend.SIGNATURES[target].results, jnp.zeros(2, np.uint32)
+    arrays, types = [*_in_order(target, operands), origin], [results[name] for name in names]
+    out = custom_call(target, arrays, types, (), _aliases(target, in_place), attributes)
+    return dict(zip(names, out, strict=True))
+
+
 class Layout(NamedTuple):
     vmaps: int
     shape: Shape
@@ -83,20 +112,14 @@ class Layout(NamedTuple):
           results: shapes and dtypes. A shape starts with a multiple of `pieces`.
           in_place: an operand, and the result that may overwrite it.
         """
-        names, operands = backend.SIGNATURES[target], self.own | operands
-        ends = (n for n in names.shorter_counts if operands.keys().isdisjoint(names.operands[n:]))
-        wanted = names.operands[: next(ends, None)]
-        if missing := {*wanted} - {*operands}:
-            raise TypeError(f"{target} needs the operands {sorted(missing)}")
-        arrays = [*(self._aligned(operands[name]) for name in wanted), self._origin()]
-        types = [(self._local(results[name][0]), results[name][1]) for name in names.results]
-        aliases, attributes = {}, attributes | dict(self.attributes)
-        if in_place:
-            aliases[names.operands.index(in_place[0])] = names.results.index(in_place[1])
+        signature, operands = backend.SIGNATURES[target], self.own | operands
+        arrays = [*map(self._aligned, _in_order(target, operands)), self._origin()]
+        types = [(self._local(results[name][0]), results[name][1]) for name in signature.results]
+        aliases, attributes = _aliases(target, in_place), attributes | dict(self.attributes)
 
         def local(*arrays: Array) -> Named:
             out = custom_call(target, arrays, types, self.auto_pieces, aliases, attributes)
-            return dict(zip(names.results, out, strict=True))
+            return dict(zip(signature.results, out, strict=True))
 
         if not any(self.spec) and not self.explicit_axes:
             return local(*arrays)

@@ -47,6 +47,10 @@ class Lowering(NamedTuple):
             return getattr(self.ctx.module_context.axis_context, "num_devices", 1)
         return avals.shard_count(mesh, mesh.auto_axes)
 
+    @property
+    def is_export(self) -> bool:
+        return self.ctx.module_context.lowering_parameters.for_export
+
     def aval(self, name: str) -> avals.Aval:
         """That of the operand whose name ends so. Unlike the operand, it has its Explicit axes."""
         own = zip(self.operands, avals.in_and_out(self.ctx)[0], strict=True)

@@ -24,6 +24,7 @@ class Head(Source):
     logits_dtype: Static[np.dtype]
     chunk_size: Static[int | None]
     vocabulary_axes: Static[tuple[Hashable, ...] | None]
+    hopper: Static[str | None]  # The platform that has the tensor-core kernels.
     explicit_axes: Static[tuple[Hashable, ...]] = ()  # The caller's. A formula sees them as Auto.
 
     row_array = "hidden"

@@ -7,7 +7,6 @@ from jax_ops._core import Named
 from jax_ops._linear import sweep
 from jax_ops._linear.job import Done, Job
 
-CHUNK_BYTES = 2**30
 # Less than this is not worth a turn of the loop. On a GPU each turn waits for the host.
 _LEAST_CHUNK_BYTES = {"cpu": 2**20, "cuda": 2**27}
 # With fewer rows a product waits for the matrix to be read.
@@ -71,9 +70,9 @@ def _chunk_rows(job: Job, platform: str) -> int:
         return rows
     row_bytes = head.row_bytes(bool(job.moving))
     # With no sum to carry from chunk to chunk, small ones cost nothing.
-    room = CHUNK_BYTES // 2
+    room = sweep.CHUNK_BYTES // 2
     if "matrix" in job.moving and not _holds_less_than_a_sum(job):
-        room = max(CHUNK_BYTES, head.matrix.size * head.rows.dtype.itemsize)
+        room = max(sweep.CHUNK_BYTES, head.matrix.size * head.rows.dtype.itemsize)
     least = max(_LEAST_CHUNK_BYTES[platform] // row_bytes, _LEAST_ROWS[platform])
     share = -(-rows // (_CHUNKS * 64)) * 64
     return sweep.even_chunk(rows, max(min(max(share, least), room // row_bytes), 1), 64)

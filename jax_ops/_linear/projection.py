@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Hashable
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jax_ops._core import Lowering, Named, avals, checks, records
-from jax_ops._linear import portable
+from jax_ops._linear import hopper, portable, sweep, tensor_cores
 from jax_ops._linear.chunks import Chunks
 from jax_ops._linear.head import Head
 from jax_ops._linear.job import Done, Job
@@ -25,8 +27,13 @@ from jax_ops._loss.operators import (
     Statistics,
 )
 
-# The most that a device keeps between an unreduced loss and its gradient, to save a product.
-_CACHE_BYTES = 2**32
+
+class _Cache(NamedTuple):
+    """What an unreduced loss keeps, so that its gradient need not repeat the first product."""
+
+    shards: int  # Of the classes.
+    columns: int  # In each.
+    exponentials: bool  # Those of tensor_cores.py, and not the logits.
 
 
 class Projection(Head):
@@ -65,7 +72,9 @@ class Projection(Head):
         if logits_dtype is not None:
             logits = checks.float_type("logits_dtype", logits_dtype)
         axes = _checked_axes(vocabulary_axes, avals.mesh_of(x, matrix))
-        return Projection(x, matrix, offset, transposed, compute, logits, size, axes)
+        return Projection(
+            x, matrix, offset, transposed, compute, logits, size, axes, hopper.platform()
+        )
 
     def following(self, labels: Array | None) -> "Projection":
         hidden = avals.following(self.hidden, labels)
@@ -75,22 +84,37 @@ class Projection(Head):
     def rescales_cheaply(self) -> bool:
         return super().rescales_cheaply() and self.compute_dtype != np.float16
 
-    def cache_columns(self, op: Measure) -> int:
-        placement, classes = Placement.of(self), self.logits_type()[1]
+    def cache_plan(self, op: Measure) -> _Cache | None:
+        placement = Placement.of(self)
         if placement is None or (self.chunk_size or self.rows.size) < self.rows.size:
-            return 0
-        shards = placement.row_shards * placement.class_shards
-        return classes if self.rows.size * self.row_bytes(False) <= _CACHE_BYTES * shards else 0
+            return None
+        rows, shards = self.rows.size // placement.row_shards, placement.class_shards
+        plan, size = (
+            _Cache(shards, self.logits_type()[1] // shards, False),
+            self.logits_dtype.itemsize,
+        )
+        if self._pays_on_tensor_cores(op, placement):
+            plan, size = _Cache(shards, hopper.stride_for(plan.columns), True), 2
+        return plan if rows * plan.columns * size <= sweep.ALL_ROWS_BYTES else None
 
     def cache_types(self, op: Recording) -> Named:
-        rows = avals.like(self.rows, self.logits_dtype)
+        plan, rows = cast(_Cache, op.plan), self.rows
         split = avals.axes_in(avals.spec_of(self.matrix)[self.class_axis])
         taken = {axis for axes in avals.spec_of(rows) for axis in avals.axes_in(axes)}
         spec = *avals.spec_of(rows), tuple(axis for axis in split if axis not in taken) or None
-        mesh = avals.mesh_of(rows, self.matrix)
-        return {"logits": avals.typed(rows, (*rows.shape, op.columns), spec, mesh)}
+
+        def typed(columns: int, dtype: DTypeLike) -> Array:
+            shape, mesh = (*rows.shape, plan.shards * columns), avals.mesh_of(rows, self.matrix)
+            return avals.like(avals.typed(rows, shape, spec, mesh), dtype)
+
+        if not plan.exponentials:
+            return {"logits": typed(plan.columns, self.logits_dtype)}
+        by_row = (typed(1, dtype) for dtype in (np.float32, np.float32, np.int32))
+        return tensor_cores.Stored(typed(plan.columns, np.uint16), *by_row)._asdict()
 
     def cache(self, op: Recording) -> Named:
+        if cast(_Cache, op.plan).exponentials:
+            return jax.tree.map(avals.zeros_if_abstract, self.cache_types(op))
         return {"logits": jax.lax.stop_gradient(self).logits()}
 
     def measure(self, op: Measure) -> Statistics:
@@ -123,8 +147,30 @@ class Projection(Head):
             return None
         typed = {name: lowering.aval(f"source.{name}") for name in ("hidden", "matrix")}
         placement = Placement.of(self.replace(**typed), lowering.auto_devices())
-        route = functools.partial(portable.run, platform=lowering.platform)
-        return placement and placement.run(job, route, cache)
+        if placement is None:
+            return None
+        cached = {*cache, *(job.cache or ())}
+        # An exported program may run on any GPU.
+        can = self.hopper == lowering.platform and not lowering.is_export
+        if can and (
+            cached != {"logits"} if cached else self._pays_on_tensor_cores(job.measure, placement)
+        ):
+            return placement.run(job, tensor_cores.run, cache)
+        if cached - {"logits"}:
+            if job.fills_cache:
+                return None
+            job = job.replace(cache=None)
+        return placement.run(
+            job, functools.partial(portable.run, platform=lowering.platform), cache
+        )
+
+    def _pays_on_tensor_cores(self, op: Measure, placement: Placement) -> bool:
+        logits = (
+            self.rows.size
+            * self.logits_type()[1]
+            // (placement.row_shards * placement.class_shards)
+        )
+        return logits >= tensor_cores.LEAST_LOGITS and tensor_cores.suits(op)
 
     def _by_formula(self, job: Job) -> Done:
         """Every row, in a loop that JAX can differentiate and XLA can partition."""
@@ -153,7 +199,7 @@ class Projection(Head):
         # Chunks need a float32 sum of the matrix's gradient, so they pay only when the logits are
         # larger than that sum and one chunk together. Sizes are in rows of logits on one device.
         gradient_sum = self.matrix.size * rows.dtype.itemsize // row_bytes
-        chunk = max(gradient_sum, portable.CHUNK_BYTES // row_bytes, 1)
+        chunk = max(gradient_sum, sweep.CHUNK_BYTES // row_bytes, 1)
         small = rows.size <= (gradient_sum + chunk) * shards
         return Chunks() if small else Chunks.of(rows.shape, shards, chunk * shards)
 

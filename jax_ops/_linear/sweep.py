@@ -11,6 +11,10 @@ from jax_ops._core import Named, avals, records
 from jax_ops._linear.job import Done, Job
 from jax_ops._loss.operators import SKIP_ROW
 
+# Logits smaller than this are not worth the time that a sum across chunks costs.
+CHUNK_BYTES = 2**30
+# The most that a device holds of all its rows at once, where that saves time.
+ALL_ROWS_BYTES = 2**32
 # Takes some rows, how many of the first of them are needed, the sums so far and the cache so far.
 Step = Callable[[Job, Array, Named, Named], Done]
 

@@ -59,7 +59,7 @@ class Statistics(NamedTuple):
 class CrossEntropy(RowLoss[Statistics]):
     soft_labels: Array  # A scalar 0 with integer labels.
     on: Array  # A scalar, or [K].
-    off: Array
+    off: Array | None  # None without smoothing.
     z_loss: Static[float]
     find_argmax: Static[bool]
     # These two tell a call from those of version 0.1.0.
@@ -140,7 +140,16 @@ class CrossEntropy(RowLoss[Statistics]):
         return jnp.where(confident & (e >= _CONFIDENT), for_top, pull * e - push * a)
 
     def within(self, is_class: Array) -> "CrossEntropy":
-        return super().within(is_class).replace(off=jnp.where(is_class, self.off, 0))
+        off = None if self.off is None else jnp.where(is_class, self.off, 0)
+        return super().within(is_class).replace(off=off)
+
+    def operands(self, dtype: np.dtype) -> Named:
+        return {"off": dtype.type(0)} | super().operands(dtype)
+
+    def with_mass_at(self, s: Statistics, score: Array, mass: Array) -> Statistics:
+        """With more `mass` on a class that `s` has counted, and that has this `score`."""
+        distance = s.distance + times_or_zero(mass, _reference(s.max) - score)
+        return _with_loss(s.max, s.rest, s.mass + mass, distance, s.argmax)
 
     def completed(self, stored: Named) -> Statistics:
         return _with_loss(**stored)
@@ -149,7 +158,8 @@ class CrossEntropy(RowLoss[Statistics]):
         return s._replace(rest=s.rest + nan_or_zero, loss=s.loss + nan_or_zero)
 
     def _masses(self, is_label: Array) -> Array:
-        return _times(self.on, self.soft_labels.astype(self.on.dtype) + is_label) + self.off
+        target = _times(self.on, self.soft_labels.astype(self.on.dtype) + is_label)
+        return target if self.off is None else target + self.off
 
 
 def _with_loss(max: Array, rest: Array, mass: Array, distance: Array, argmax: Array) -> Statistics:
@@ -210,7 +220,7 @@ def _run(
         driver = driver.replace(source=driver.source.following(soft))
     soft = own.type(0) if soft is None else soft if soft.dtype == own else soft.astype(dtype)
     # The class weights times the smoothed target are `on * target + off`.
-    on, off = given.get("class_weights", dtype.type(1)), dtype.type(0)
+    on, off = given.get("class_weights", dtype.type(1)), None
     if (share := given.get("share")) is not None:
         spread = share * given["prior"] if "prior" in given else share / driver.all_classes
         on, off = on * (1 - share), on * spread

@@ -108,7 +108,9 @@ class Logits(operators.Source):
         self, layout: Layout, suffix: str, op: Measure, by_row: Named, parts: int = 1
     ) -> Named:
         loss, target, shape = op.loss, f"{op.loss.targets}_{suffix}", (*layout.shape[:-1], parts)
-        operands = records.named(loss) | {name: x[..., None] for name, x in by_row.items()}
+        operands = loss.operands(self.rows.dtype) | {
+            name: x[..., None] for name, x in by_row.items()
+        }
         operands |= op.scoring.operands(self.rows.dtype) | {"logits": layout.dense(self.logits)}
         if loss.second:
             operands[loss.second] = layout.dense_or_absent(operands[loss.second])

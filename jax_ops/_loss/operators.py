@@ -5,7 +5,7 @@ source has something to keep for the gradient, `Recording` takes the place of `M
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
@@ -62,9 +62,9 @@ class Source(Record):
     def gradient_types(self, moving: Sequence[str]) -> Named:
         return {name: avals.like(getattr(self, name)) for name in moving}
 
-    def cache_columns(self, op: "Measure") -> int:
-        """How wide a cache for the gradient is, or 0 for none."""
-        return 0
+    def cache_plan(self, op: "Measure") -> Hashable | None:
+        """Which cache to keep for the gradient, if any."""
+        return None
 
     def cache_types(self, op: "Recording") -> Named:
         raise NotImplementedError
@@ -134,8 +134,8 @@ class Measure(WithPullback[Statistics, Recorded]):
         return [f"source.{self.source.row_array}", "label", *own]
 
     def forward(self) -> tuple[Statistics, Recorded]:
-        columns = self.source.cache_columns(self)
-        saved = Recording(self, columns).bind() if columns else Recorded(self.bind(), {})
+        plan = self.source.cache_plan(self)
+        saved = Recording(self, plan).bind() if plan else Recorded(self.bind(), {})
         return saved.statistics, saved
 
     def pullback(self, saved: Recorded, cotangents: Statistics, moving: Sequence[str]) -> Named:
@@ -147,7 +147,7 @@ class Recording(Operator[Recorded]):
     """Each row's statistics, and the source's cache."""
 
     measure: Measure
-    columns: Static[int]
+    plan: Static[Hashable]
 
     def formula(self) -> Recorded:
         return Recorded(self.measure.bind(), self.measure.source.cache(self))

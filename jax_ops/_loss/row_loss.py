@@ -49,6 +49,10 @@ class RowLoss(Record, Generic[Statistics]):
         """The gradient kernel's `Factors`, by name."""
         raise NotImplementedError
 
+    def operands(self, dtype: np.dtype) -> Named:
+        """Those of the kernels. `dtype` is the arithmetic type."""
+        return records.named(self)
+
     def within(self, is_class: Array) -> Self:
         """For the formulas, where the other columns are padding. Their scores are -inf."""
         return jax.tree.map(

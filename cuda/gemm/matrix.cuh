@@ -1,0 +1,39 @@
+// The buffers of a product's target.
+#pragma once
+
+#include "ffi/dispatch.h"
+#include "gemm/product.cuh"
+
+namespace jax_ops::hopper {
+
+// Rows of bfloat16. As uint16 they may hold what was never written, unseen by jax.debug_nans.
+struct Matrix {
+  const Buffer& buffer;
+  int rows = buffer.extent(2), stride = buffer.extent(1);
+
+  // Of the first rows and columns.
+  TensorMap map(int used_rows, int used_columns, int box_rows = kBox) const {
+    const bool bits = buffer.dtype == DType::kBF16 || buffer.dtype == DType::kU16;
+    buffer.require(bits && buffer.rank == 2, "must be a bfloat16 matrix");
+    buffer.require(stride % 8 == 0, "must have rows of a multiple of 16 bytes");
+    buffer.require(used_rows <= rows && used_columns <= stride, "is too small");
+    return tensor_map(buffer.data, used_rows, used_columns, stride, box_rows);
+  }
+  // As a Product's factor.
+  TensorMap factor(bool transposed, int size, int depth) const {
+    return transposed ? map(depth, size) : map(size, depth);
+  }
+};
+
+// A scalar in an array's place means that there is none.
+template <class T>
+T* optional_data(const Buffer& buffer, int64_t size) {
+  return buffer.rank ? data_of<T>(buffer.sized(size)) : nullptr;
+}
+
+template <class T>
+const T* scalar_data(const Buffer& buffer) {
+  return data_of<T>(buffer.sized(1));
+}
+
+}  // namespace jax_ops::hopper

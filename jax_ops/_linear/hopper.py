@@ -1,0 +1,133 @@
+"""The three products of a head on Hopper's tensor cores, for the first `count` rows of a job."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_ops._core import Named, Record, backend
+from jax_ops._core.layout import call_whole
+from jax_ops._linear.job import Job
+
+TILE = 256  # Rows or classes.
+_PAIRS = 66  # Of blocks, on an H100 or H200.
+_NO_FLOATS, _NO_INTEGERS = np.float32(0), np.int32(0)
+
+
+def platform() -> str | None:
+    """The platform on which these targets can run here, if any."""
+    if (
+        os.environ.get("JAX_OPS_TENSOR_CORES") != "1"
+        or "head_exponentials" not in backend.SIGNATURES
+    ):
+        return None
+    kinds = {getattr(device, "compute_capability", None) for device in jax.local_devices()}
+    return "cuda" if kinds == {"9.0"} else None
+
+
+def stride_for(classes: int) -> int:
+    """The width of stored exponentials, whose rows start on cache lines."""
+    return -(-classes // 64) * 64
+
+
+class Products(Record):
+    job: Job  # Its hidden and matrix are bfloat16, with rows of a multiple of 16 bytes.
+    count: Array
+
+    @property
+    def columns(self) -> int:
+        """Those that the kernels read. Padding that only the device knows of is among them."""
+        scoring, classes = self.job.measure.scoring, self.job.head.logits_type()[1]
+        return classes if scoring.first is not None else scoring.classes or classes
+
+    def by_tiles(self, by_class: Array, columns: int) -> Array:
+        return jnp.pad(by_class[:columns].astype(np.float32), (0, -columns % TILE))
+
+    def exponentials(
+        self,
+        statistics: tuple[str, ...],
+        *,
+        columns: int | None = None,
+        off: Array | None = None,
+        reference: Array | None = None,
+        stores_tanh: bool = False,
+        again: tuple[Array, Array] | None = None,
+    ) -> Named:
+        """`own`, the `statistics` of each tile of classes, and with a `reference`, `stored`.
+
+        `again` has an earlier `stored`, and which of its rows to overwrite.
+        """
+        measure, head, columns = self.job.measure, self.job.head, columns or self.columns
+        rows, float32 = len(head.hidden), np.dtype(np.float32)
+        operands: dict = {"inverse_temperature": np.float32(1), "classes": np.int32(columns)}
+        operands |= measure.scoring.operands(float32)
+        operands |= {"hidden": head.hidden, "matrix": head.matrix, "label": measure.label}
+        for name, x in ("bias", head.bias), ("off", off):
+            operands[name] = _NO_FLOATS if x is None else self.by_tiles(x, columns)
+        operands["reference"] = _NO_FLOATS if reference is None else reference
+        operands |= {"count": self.count, "wanted": _NO_INTEGERS, "stored": _NO_INTEGERS}
+        if again:
+            wanted = jnp.pad(again[1], (0, -rows % TILE)).reshape(-1, TILE).any(1)
+            operands |= {"stored": again[0], "wanted": wanted.astype(np.int32)}
+            operands["count"] = jnp.where(wanted.any(), self.count, 0)
+
+        stored = () if reference is None else (rows, stride_for(head.logits_type()[1]))
+        results: dict = {"own": ((rows,), float32), "stored": (stored, np.uint16)}
+        for name in "max", "rest", "distance", "argmax":
+            shape = (-(-columns // TILE), rows) if name in statistics else ()
+            results[name] = shape, np.int32 if name == "argmax" else float32
+        return call_whole(
+            "head_exponentials",
+            operands,
+            results,
+            ("stored", "stored") if again else None,
+            columns=columns,
+            softcap=measure.scoring.softcap,
+            stores_tanh=stores_tanh,
+            row_for_each_class=head.transposed,
+        )
+
+    def times_matrix(self, dlogits: Array) -> Array:
+        """`[rows, H]`, in float32."""
+        head, (rows, features) = self.job.head, self.job.head.hidden.shape
+        shape = _splits(rows, features, self.columns), rows, features
+        operands = {"dlogits": dlogits, "matrix": head.matrix, "count": self.count}
+        results = {"parts": (shape, np.float32)}
+        return self._call("head_hidden_gradient", operands, results)["parts"].sum(0)
+
+    def times_hidden(
+        self,
+        dlogits: Array,
+        hidden: Array,
+        scale: Array,
+        outer: tuple[Array, Array] | None,
+        so_far: Array | None,
+    ) -> Array:
+        """`so_far + scale * hidden.T @ dlogits + jnp.outer(*outer)`, in the matrix's layout."""
+        narrow = so_far is None and dict(self.job.dtypes)["matrix"] == jnp.bfloat16
+        operands: dict = {"dlogits": dlogits, "hidden": hidden, "count": self.count, "scale": scale}
+        operands["by_feature"], operands["by_class"] = outer or (_NO_FLOATS, _NO_FLOATS)
+        operands["sum"] = _NO_FLOATS if so_far is None else so_far
+        results = {"out": (self.job.head.matrix.shape, jnp.bfloat16 if narrow else np.float32)}
+        in_place = None if so_far is None else ("sum", "out")
+        return self._call("head_matrix_gradient", operands, results, in_place)["out"]
+
+    def _call(
+        self, target: str, operands: Named, results: dict, in_place: tuple[str, str] | None = None
+    ) -> Named:
+        attributes = {"columns": self.columns, "row_for_each_class": self.job.head.transposed}
+        return call_whole(target, operands, results, in_place, **attributes)
+
+
+def _splits(rows: int, features: int, classes: int) -> int:
+    """Into how many parts to cut the sum over classes, so that its few tiles fill the GPU."""
+    tiles = -(-rows // TILE) * -(-features // (TILE // 2)) / 2
+
+    def busy_share(splits: int) -> float:
+        # With fewer than three rounds, masked rows would leave much of the GPU idle.
+        return tiles * splits / _PAIRS / max(-(-tiles * splits // _PAIRS), 3)
+
+    choices = range(1, min(max(classes // 1024, 1), 16) + 1)
+    return next((n for n in choices if busy_share(n) > 0.93), max(choices, key=busy_share))

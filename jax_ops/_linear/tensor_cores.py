@@ -1,0 +1,256 @@
+"""The route of a bfloat16 cross entropy on Hopper, where the logits never reach memory.
+
+The first product stores `E = exp(x - reference)` for the scores x. With `pull`, `push`, `max` and
+`off` as in cross_entropy.py, the gradient of the scores is
+
+    dx = factor * E - push * off,     factor = pull * exp(reference - max),
+
+once the label's entry of E is set to suit. A factor for each row commutes with both backward
+products, and the second term is an outer product, so no pass over E is needed. Only a cap's slope
+does not commute with the second term. So a cap with smoothing stores tanh, and a pass turns that
+into dx in place.
+"""
+
+import functools
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import Named, guards
+from jax_ops._linear import hopper, sweep
+from jax_ops._linear.head import without_junk
+from jax_ops._linear.job import Done, Job
+from jax_ops._loss.cross_entropy import CrossEntropy, Statistics
+from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure
+
+# With fewer logits a device, launching this route's many small kernels costs more than it saves.
+LEAST_LOGITS = 2**23
+# The reference must be known before the product. It is this far above the first tile's top score.
+_HEADROOM = 30
+# A row whose max is further from it than this is made again, to keep E and its factor in range.
+_REACH = 40
+_TANH_UNIT = 32767
+# Up to this cap, a 16-bit tanh gives the exponentials as precisely as bfloat16 holds them.
+_LARGEST_STORED_CAP = 128
+
+
+def suits(measure: Measure) -> bool:
+    head, loss, scoring = Job(measure).head, measure.loss, measure.scoring
+    if (head.compute_dtype, head.logits_dtype) != (jnp.bfloat16, np.float32):
+        return False
+    if not isinstance(loss, CrossEntropy) or head.hopper is None:
+        return False
+    fits = scoring.softcap <= _LARGEST_STORED_CAP and scoring.inverse_temperature is None
+    return fits or not _stores_tanh(measure)
+
+
+def _stores_tanh(measure: Measure) -> bool:
+    return bool(measure.scoring.softcap) and cast(CrossEntropy, measure.loss).off is not None
+
+
+def run(job: Job) -> Done:
+    head, (rows, features) = job.head, job.head.hidden.shape
+    job = job.with_head(hidden=head.hidden.astype(head.compute_dtype))
+    if "hidden" in job.moving and job.measure.scoring.first is not None:
+        job = job.with_cleared_padding()
+    classes, size = head.logits_type()[1], _chunk_rows(job)
+    # A cache is in the order of the rows that the value needed.
+    needed = job.measure.label != SKIP_ROW if job.cache else job.needed()
+
+    def in_chunks(job: Job, count: Array) -> Done:
+        if size == rows:
+            return _step(job, count, {}, {})
+        return sweep.in_chunks(job, count, size, _step, job.empty_sums(), {})
+
+    more = 0 if head.transposed or classes % 8 == 0 else hopper.stride_for(classes) - classes
+    aligned = functools.partial(sweep.needed_rows_first, needed=needed, run=in_chunks)
+    return sweep.padded(job, more, -features % 8, aligned)
+
+
+def _chunk_rows(job: Job) -> int:
+    head, rows = job.head, len(job.head.hidden)
+    if job.cache or job.fills_cache:
+        return rows
+    if head.chunk_size is not None:
+        return sweep.even_chunk(rows, head.chunk_size, hopper.TILE)
+    row_bytes, room = 2 * head.logits_type()[1], sweep.CHUNK_BYTES // 2
+    if "matrix" in job.moving:
+        sum_bytes = 4 * head.matrix.size
+        room = max(sweep.CHUNK_BYTES, sum_bytes)
+        if rows * row_bytes <= max(sweep.ALL_ROWS_BYTES, sum_bytes + room):
+            return rows
+    elif not job.moving:
+        row_bytes //= 16  # A tile of 256 classes leaves four statistics.
+    most = max(room // max(row_bytes, 1) // hopper.TILE, 1) * hopper.TILE
+    return sweep.even_chunk(rows, most, hopper.TILE)
+
+
+class Stored(NamedTuple):
+    """What the first product leaves for the gradient. As a cache, each has a second dimension."""
+
+    exponentials: Array
+    reference: Array
+    own: Array  # The label's score.
+    row: Array  # Whose these are, plus 1. A cache that no kernel filled has 0.
+
+
+def _step(job: Job, count: Array, sums: Named, _: Named) -> Done:
+    products, s, stored = hopper.Products(job, count), job.statistics, None
+    if job.cache:
+        columns = {name: x[:, 0] for name, x in job.cache.items() if name != "exponentials"}
+        stored = Stored(**job.cache | columns)
+    if s is None:
+        s, stored = _measured(products)
+    if job.moving:
+        gradients = _gradients(products, cast(Statistics, s), stored, sums)
+        by_row = {"hidden": gradients.pop("hidden")} if "hidden" in gradients else {}
+        return Done(None if job.statistics else s, by_row, gradients, {})
+    cache = stored._asdict() if stored else {}
+    return Done(s, {}, {}, {name: x.reshape(len(x), -1) for name, x in cache.items()})
+
+
+def _at_label(job: Job, by_class: Array | None) -> Array:
+    """0 for a row that has no label here."""
+    label = job.measure.label
+    if by_class is None:
+        return jnp.zeros(label.shape, np.float32)
+    return jnp.where(label >= 0, by_class[jnp.maximum(label, 0)] if by_class.ndim else by_class, 0)
+
+
+def _off(job: Job) -> Array | None:
+    off = cast(CrossEntropy, job.measure.loss).off
+    if off is None:
+        return None
+    return job.measure.scoring.cleared(jnp.broadcast_to(off, job.head.logits_type()[1:]))
+
+
+def _measured(products: hopper.Products) -> tuple[Statistics, Stored | None]:
+    job, reference = products.job, None
+    loss, off, stores_tanh = (
+        cast(CrossEntropy, job.measure.loss),
+        _off(job),
+        _stores_tanh(job.measure),
+    )
+    if stores_tanh and (job.moving or job.fills_cache):
+        reference = jnp.zeros(job.measure.label.shape, np.float32)
+    elif job.moving or job.fills_cache:
+        first = products.exponentials(("max",), columns=min(products.columns, hopper.TILE))["max"][
+            0
+        ]
+        reference = jnp.where(jnp.isfinite(first), first + _HEADROOM, 0)
+    wanted = ("max", "rest") + ("distance",) * (off is not None) + ("argmax",) * loss.find_argmax
+    out = products.exponentials(wanted, off=off, reference=reference, stores_tanh=stores_tanh)
+
+    zeros = jnp.zeros_like(out["max"])
+    parts = {"distance": zeros, "argmax": zeros.astype(np.int32), "mass": zeros, "loss": zeros}
+    parts |= {name: out[name] for name in wanted}
+    if off is not None:
+        parts["mass"] += (
+            products.by_tiles(off, products.columns).reshape(-1, hopper.TILE).sum(1)[:, None]
+        )
+    s = loss.merge(Statistics(**parts), lambda how, x: getattr(x, how)(0).astype(x.dtype))
+    own = jnp.where(job.measure.label >= 0, out["own"], 0)
+    s = cast(Statistics, job.whole(loss.with_mass_at(s, own, _at_label(job, loss.on))))
+    if reference is None:
+        return s, None
+    return s, Stored(out["stored"], reference, own, cast(Array, job.order) + 1)
+
+
+def _in_range(
+    products: hopper.Products, s: Statistics, top: Array, stored: Stored | None, live: Array
+) -> Stored:
+    """`stored`, with the rows made again that overflowed, hold NaN, or were never made."""
+    job = products.job
+    make = functools.partial(products.exponentials, (), stores_tanh=_stores_tanh(job.measure))
+    row = cast(Array, job.order) + 1
+    if stored is None:
+        out = make(reference=top)
+        return Stored(out["stored"], top, out["own"], row)
+    near = (abs(top - stored.reference) <= _REACH) | _stores_tanh(job.measure)
+    stale = live & ~(near & jnp.isfinite(s.rest) & (stored.row == row))
+    reference = jnp.where(stale, top, stored.reference)
+    out = make(reference=reference, again=(stored.exponentials, stale))
+    return Stored(out["stored"], reference, jnp.where(stale, out["own"], stored.own), row)
+
+
+def _gradients(
+    products: hopper.Products, s: Statistics, stored: Stored | None, sums: Named
+) -> Named:
+    job, scoring = products.job, products.job.measure.scoring
+    op, live = Gradients(job.measure, s, job.cotangents_of(s), ()), job.measure.label != SKIP_ROW
+    used = live & ~op.unused()
+    job = job.with_label(jnp.where(used, job.measure.label, SKIP_ROW))
+    products, top = products.replace(job=job), jnp.where(live & jnp.isfinite(s.max), s.max, 0)
+    stored = _in_range(products, s, top, stored, live)
+
+    loss, off, label = cast(CrossEntropy, job.measure.loss), _off(job), job.measure.label
+    inverse = 1 if scoring.inverse_temperature is None else scoring.inverse_temperature
+    d = cast(Statistics, op.with_zeros()[1])
+    factors = loss.factors(s, d)
+    pull, push = (jnp.where(used, factors[name] * inverse, 0) for name in ("pull", "push"))
+    own, own_off = jnp.where(label >= 0, stored.own, top), _at_label(job, off)
+    at_label = loss.replace(on=_at_label(job, loss.on), off=own_off)
+    dlabel = jnp.where(label >= 0, at_label.gradient(own, label >= 0, s, d) * inverse, 0)
+    if scoring.softcap:
+        dlabel *= jnp.maximum(1 - (own / (scoring.softcap * inverse)) ** 2, 0)
+
+    if off is not None and scoring.softcap:
+        tanh = jnp.maximum(lax.bitcast_convert_type(stored.exponentials, np.int16) / _TANH_UNIT, -1)
+        e = jnp.exp(jnp.minimum(scoring.softcap * tanh - top[:, None], 0))
+        off = jnp.pad(off, (0, tanh.shape[1] - len(off)))
+        dlogits = _bits((pull[:, None] * e - push[:, None] * off) * (1 - tanh**2))
+        factor, entry, off, lift = used.astype(np.float32), dlabel, None, jnp.ones_like(top)
+    else:
+        dlabel += push * own_off
+        # The label's entry needs a factor even where the other classes have no gradient.
+        least = 2.0**-30 * abs(dlabel)
+        pull = jnp.where(abs(pull) < least, least, pull)
+        lift = jnp.where(used, jnp.exp(top - stored.reference), 1)
+        dlogits, factor = stored.exponentials, pull
+        entry = guards.ratio_or_zero(dlabel, pull) * lift
+    where = jnp.arange(len(label)), jnp.where(label >= 0, label, dlogits.shape[1])
+    dlogits = dlogits.at[where].set(_bits(entry), mode="drop", unique_indices=True)
+    return _taken_back(products, _Slopes(dlogits, used, factor, lift, push, off), sums)
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x.astype(jnp.bfloat16), np.uint16)
+
+
+class _Slopes(NamedTuple):
+    """The logits' gradient: `factor * bits / lift - push * off` in the rows that are `used`."""
+
+    bits: Array
+    used: Array
+    factor: Array
+    lift: Array  # Apart from the factor, because their ratio may underflow.
+    push: Array
+    off: Array | None
+
+
+def _taken_back(products: hopper.Products, d: _Slopes, sums: Named) -> Named:
+    job, head, out = products.job, products.job.head, {}
+    if "hidden" in job.moving:
+        dhidden = products.times_matrix(d.bits) / d.lift[:, None] * d.factor[:, None]
+        if d.off is not None:
+            matrix = job.measure.scoring.cleared(head.matrix, axis=head.class_axis)
+            matrix = jnp.moveaxis(matrix, head.class_axis, -1)
+            dhidden -= d.push[:, None] * (matrix * d.off).sum(-1)
+        out["hidden"] = jnp.where(d.used[:, None], dhidden, 0).astype(dict(job.dtypes)["hidden"])
+    if "matrix" in job.moving:
+        hidden = without_junk(head.hidden).astype(np.float32)
+        outer = None if d.off is None else (-(d.push[:, None] * hidden).sum(0), d.off)
+        # Whatever the weights' size, the scaled rows stay inside the range of bfloat16.
+        scale = abs(d.factor).max()
+        scaled = hidden * (guards.ratio_or_zero(d.factor, scale) / d.lift)[:, None]
+        scaled = scaled.astype(jnp.bfloat16)
+        out["matrix"] = products.times_hidden(d.bits, scaled, scale, outer, sums.get("matrix"))
+    if "bias" in job.moving:
+        terms = lax.bitcast_convert_type(d.bits, jnp.bfloat16) * (1 / d.lift)[:, None]
+        terms *= d.factor[:, None]
+        dbias = jnp.where(d.used[:, None], terms, 0).sum(0)[: head.logits_type()[1]]
+        dbias -= 0 if d.off is None else d.push.sum() * d.off
+        out["bias"] = job.measure.scoring.cleared(dbias) + sums.get("bias", 0)
+    return out

@@ -1,0 +1,21 @@
+// The Hopper targets as CPU handlers, for ctypes. With this folder first on the include path, their
+// sources get the emulated instructions.
+#include "ffi/binding.cc"
+#include "ffi/call.cc"
+#include "ops/head_exponentials.sm_90a.cu"
+#include "ops/head_gradients.sm_90a.cu"
+
+// "name;operands;results", or null past the last target.
+extern "C" __attribute__((visibility("default"))) const char* describe(size_t index,
+                                                                       void** handler) {
+  static std::string text;
+  if (index == jax_ops::Target::all().size()) return nullptr;
+  const jax_ops::Target& target = *jax_ops::Target::all()[index];
+  *handler = jax_ops::entry_point(index, false);
+  text = target.name;
+  for (const auto& names : {target.operands, target.results}) {
+    text += ';';
+    for (const std::string& name : names) text += name + ' ';
+  }
+  return text.c_str();
+}

@@ -1,0 +1,236 @@
+"""The linear loss's route on Hopper. Anywhere else its kernels' sources run on an emulator."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import heads
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from heads import check_head, draw, draw_with_options
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_close, assert_same_bits, custom_calls, with_gradients
+
+import jax_ops
+from jax_ops._core import backend
+from jax_ops._linear import hopper, tensor_cores
+
+HERE = Path(__file__).parent
+reductions = pytest.mark.parametrize("reduction", ["none", "mean"])
+pytestmark = pytest.mark.usefixtures("route")
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    """Registers the targets for the CPU, and returns their signatures."""
+    path, folders = tmp_path_factory.mktemp("emulated") / "module.so", [HERE / "emulated"]
+    folders += HERE.parent / "cuda", jax.ffi.include_dir()
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-w", "-shared", "-fPIC"]
+    options = ["-fvisibility=hidden", "-Wno-psabi", *(f"-I{folder}" for folder in folders)]
+    subprocess.run([*compiler, *options, folders[0] / "module.cc", "-o", path], check=True)
+    library, handler, signatures = ctypes.CDLL(path), ctypes.c_void_p(), {}
+    library.describe.restype = ctypes.c_char_p
+    while text := library.describe(ctypes.c_size_t(len(signatures)), ctypes.byref(handler)):
+        name, operands, results = text.decode().split(";")
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+        signature = backend.Signature(operands.split(), results.split(), [])
+        signatures[name.removeprefix("jax_ops_")] = signature
+    return signatures
+
+
+def emulate(request, monkeypatch):
+    for name, signature in request.getfixturevalue("emulator").items():
+        monkeypatch.setitem(backend.SIGNATURES, name, signature)
+    monkeypatch.setattr(hopper, "platform", lambda: "cpu")
+
+
+@pytest.fixture(scope="module")
+def route(request):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(tensor_cores, "LEAST_LOGITS", 0)
+        monkeypatch.setenv("JAX_OPS_TENSOR_CORES", "1")
+        on_hopper = hopper.platform()
+        if not on_hopper:
+            emulate(request, monkeypatch)
+        with jax.default_device(None if on_hopper else jax.devices("cpu")[0]):
+            yield
+
+
+def check_on_route(args, options, **others):
+    targets = set(custom_calls(check_head(args, options, **others).as_text()))
+    assert targets and all(target.startswith("head_") for target in targets)
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(
+    st.integers(0, 2**32).map(np.random.default_rng),
+    st.sampled_from([(1,), (3, 43), (300,), (2, 257)]),
+    st.sampled_from([3, 64, 136]),
+    st.sampled_from([5, 256, 601]),
+    st.sampled_from([None, None, 100]),
+    st.sampled_from([None, None, [0], [1]]),
+)
+def test_any_shape_and_options(rng, rows, features, columns, chunk_size, wrt):
+    args, options = draw_with_options(rng, rows, features, columns, "bfloat16")
+    if {"softcap", "label_smoothing"} <= {*options}:
+        options.pop("temperature", None)
+    check_on_route(args, options | {"chunk_size": chunk_size}, wrt=wrt)
+
+
+@pytest.mark.parametrize(
+    ("rows", "features", "columns"),
+    [(2400, 8, 300), (20, 384, 2100), (20, 8, 5000)],
+    ids=["two bands of rows", "pairs along n, and a split sum", "many tiles a block"],
+)
+def test_schedules(rows, features, columns, rng):
+    check_on_route(draw(rng, (rows,), features, columns, "bfloat16"), {"reduction": "mean"})
+
+
+@pytest.mark.parametrize("level", [-100, 100])
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.125}], ids=["plain", "smoothed"])
+def test_logits_far_from_zero(level, options, rng):
+    check_on_route(draw(rng, (100,), 512, 700, "bfloat16", level, spread=4), options)
+
+
+@reductions
+def test_cap_with_smoothing(reduction, rng, x64):
+    hidden, kernel, _, labels = draw(rng, (70,), 16, 300, "bfloat16", spread=20)
+    options = {"softcap": 30.0, "label_smoothing": 0.25, "num_classes": 290, "reduction": reduction}
+    check_on_route((hidden, kernel, np.zeros(300, np.float32), labels % 290), options)
+
+
+@reductions
+@pytest.mark.parametrize("peak", [69, 71, 100, 1000, 1e30, -1e30])
+def test_rows_whose_max_is_far_from_the_first_tile(peak, reduction, rng):
+    """Only the first row has the peak, and its label is not there."""
+    hidden, kernel, _, labels = draw(rng, (260,), 8, 520, "bfloat16", spread=0.1)
+    hidden[:, 0], kernel[0], labels[0] = 0, 0, 300
+    hidden[0, 0], kernel[0, 400 if peak > 0 else slice(256)] = 1, peak
+    check_on_route((hidden, kernel, None, labels), {"reduction": reduction}, wrt=[1])
+
+
+@reductions
+def test_classes_that_the_bias_masks(reduction, rng):
+    hidden, kernel, _, labels = draw(rng, (9,), 8, 600, "bfloat16")
+    bias = np.where(np.arange(600) < 530, -np.inf, 500).astype(np.float32)
+    options = {"reduction": reduction, "return_aux": True}
+    check_on_route((hidden, kernel, bias, 530 + labels % 70), options)
+
+
+@reductions
+@pytest.mark.parametrize(
+    ("logit", "expected", "slope"), [(18, 1.523e-8, 1.523e-8), (-100, 100, 1), (-1000, 1000, 1)]
+)
+def test_a_label_far_from_the_other_class(logit, expected, slope, reduction):
+    def f(kernel):
+        return heads.ours(jnp.bfloat16([[1]]), kernel, None, [0], reduction=reduction).sum()
+
+    got = jax.value_and_grad(f)(jnp.bfloat16([[logit, 0]]))
+    assert_close(got, (expected, np.array([[-slope, slope]])))
+
+
+@pytest.mark.parametrize("weight", [1e-25, 1e25])
+def test_weights_of_any_size(weight, rng):
+    hidden, kernel, _, labels = draw(rng, (9,), 8, 300, "bfloat16")
+    bias = np.float32(65) * (np.arange(300) >= 256)
+    options = {"reduction": "sum", "weights": np.float32(weight)}
+    check_on_route((hidden, kernel, bias, labels), options)
+
+
+@reductions
+def test_every_row_ignored(reduction):
+    def f(hidden, kernel):
+        return heads.ours(hidden, kernel, None, [-100] * 5, reduction=reduction).sum()
+
+    got = jax.value_and_grad(f, (0, 1))(
+        jnp.full((5, 2), np.nan, "bfloat16"), jnp.eye(2, dtype="bfloat16")
+    )
+    assert not any(np.any(x) for x in jax.tree.leaves(got))
+
+
+@reductions
+def test_a_nan_row_of_weight_zero_that_is_measured_spoils_no_gradient(reduction, rng):
+    hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
+    hidden[2] = np.nan
+    options = {"weights": np.arange(5) != 2, "return_aux": True, "reduction": reduction}
+    check_on_route((hidden, kernel, None, labels), options, around=lambda f: lambda *xs: f(*xs)[0])
+
+
+@reductions
+@pytest.mark.parametrize("fault", ["nan", "inf", "label"])
+def test_a_bad_row_is_nan_alone(fault, reduction, rng):
+    hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
+    if fault == "label":
+        labels[2] = 300
+    else:
+        hidden[2, 0] = float(fault)
+    f = jax.jit(with_gradients(lambda h: heads.ours(h, kernel, None, labels, reduction=reduction)))
+    losses, [gradient] = f(hidden)
+    assert np.isnan(losses).sum() == 1
+    assert np.isnan(gradient.astype(float)).all(1).tolist() == [False, False, True, False, False]
+
+
+def test_a_cache_that_no_kernel_filled_is_made_again(rng):
+    """vmap leaves the cache empty, and this takes one instance's pullback out of it."""
+    hidden, kernel, _, labels = draw(rng, (2, 5), 8, 300, "bfloat16")
+
+    def pullback(hidden, labels):
+        return jax.vjp(lambda h: heads.ours(h, kernel, None, labels), hidden)[1]
+
+    second = jax.tree.map(lambda x: x[1], jax.vmap(pullback)(hidden, labels))
+    ones = np.ones(5, np.float32)
+    assert_close(second(ones), pullback(hidden[1], labels[1])(ones), 2e-2)
+
+
+def test_three_products_that_repeat_to_the_bit_and_raise_no_alarm(rng):
+    hidden, kernel, _, labels = draw(rng, (300,), 8, 300, "bfloat16")
+    labels[40:] = -100
+    f = with_gradients(lambda h, k: heads.ours(h, k, None, labels))
+    with jax.debug_nans(True), jax.debug_infs(True):
+        assert_same_bits(f(hidden, kernel), f(hidden, kernel))
+    text = jax.jit(f).lower(hidden, kernel).as_text()
+    # The first tile, the product itself, and the rows that are made again.
+    assert custom_calls(text).count("head_exponentials") == 3 and "dot_general" not in text
+
+
+@reductions
+def test_exported_programs_take_the_portable_route(reduction, rng):
+    hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
+    f = jax.jit(with_gradients(lambda h, k: heads.ours(h, k, None, labels, reduction=reduction)))
+    exported = jax.export.export(f, disabled_checks=jax_ops.export_checks())(hidden, kernel)
+    assert "head_" not in " ".join(custom_calls(exported.mlir_module()))
+    (losses, gradients), (expected, dexpected) = exported.call(hidden, kernel), f(hidden, kernel)
+    assert_close(losses, expected)
+    assert_close(gradients, dexpected, 1e-2, terms=0.1)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
+def test_split_rows_and_classes(kind, request, monkeypatch):
+    emulate(request, monkeypatch)
+    rng, manual = np.random.default_rng(kind.value), kind == AxisType.Manual
+    hidden, kernel, _, labels = draw(rng, (4, 9), 8, 600, "bfloat16")
+    bias = np.float32(200) * (np.arange(600) >= 300)
+    kernel[:, 590:], labels = np.nan, np.where(labels < 590, labels, -100)
+    options = {"num_classes": 590, "label_smoothing": 0.125, "return_aux": True}
+    options["reduction"] = "mean" if kind == AxisType.Auto else "none"
+    types = (AxisType.Auto if manual else kind,) * 2
+    mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"), axis_types=types)
+    specs = P("x"), P(None, "y"), P("y"), P("x")
+
+    def around(f):
+        if not manual or f.func is heads.reference:
+            return f
+        return jax.shard_map(lambda *xs: f(*xs, axis_name="y"), in_specs=specs, out_specs=P("x"))
+
+    def place(arrays):
+        return jax.device_put(arrays, [NamedSharding(mesh, spec) for spec in specs])
+
+    options |= {} if manual else {"vocabulary_axes": "y"}
+    with jax.set_mesh(mesh):
+        check_on_route((hidden, kernel, bias, labels), options, around=around, place=place)
