@@ -37,17 +37,17 @@ def _fused_add_norm(key: Array, x: Array, residual: Array, *parameters: Array, r
     return jax_ops.dropout_add_norm(key, x, residual, rate, bias=bias, scale=scale, offset=offset)
 
 
-def _usual_loss(hidden: Array, kernel: Array, labels: Array) -> Array:
-    return plain.usual_softmax(hidden @ kernel, labels).mean()
+def _usual_loss(hidden: Array, table: Array, labels: Array) -> Array:
+    return plain.usual_softmax(hidden @ table.T, labels).mean()
 
 
 _usual_add_norm = partial(plain.dropout_add_norm, plain.usual_dropout)
-_fused_loss = partial(jax_ops.linear_cross_entropy, reduction="mean")
+_fused_loss = partial(jax_ops.linear_cross_entropy, transpose_kernel=True, reduction="mean")
 VERSIONS = {
     "usual": Version(_usual_add_norm, _usual_loss),
     "best JAX": Version(
         partial(plain.dropout_add_norm, plain.best_dropout),
-        lambda hidden, kernel, labels: plain.best_softmax_mean(hidden @ kernel, labels),
+        lambda hidden, table, labels: plain.best_softmax_mean(hidden @ table.T, labels),
     ),
     "with dropout_add_norm": Version(_fused_add_norm, _usual_loss),
     "with linear_cross_entropy": Version(_usual_add_norm, _fused_loss),
@@ -98,7 +98,7 @@ def loss(
         kernel, joint = layer["down"]
         branch = jax.nn.gelu(x @ layer["up"][0] + layer["up"][1]) @ kernel
         x, stream = version.add_norm(next(keys), branch, stream, *joint, rate=rate)
-    return version.loss(x, params["tokens"].T, tokens[:, 1:])
+    return version.loss(x, params["tokens"], tokens[:, 1:])
 
 
 def step(version: Version, size: Size, rate: float) -> Callable[..., Any]:

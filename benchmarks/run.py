@@ -14,6 +14,7 @@ from typing import Any
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")
 
 import jax
+import linear_workloads
 import measure
 import workloads
 
@@ -40,6 +41,9 @@ def run(workload: workloads.Workload, peers: str) -> dict[str, Any]:
     if workload.passes:
         largest = max(x.nbytes for x in jax.tree.leaves(args))
         floor = workload.passes * largest / measure.copy_rate()[0]
+    elif workload.products:
+        del args
+        floor = measure.measure_jax(workload.products[0], workload.products[1]()).milliseconds
     return {"workload": workload.name, "floor": floor, "results": results}
 
 
@@ -75,7 +79,11 @@ def main() -> None:
     parser.add_argument("--peers", choices=["all", "jax", "none"], default="all")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a directory")
     options = parser.parse_args()
-    available = list(workloads.for_gpu() if measure.on_gpu() else workloads.for_cpu())
+    available = [
+        workload
+        for kind in (workloads, linear_workloads)
+        for workload in (kind.for_gpu() if measure.on_gpu() else kind.for_cpu())
+    ]
     chosen = [workload for workload in available if re.search(options.filter, workload.name)]
     if not chosen:
         parser.error("the filter matches none of:\n" + "\n".join(w.name for w in available))

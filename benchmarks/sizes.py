@@ -5,6 +5,7 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
 
 import jax
+import linear_workloads
 import measure
 import workloads
 
@@ -19,7 +20,7 @@ def jobs(scale: int, width: int) -> list[workloads.Workload]:
         next(workloads.dropouts(8 * scale, width, dtype)),
         next(workloads.sigmoids(8 * scale, width, dtype)),
         workloads.smoothed_softmax(8 * scale, width, dtype),
-        workloads.linear(8 * scale, 64, width, dtype),
+        linear_workloads.linear(8 * scale, 64, width, dtype),
         workloads.ctc(scale, 50, min(width, 1024), 10, "float32"),
     ]
 

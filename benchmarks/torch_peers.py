@@ -63,19 +63,35 @@ def softmax(smoothing: float) -> Peers:
 
 
 @_optional
-def linear() -> Peers:
-    def loss(hidden: Any, kernel: Any, y: Any) -> Any:
-        return F.cross_entropy((hidden @ kernel).float(), y.long())
+def linear(gradients: int, softcap: float | None, smoothing: float) -> Peers:
+    """The mean loss, with the gradients of the first few arguments."""
 
-    peers = {"torch.compile": _with_gradient(_compiled(loss), 2)} if on_gpu() else {}
+    def loss(hidden: Any, kernel: Any, y: Any) -> Any:
+        x = (hidden @ kernel.to(hidden.dtype)).float()
+        x = softcap * torch.tanh(x / softcap) if softcap else x
+        return F.cross_entropy(x, y.long(), label_smoothing=smoothing)
+
+    def run(f: Callable[..., Any]) -> Callable[..., Any]:
+        return _with_gradient(f, gradients) if gradients else f
+
+    peers = {"torch.compile": run(_compiled(loss))} if on_gpu() else {}
     if _has_liger():
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
         own_layout = functools.cache(lambda kernel: kernel.T.contiguous())
 
         def liger(chunk_mem_const: int, hidden: Any, kernel: Any, y: Any) -> Any:
-            f = functools.partial(liger_fused_linear_cross_entropy, chunk_mem_const=chunk_mem_const)
-            return _with_gradient(f, 2)(hidden, own_layout(kernel), y.long())
+            def f(hidden: Any, table: Any, y: Any) -> Any:
+                return liger_fused_linear_cross_entropy(
+                    hidden,
+                    table.to(hidden.dtype),
+                    y,
+                    softcap=softcap,
+                    label_smoothing=smoothing,
+                    chunk_mem_const=chunk_mem_const,
+                )
+
+            return run(f)(hidden, own_layout(kernel), y.long())
 
         # From its default to a single chunk.
         for setting in 1, 4, 8, 16, 32, 64, 128:

@@ -26,6 +26,8 @@ class Workload:
     passes: float | None
     contenders: Contenders
     torch: Callable[[], Contenders] = dict
+    # In place of passes: matrix products that the job cannot do without, and their inputs.
+    products: tuple[Callable[..., Any], Callable[[], Sequence[Array]]] | None = None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -204,25 +206,6 @@ def other_softmaxes(rows: int, classes: int, dtype: str) -> Iterator[Workload]:
     )
 
 
-def linear(rows: int, width: int, classes: int, dtype: str, with_torch: bool = True) -> Workload:
-    def inputs() -> list[Array]:
-        kernel = normal((width, classes), dtype, 1, width**-0.5)
-        return [normal((rows, width), dtype), kernel, integers((rows,), 0, classes)]
-
-    losses = {
-        "ours": partial(jax_ops.linear_cross_entropy, reduction="mean"),
-        "usual": lambda hidden, kernel, y: plain.usual_softmax(hidden @ kernel, y).mean(),
-        "best JAX": lambda hidden, kernel, y: plain.best_softmax_mean(hidden @ kernel, y),
-    }
-    return Workload(
-        f"linear mean +grad, {rows} x {width} x {classes} {dtype}",
-        inputs,
-        None,
-        _each(lambda f: jax.value_and_grad(f, (0, 1)), losses),
-        torch_peers.linear if with_torch else dict,
-    )
-
-
 def ctc(batch: int, frames: int, classes: int, labels: int, dtype: str) -> Workload:
     def inputs() -> list[Array]:
         return [
@@ -257,9 +240,6 @@ def for_gpu() -> Iterator[Workload]:
         yield from norms(*shape, "bfloat16")
     for sizes in (32, 500, 1024, 100), (64, 1000, 32, 200), (256, 64, 6625, 25):
         yield ctc(*sizes, "float32")
-    for sizes in (8192, 4096, 128256), (16384, 768, 50304), (8192, 2304, 256000):
-        yield linear(*sizes, "bfloat16")
-    yield linear(65536, 4096, 128256, "bfloat16", with_torch=False)
 
 
 def for_cpu() -> Iterator[Workload]:
@@ -273,4 +253,3 @@ def for_cpu() -> Iterator[Workload]:
         yield from other_softmaxes(512, 32768, dtype)
         yield from norms(4096, 4096, dtype)
         yield ctc(16, 500, 1024, 100, dtype)
-        yield linear(512, 128, 32768, dtype)
