@@ -6,6 +6,9 @@
 
 namespace jax_ops::hopper {
 
+// A tanh in 16 bits is round(kTanhUnit * (1 + tanh)), so a class with no score gets bfloat16's 0.
+constexpr float kTanhUnit = 32767;
+
 // Rows of bfloat16. As uint16 they may hold what was never written, unseen by jax.debug_nans.
 struct Matrix {
   const Buffer& buffer;

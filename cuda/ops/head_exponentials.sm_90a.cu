@@ -3,7 +3,7 @@
 //   max,   rest = sum_k exp(x_k - max) - 1,   distance = sum_k off_k (max - x_k),   argmax,
 // and the label's score. For the gradient it stores, as bfloat16 and with 0 for the label,
 //   exp(x_k - reference) * (the cap's slope),
-// or with the attribute stores_tanh, round(32767 * tanh(logit / softcap)) as int16.
+// or with the attribute stores_tanh, tanh(logit / softcap) in fixed point.
 #include "gemm/matrix.cuh"
 
 namespace jax_ops::hopper {
@@ -162,7 +162,9 @@ struct Exponentials {
         return kCapped ? term * (1 - tanh(i) * tanh(i)) : term;
       };
       // Adding this leaves a rounded integer in the low bits.
-      const auto fixed = [&](int i) { return bit_cast<uint32_t>(tanh(i) * 32767 + 0x1.8p23f); };
+      const auto fixed = [&](int i) {
+        return bit_cast<uint32_t>(tanh(i) * kTanhUnit + (0x1.8p23f + kTanhUnit));
+      };
       uint32_t words[16];
       if (kCapped && stores_tanh) {
         UNROLL for (int i = 0; i < 16; ++i) words[i] = (fixed(2 * i) & 0xffff) | fixed(2 * i + 1)
@@ -215,16 +217,16 @@ void run(const Call& call) {
 }
 
 // The operand "stored" is for the result to overwrite, when only some rows are `wanted` again.
-const Target target("head_exponentials",
-                    "hidden matrix bias label count wanted classes inverse_temperature off "
-                    "reference stored",
-                    "own max rest distance argmax stored", [](const Call& call) {
-                      const bool capped = call.real("softcap") != 0;
-                      if (call.integer("row_for_each_class")) {
-                        return capped ? run<false, true>(call) : run<false, false>(call);
-                      }
-                      return capped ? run<true, true>(call) : run<true, false>(call);
-                    });
+const Target exponentials("head_exponentials",
+                          "hidden matrix bias label count wanted classes inverse_temperature off "
+                          "reference stored",
+                          "own max rest distance argmax stored", [](const Call& call) {
+                            const bool capped = call.real("softcap") != 0;
+                            if (call.integer("row_for_each_class")) {
+                              return capped ? run<false, true>(call) : run<false, false>(call);
+                            }
+                            return capped ? run<true, true>(call) : run<true, false>(call);
+                          });
 
 #undef EACH_SUM
 #undef EACH_SIDE

@@ -89,6 +89,17 @@ class Products(Record):
             row_for_each_class=head.transposed,
         )
 
+    def slopes_from_tanh(self, stored: Array, by_row: Named, off: Array) -> Array:
+        operands = by_row | {"stored": stored, "count": self.count, "label": self.job.measure.label}
+        operands["off"] = jnp.pad(off, (0, stored.shape[1] - len(off)))
+        results, softcap = (
+            {"stored": (stored.shape, stored.dtype)},
+            self.job.measure.scoring.softcap,
+        )
+        return call_whole("head_slopes", operands, results, ("stored",) * 2, softcap=softcap)[
+            "stored"
+        ]
+
     def times_matrix(self, dlogits: Array) -> Array:
         """`[rows, H]`, in float32."""
         head, (rows, features) = self.job.head, self.job.head.hidden.shape

@@ -39,15 +39,15 @@ class Job(Record):
     dtypes: Static[tuple[tuple[str, np.dtype], ...]] = ()  # Of the gradients.
     class_axes: Static[tuple[Hashable, ...]] = ()  # The manual axes that split the classes,
     first_class: Array | None = None  # and the first of this device's.
-    order: Array | None = None  # Where each row was before the needed ones moved to the front.
+    order: Array | None = None  # In a chunk, where each row is among the device's.
 
     @property
     def head(self) -> Head:
         return cast(Head, self.measure.source)
 
     @property
-    def summed(self) -> list[str]:
-        return [name for name in self.moving if name != "hidden"]
+    def summed(self) -> tuple[str, ...]:
+        return tuple(name for name in self.moving if name != "hidden")
 
     def with_head(self, **fields: object) -> "Job":
         return self.replace(measure=self.measure.replace(source=self.head.replace(**fields)))

@@ -76,7 +76,6 @@ class Placement(NamedTuple):
         it fills."""
         head = job.head
         limit = head.chunk_size and max(head.chunk_size // self.row_shards, 1)
-        # The cast comes before the gather, which then moves fewer bytes.
         job = job.with_head(matrix=head.matrix.astype(head.compute_dtype), chunk_size=limit)
         free = {*self.mesh.auto_axes, *self.mesh.explicit_axes}
         if avals.shard_count(self.mesh, tuple(free)) == 1:

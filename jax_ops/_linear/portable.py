@@ -27,39 +27,35 @@ def run(job: Job, platform: str) -> Done:
 def _run_aligned(job: Job, platform: str, classes: int) -> Done:
     head, size = job.head, _chunk_rows(job, platform)
     rows, columns = len(head.hidden), head.logits_type()[1]
-    defers = size < rows and _holds_less_than_a_sum(job)
-    row_moving = tuple(name for name in job.moving if name not in job.summed)
+    deferred = job.summed if size < rows and _holds_less_than_a_sum(job) else ()
+    now = job.replace(moving=tuple(name for name in job.moving if name not in deferred))
 
-    def step(chunk: Job, _: Array | None, sums: Named, cache: Named) -> Done:
+    def step(chunk: Job, _: Array | None, sums: Named) -> Done:
         if job.cache:
             logits = job.cache["logits"]
             logits = logits if chunk.order is None else sweep.rows_of(logits, chunk.order)
             logits = jnp.pad(logits, [(0, 0), (0, columns - classes)])
         else:
             logits = chunk.head.logits()
-        if job.fills_cache:
-            own, order = logits[:, :classes], chunk.order
-            cache = {
-                "logits": own if order is None else sweep.with_rows(cache["logits"], order, own)
-            }
         s, dlogits = chunk.on_logits(logits)
-        if defers and dlogits is not None:
-            by_row = chunk.replace(moving=row_moving).taken_back(dlogits, {})[0]
-            return Done(s, by_row | {"logits": dlogits.astype(head.compute_dtype)}, {}, cache)
-        return Done(s, *chunk.taken_back(dlogits, sums), cache)
-
-    def in_chunks(job: Job, count: Array) -> Done:
-        cache = {"logits": jnp.zeros((rows, classes), head.logits_dtype)} if job.fills_cache else {}
-        sums = {} if defers else job.empty_sums()
-        done = sweep.in_chunks(job.replace(cache=None), count, size, step, sums, cache)
-        if not defers:
-            return done
-        sums = job.replace(moving=job.summed).taken_back(done.by_row.pop("logits"), {})[1]
-        return done._replace(sums=sums)
+        by_row, sums = chunk.replace(moving=now.moving).taken_back(dlogits, sums)
+        if job.fills_cache:
+            by_row["logits"] = logits[:, :classes]
+        if deferred and dlogits is not None:
+            by_row["dlogits"] = dlogits.astype(head.compute_dtype)
+        return Done(s, by_row, sums, {})
 
     if size == rows:
-        return step(job, None, {}, {})
-    return sweep.needed_rows_first(job, job.needed(), in_chunks)
+        done = step(job, None, {})
+    else:
+        done = sweep.over_needed_rows(
+            job.replace(cache=None), job.needed(), size, step, now.empty_sums()
+        )
+    if deferred:
+        return done._replace(
+            sums=job.replace(moving=deferred).taken_back(done.by_row.pop("dlogits"), {})[1]
+        )
+    return done._replace(by_row={}, cache=done.by_row) if job.fills_cache else done
 
 
 def _chunk_rows(job: Job, platform: str) -> int:

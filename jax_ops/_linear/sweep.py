@@ -1,6 +1,7 @@
 """Visits only the rows that a job needs, in one program for every mask."""
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,59 +16,56 @@ from jax_ops._loss.operators import SKIP_ROW
 CHUNK_BYTES = 2**30
 # The most that a device holds of all its rows at once, where that saves time.
 ALL_ROWS_BYTES = 2**32
-# Takes some rows, how many of the first of them are needed, the sums so far and the cache so far.
-Step = Callable[[Job, Array, Named, Named], Done]
+# Takes some rows, how many of the first of them may be needed, and the sums so far.
+Step = Callable[[Job, Array, Named], Done]
 
 
-def needed_rows_first(job: Job, needed: Array, run: Callable[[Job, Array], Done]) -> Done:
-    """`run(job, count)` with the `count` needed rows in front. The others' results are 0."""
-    index = jnp.arange(len(needed), dtype=np.int32)
-    so_far = jnp.cumsum(needed, dtype=np.int32)
-    place = jnp.where(needed, so_far - 1, so_far[-1] + index - so_far)
-    order = with_rows(jnp.zeros_like(place), place, index)
-    job = job.with_label(jnp.where(needed, job.measure.label, SKIP_ROW))
-    done = run(job.map_rows(lambda x: rows_of(x, order)).replace(order=order), so_far[-1])
+def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named) -> Done:
+    """Runs `step` on chunks of `size` rows, with the `needed` ones first, until it has done those.
 
-    def back(x: Array) -> Array:
-        return jnp.where(jnp.expand_dims(needed, range(1, x.ndim)), rows_of(x, place), 0)
+    The other rows' results are 0. Only with a single chunk may `step` fill a cache.
+    """
+    rows, jitted = len(needed), jax.jit(step, inline=True)
+    index, so_far = jnp.arange(rows, dtype=np.int32), jnp.cumsum(needed, dtype=np.int32)
+    count = so_far[-1]
+    place = jnp.where(needed, so_far - 1, count + index - so_far)
+    order = _with_rows(jnp.zeros_like(place), place, index)
 
-    s, by_row = jax.tree.map(back, (done.statistics, done.by_row))
-    return done._replace(statistics=s, by_row=by_row)
-
-
-def in_chunks(job: Job, count: Array, size: int, step: Step, sums: Named, cache: Named) -> Done:
-    """Runs `step` on as many chunks of `size` rows as the first `count` rows take."""
-    rows, jitted = len(job.measure.label), jax.jit(step, inline=True)
-
-    def arguments(number: Array, so_far: Done) -> tuple[Array, tuple]:
+    def chunk_at(number: Array | int) -> tuple[Job, Array]:
         # The last chunk may overlap the one before, which runs later and overwrites those rows.
-        start = jnp.minimum(number * size, rows - size)
-        chunk = job.map_rows(lambda x: lax.dynamic_slice_in_dim(x, start, size))
-        own = start + jnp.arange(size, dtype=np.int32) >= number * size
-        chunk = chunk.with_label(jnp.where(own, chunk.measure.label, SKIP_ROW))
-        return start, (chunk, jnp.minimum(count - start, size), so_far.sums, so_far.cache)
+        start = jnp.minimum(number * size, rows - size).astype(np.int32)
+        places, taken = start + index[:size], lax.dynamic_slice_in_dim(order, start, size)
+        chunk = job.map_rows(lambda x: rows_of(x, taken)).replace(order=taken)
+        own = (places >= number * size) & (places < count)
+        label = jnp.where(own, chunk.measure.label, SKIP_ROW)
+        return chunk.with_label(label), jnp.minimum(count - start, size)
 
-    def body(state: tuple[Array, Done]) -> tuple[Array, Done]:
-        number, so_far = state[0] - 1, state[1]
-        start, given = arguments(number, so_far)
-        done = jitted(*given)
-        s, by_row = jax.tree.map(
-            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, 0),
-            (so_far.statistics, so_far.by_row),
-            (done.statistics, done.by_row),
-        )
-        return number, done._replace(statistics=s, by_row=by_row)
+    def after(number: Array | int, so_far: Done) -> Done:
+        chunk, in_use = chunk_at(number)
+        done, own = jitted(chunk, in_use, so_far.sums), chunk.measure.label != SKIP_ROW
+
+        def put(whole: Array, x: Array) -> Array:
+            x = jnp.where(jnp.expand_dims(own, range(1, x.ndim)), x, 0)
+            return _with_rows(whole, cast(Array, chunk.order), x)
+
+        s, by_row = jax.tree.map(put, so_far[:2], done[:2])
+        return done._replace(statistics=s, by_row=by_row)
 
     def like_count(x: Array) -> Array:
         return avals.varying_together(x, count)[0]
 
-    empty = Done(None, {}, *jax.tree.map(like_count, (sums, cache)))
-    one = jitted.eval_shape(*arguments(count, empty)[1])
+    sums = jax.tree.map(like_count, sums)
+    one = jitted.eval_shape(*chunk_at(0), sums)
     s, by_row = jax.tree.map(
-        lambda x: like_count(jnp.zeros((rows, *x.shape[1:]), x.dtype)), (one.statistics, one.by_row)
+        lambda x: like_count(jnp.zeros((rows, *x.shape[1:]), x.dtype)), one[:2]
     )
-    start = -(-count // size), empty._replace(statistics=s, by_row=by_row)
-    return lax.while_loop(lambda state: state[0] > 0, body, start)[1]
+    if size == rows:
+        return after(0, Done(s, by_row, sums, {}))
+    return lax.while_loop(
+        lambda state: state[0] > 0,
+        lambda state: (state[0] - 1, after(state[0] - 1, state[1])),
+        (-(-count // size), Done(s, by_row, sums, {})),
+    )[1]
 
 
 def even_chunk(rows: int, most: int, multiple: int) -> int:
@@ -80,7 +78,7 @@ def rows_of(x: Array, index: Array) -> Array:
     return x.at[index].get(unique_indices=True, mode="promise_in_bounds")
 
 
-def with_rows(x: Array, index: Array, rows: Array) -> Array:
+def _with_rows(x: Array, index: Array, rows: Array) -> Array:
     return x.at[index].set(rows, unique_indices=True, mode="promise_in_bounds")
 
 

@@ -16,12 +16,12 @@ from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jax_ops._core import Named, guards
 from jax_ops._linear import hopper, sweep
-from jax_ops._linear.head import without_junk
 from jax_ops._linear.job import Done, Job
+from jax_ops._linear.slopes import Slopes
 from jax_ops._loss.cross_entropy import CrossEntropy, Statistics
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure
 
@@ -31,7 +31,6 @@ LEAST_LOGITS = 2**23
 _HEADROOM = 30
 # A row whose max is further from it than this is made again, to keep E and its factor in range.
 _REACH = 40
-_TANH_UNIT = 32767
 # Up to this cap, a 16-bit tanh gives the exponentials as precisely as bfloat16 holds them.
 _LARGEST_STORED_CAP = 128
 
@@ -59,13 +58,11 @@ def run(job: Job) -> Done:
     # A cache is in the order of the rows that the value needed.
     needed = job.measure.label != SKIP_ROW if job.cache else job.needed()
 
-    def in_chunks(job: Job, count: Array) -> Done:
-        if size == rows:
-            return _step(job, count, {}, {})
-        return sweep.in_chunks(job, count, size, _step, job.empty_sums(), {})
+    def aligned(job: Job) -> Done:
+        sums = job.empty_sums() if size < rows else {}
+        return sweep.over_needed_rows(job, needed, size, _step, sums)
 
     more = 0 if head.transposed or classes % 8 == 0 else hopper.stride_for(classes) - classes
-    aligned = functools.partial(sweep.needed_rows_first, needed=needed, run=in_chunks)
     return sweep.padded(job, more, -features % 8, aligned)
 
 
@@ -96,7 +93,7 @@ class Stored(NamedTuple):
     row: Array  # Whose these are, plus 1. A cache that no kernel filled has 0.
 
 
-def _step(job: Job, count: Array, sums: Named, _: Named) -> Done:
+def _step(job: Job, count: Array, sums: Named) -> Done:
     products, s, stored = hopper.Products(job, count), job.statistics, None
     if job.cache:
         columns = {name: x[:, 0] for name, x in job.cache.items() if name != "exponentials"}
@@ -184,73 +181,34 @@ def _gradients(
     job = job.with_label(jnp.where(used, job.measure.label, SKIP_ROW))
     products, top = products.replace(job=job), jnp.where(live & jnp.isfinite(s.max), s.max, 0)
     stored = _in_range(products, s, top, stored, live)
+    d, has_label = cast(Statistics, op.with_zeros()[1]), job.measure.label >= 0
 
-    loss, off, label = cast(CrossEntropy, job.measure.loss), _off(job), job.measure.label
+    loss, own = cast(CrossEntropy, job.measure.loss), jnp.where(has_label, stored.own, top)
     inverse = 1 if scoring.inverse_temperature is None else scoring.inverse_temperature
-    d = cast(Statistics, op.with_zeros()[1])
-    factors = loss.factors(s, d)
-    pull, push = (jnp.where(used, factors[name] * inverse, 0) for name in ("pull", "push"))
-    own, own_off = jnp.where(label >= 0, stored.own, top), _at_label(job, off)
-    at_label = loss.replace(on=_at_label(job, loss.on), off=own_off)
-    dlabel = jnp.where(label >= 0, at_label.gradient(own, label >= 0, s, d) * inverse, 0)
+    pull, push = (jnp.where(used, loss.factors(s, d)[n] * inverse, 0) for n in ("pull", "push"))
+    at_label = loss.replace(on=_at_label(job, loss.on), off=_at_label(job, _off(job)))
+    dlabel = at_label.gradient(own, has_label, s, d) * inverse
     if scoring.softcap:
         dlabel *= jnp.maximum(1 - (own / (scoring.softcap * inverse)) ** 2, 0)
-
-    if off is not None and scoring.softcap:
-        tanh = jnp.maximum(lax.bitcast_convert_type(stored.exponentials, np.int16) / _TANH_UNIT, -1)
-        e = jnp.exp(jnp.minimum(scoring.softcap * tanh - top[:, None], 0))
-        off = jnp.pad(off, (0, tanh.shape[1] - len(off)))
-        dlogits = _bits((pull[:, None] * e - push[:, None] * off) * (1 - tanh**2))
-        factor, entry, off, lift = used.astype(np.float32), dlabel, None, jnp.ones_like(top)
-    else:
-        dlabel += push * own_off
-        # The label's entry needs a factor even where the other classes have no gradient.
-        least = 2.0**-30 * abs(dlabel)
-        pull = jnp.where(abs(pull) < least, least, pull)
-        lift = jnp.where(used, jnp.exp(top - stored.reference), 1)
-        dlogits, factor = stored.exponentials, pull
-        entry = guards.ratio_or_zero(dlabel, pull) * lift
-    where = jnp.arange(len(label)), jnp.where(label >= 0, label, dlogits.shape[1])
-    dlogits = dlogits.at[where].set(_bits(entry), mode="drop", unique_indices=True)
-    return _taken_back(products, _Slopes(dlogits, used, factor, lift, push, off), sums)
+    dlabel = jnp.where(has_label, dlabel, 0)
+    if not _stores_tanh(job.measure):
+        return _from_exponentials(job, stored, top, pull, push, dlabel).taken_back(products, sums)
+    by_row = {"top": top, "pull": pull, "push": push, "dlabel": dlabel}
+    bits = products.slopes_from_tanh(stored.exponentials, by_row, cast(Array, _off(job)))
+    slopes = Slopes(bits, used.astype(np.float32), jnp.ones_like(top), push, None)
+    return slopes.taken_back(products, sums)
 
 
-def _bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x.astype(jnp.bfloat16), np.uint16)
-
-
-class _Slopes(NamedTuple):
-    """The logits' gradient: `factor * bits / lift - push * off` in the rows that are `used`."""
-
-    bits: Array
-    used: Array
-    factor: Array
-    lift: Array  # Apart from the factor, because their ratio may underflow.
-    push: Array
-    off: Array | None
-
-
-def _taken_back(products: hopper.Products, d: _Slopes, sums: Named) -> Named:
-    job, head, out = products.job, products.job.head, {}
-    if "hidden" in job.moving:
-        dhidden = products.times_matrix(d.bits) / d.lift[:, None] * d.factor[:, None]
-        if d.off is not None:
-            matrix = job.measure.scoring.cleared(head.matrix, axis=head.class_axis)
-            matrix = jnp.moveaxis(matrix, head.class_axis, -1)
-            dhidden -= d.push[:, None] * (matrix * d.off).sum(-1)
-        out["hidden"] = jnp.where(d.used[:, None], dhidden, 0).astype(dict(job.dtypes)["hidden"])
-    if "matrix" in job.moving:
-        hidden = without_junk(head.hidden).astype(np.float32)
-        outer = None if d.off is None else (-(d.push[:, None] * hidden).sum(0), d.off)
-        # Whatever the weights' size, the scaled rows stay inside the range of bfloat16.
-        scale = abs(d.factor).max()
-        scaled = hidden * (guards.ratio_or_zero(d.factor, scale) / d.lift)[:, None]
-        scaled = scaled.astype(jnp.bfloat16)
-        out["matrix"] = products.times_hidden(d.bits, scaled, scale, outer, sums.get("matrix"))
-    if "bias" in job.moving:
-        terms = lax.bitcast_convert_type(d.bits, jnp.bfloat16) * (1 / d.lift)[:, None]
-        terms *= d.factor[:, None]
-        dbias = jnp.where(d.used[:, None], terms, 0).sum(0)[: head.logits_type()[1]]
-        dbias -= 0 if d.off is None else d.push.sum() * d.off
-        out["bias"] = job.measure.scoring.cleared(dbias) + sums.get("bias", 0)
-    return out
+def _from_exponentials(
+    job: Job, stored: Stored, top: Array, pull: Array, push: Array, dlabel: Array
+) -> Slopes:
+    label, off, bits = job.measure.label, _off(job), stored.exponentials
+    dlabel += push * _at_label(job, off)
+    # The label's entry needs a factor even where the other classes have no gradient.
+    least = 2.0**-30 * abs(dlabel)
+    pull = jnp.where(abs(pull) < least, least, pull)
+    lift = jnp.where(label != SKIP_ROW, jnp.exp(top - stored.reference), 1)
+    entries = jnp.arange(len(label)), jnp.where(label >= 0, label, bits.shape[1])
+    own = (guards.ratio_or_zero(dlabel, pull) * lift).astype(jnp.bfloat16)
+    bits = bits.at[entries].set(own.view(np.uint16), mode="drop", unique_indices=True)
+    return Slopes(bits, pull, lift, push, off)

@@ -4,6 +4,7 @@
 #include "ffi/call.cc"
 #include "ops/head_exponentials.sm_90a.cu"
 #include "ops/head_gradients.sm_90a.cu"
+#include "ops/head_slopes.sm_90a.cu"
 
 // "name;operands;results", or null past the last target.
 extern "C" __attribute__((visibility("default"))) const char* describe(size_t index,
