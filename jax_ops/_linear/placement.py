@@ -18,6 +18,13 @@ from jax_ops._loss.operators import label_in_shard
 _Axes = tuple[Hashable, ...]
 
 
+def explicit_class_axes(head: Head) -> _Axes:
+    """Without those that split the rows too, as in FSDP."""
+    of_rows = {axis for axes in avals.spec_of(head.rows) for axis in avals.axes_in(axes)}
+    own = avals.axes_in(avals.spec_of(head.matrix)[head.class_axis])
+    return tuple(axis for axis in own if axis not in of_rows)
+
+
 class Placement(NamedTuple):
     mesh: AbstractMesh
     rows: tuple[_Axes, ...]  # The mesh axes that split each dimension of the rows,
@@ -45,19 +52,18 @@ class Placement(NamedTuple):
         unclear = named is None and auto and len(auto + explicit) > 1
         if unclear or features or {*head.explicit_axes} & {*auto}:
             return None
-        # An axis that splits both the rows and the matrix is that of FSDP.
-        split = long(avals.spec_of(head.matrix)[head.class_axis])
-        split = tuple(axis for axis in split if not any(axis in axes for axes in rows))
-        split += tuple(axis for axis in named or () if axis in auto)
+        split = long(explicit_class_axes(head)) + tuple(
+            axis for axis in named or () if axis in auto
+        )
         for axis in (axis for axis in auto if axis not in split):
             counts = (avals.shard_count(mesh, (*axes, axis)) for axes in rows)
             dims = [dim for dim, count in enumerate(counts) if shape[dim] % count == 0]
             if not dims:
                 return None
             rows[dims[0]] += (axis,)
-        return (
-            None if classes % avals.shard_count(mesh, split) else Placement(mesh, (*rows,), split)
-        )
+        if classes % avals.shard_count(mesh, split):
+            return None
+        return Placement(mesh, tuple(rows), split)
 
     @property
     def row_axes(self) -> _Axes:
@@ -71,9 +77,12 @@ class Placement(NamedTuple):
     def class_shards(self) -> int:
         return avals.shard_count(self.mesh, self.classes)
 
+    def share(self, head: Head) -> tuple[int, int]:
+        """A device's rows and classes."""
+        return head.rows.size // self.row_shards, head.logits_type()[1] // self.class_shards
+
     def run(self, job: Job, route: Callable[[Job], Done], cache: records.Named) -> Done:
-        """`route` gets one device's share, with one dimension of rows. `cache` has the avals that
-        it fills."""
+        """`route` gets a device's share, with one dimension of rows, and fills such a `cache`."""
         head = job.head
         limit = head.chunk_size and max(head.chunk_size // self.row_shards, 1)
         job = job.with_head(matrix=head.matrix.astype(head.compute_dtype), chunk_size=limit)
@@ -125,14 +134,14 @@ class Placement(NamedTuple):
         def flat(x: Array) -> Array:
             return x.reshape(math.prod(shape), *x.shape[len(shape) :])
 
-        def finished(gradients: records.Named, axes: _Axes, dtype_first: bool) -> records.Named:
-            def cast(xs: records.Named) -> records.Named:
-                return {name: x.astype(dtypes[name]) for name, x in xs.items()}
-
-            gradients = cast(gradients) if dtype_first else gradients
-            return cast(lax.psum(gradients, axes) if axes else gradients)
+        def as_own_types(gradients: records.Named) -> records.Named:
+            return {name: x.astype(dtypes[name]) for name, x in gradients.items()}
 
         done = route(job.map_rows(flat).replace(cache=jax.tree.map(flat, job.cache)))
-        by_row = done.statistics, finished(done.by_row, self.classes, False), done.cache
+        by_row = done.statistics, as_own_types(_sum_over(self.classes, done.by_row)), done.cache
         s, dhidden, cache = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), by_row)
-        return Done(s, dhidden, finished(done.sums, self.row_axes, True), cache)
+        return Done(s, dhidden, _sum_over(self.row_axes, as_own_types(done.sums)), cache)
+
+
+def _sum_over(axes: _Axes, terms: records.Named) -> records.Named:
+    return lax.psum(terms, axes) if axes else terms

@@ -48,13 +48,11 @@ def _run_aligned(job: Job, platform: str, classes: int) -> Done:
     if size == rows:
         done = step(job, None, {})
     else:
-        done = sweep.over_needed_rows(
-            job.replace(cache=None), job.needed(), size, step, now.empty_sums()
-        )
+        uncached = job.replace(cache=None)
+        done = sweep.over_needed_rows(uncached, job.needed(), size, step, now.empty_sums())
     if deferred:
-        return done._replace(
-            sums=job.replace(moving=deferred).taken_back(done.by_row.pop("dlogits"), {})[1]
-        )
+        _, sums = job.replace(moving=deferred).taken_back(done.by_row.pop("dlogits"), {})
+        return done._replace(sums=sums)
     return done._replace(by_row={}, cache=done.by_row) if job.fills_cache else done
 
 
@@ -70,8 +68,9 @@ def _chunk_rows(job: Job, platform: str) -> int:
     if "matrix" in job.moving and not _holds_less_than_a_sum(job):
         room = max(sweep.CHUNK_BYTES, head.matrix.size * head.rows.dtype.itemsize)
     least = max(_LEAST_CHUNK_BYTES[platform] // row_bytes, _LEAST_ROWS[platform])
-    share = -(-rows // (_CHUNKS * 64)) * 64
-    return sweep.even_chunk(rows, max(min(max(share, least), room // row_bytes), 1), 64)
+    multiple = 64 if rows >= 512 * _CHUNKS else 8
+    share = -(-rows // (_CHUNKS * multiple)) * multiple
+    return sweep.even_chunk(rows, max(min(max(share, least), room // row_bytes), 1), multiple)
 
 
 def _holds_less_than_a_sum(job: Job) -> bool:

@@ -35,14 +35,14 @@ _REACH = 40
 _LARGEST_STORED_CAP = 128
 
 
-def suits(measure: Measure) -> bool:
-    head, loss, scoring = Job(measure).head, measure.loss, measure.scoring
+def suits(job: Job) -> bool:
+    head, loss, scoring = job.head, job.measure.loss, job.measure.scoring
     if (head.compute_dtype, head.logits_dtype) != (jnp.bfloat16, np.float32):
         return False
     if not isinstance(loss, CrossEntropy) or head.hopper is None:
         return False
     fits = scoring.softcap <= _LARGEST_STORED_CAP and scoring.inverse_temperature is None
-    return fits or not _stores_tanh(measure)
+    return fits or not _stores_tanh(job.measure)
 
 
 def _stores_tanh(measure: Measure) -> bool:

@@ -1,4 +1,4 @@
-"""Loops over the rows of arrays a chunk at a time, without moving rows between devices."""
+"""A job on every row, in a loop that JAX can differentiate and XLA can partition."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops._core import Named
+from jax_ops._core import Named, avals, records
 from jax_ops._core.avals import Shape
 from jax_ops._core.lowering import auto_pieces
+from jax_ops._linear import sweep
+from jax_ops._linear.head import Head
+from jax_ops._linear.job import Done, Job
+from jax_ops._loss.operators import SKIP_ROW, Statistics
 
 _Out = TypeVar("_Out")
 _Body = Callable[[Named, Named], tuple[Named, _Out]]
 
 
-class Chunks(NamedTuple):
+class _Chunks(NamedTuple):
     """Each dimension of `rows` is cut into `pieces`, and a chunk takes a share of every piece."""
 
     rows: Shape = ()
@@ -24,16 +28,16 @@ class Chunks(NamedTuple):
     number: int = 1
 
     @staticmethod
-    def of(rows: Shape, devices: int, limit: int) -> "Chunks":
+    def of(rows: Shape, devices: int, limit: int) -> "_Chunks":
         """Chunks of at most `limit` rows, which XLA's partitioner may split over `devices`."""
         if math.prod(rows) <= limit:
-            return Chunks()
+            return _Chunks()
         pieces: list[int] = []
         for wanted in auto_pieces(rows, devices):
             room = min(wanted, limit // math.prod(pieces))
             pieces.append(max(n for n in range(1, room + 1) if wanted % n == 0))
         blocks = math.prod(pieces)
-        return Chunks(rows, tuple(pieces), -(-(math.prod(rows) // blocks) // (limit // blocks)))
+        return _Chunks(rows, tuple(pieces), -(-(math.prod(rows) // blocks) // (limit // blocks)))
 
     def scan(
         self, body: _Body[_Out], carry: Named, by_row: Named, fills: dict[str, int]
@@ -66,3 +70,35 @@ class Chunks(NamedTuple):
         x = lax.slice_in_dim(x, 0, math.prod(self._piece_shape), axis=rank)
         x = x.reshape(*self.pieces, *self._piece_shape, *rest)
         return jnp.moveaxis(x, range(rank), range(0, 2 * rank, 2)).reshape(*self.rows, *rest)
+
+
+def run(job: Job) -> Done:
+    job, chunks = job.with_cleared_padding(), _chunks(job.head)
+
+    def body(sums: Named, own: Named) -> tuple[Named, tuple[Statistics | None, Named]]:
+        chunk = records.replaced(job, own)
+        s, dlogits = chunk.on_logits(chunk.head.logits())
+        by_row, sums = chunk.taken_back(dlogits, sums)
+        return sums, (s, by_row)
+
+    # Differentiating the statistics' formula must not keep every chunk's logits.
+    loop = body if job.moving else jax.checkpoint(body)
+    start = job.empty_sums() if chunks.number > 1 else {}
+    sums, (s, by_row) = chunks.scan(loop, start, job.row_arrays(), {"measure.label": SKIP_ROW})
+    return Done(s, by_row, {n: x.astype(dict(job.dtypes)[n]) for n, x in sums.items()}, {})
+
+
+def _chunks(head: Head) -> _Chunks:
+    rows, row_bytes = head.rows, head.row_bytes(True)
+    if any(map(jax.export.is_symbolic_dim, (rows.size, head.matrix.size))):
+        return _Chunks()
+    mesh = avals.mesh_of(head.hidden, head.matrix)
+    shards = avals.shard_count(mesh, mesh.auto_axes)
+    if head.chunk_size is not None:
+        return _Chunks.of(rows.shape, shards, head.chunk_size)
+    # Chunks need a float32 sum of the matrix's gradient, so they pay only when the logits are
+    # larger than that sum and one chunk together. Sizes are in rows of logits on one device.
+    gradient_sum = head.matrix.size * rows.dtype.itemsize // row_bytes
+    chunk = max(gradient_sum, sweep.CHUNK_BYTES // row_bytes, 1)
+    small = rows.size <= (gradient_sum + chunk) * shards
+    return _Chunks() if small else _Chunks.of(rows.shape, shards, chunk * shards)
