@@ -161,7 +161,9 @@ def test_masked_rows_cost_no_product(reduction, gradient, rows_multiplied, rng):
         given = np.where(masked & ~by_weight, -100, labels), ~(masked & by_weight)
         rows_multiplied.clear()
         jax.block_until_ready(program(hidden, kernel, *given))
-        assert kept <= sum(rows_multiplied) < kept + 0.15 * 1024
+        # XLA cannot merge two callbacks, so here an unreduced loss repeats its first product.
+        passes = 2 if gradient and reduction == "none" else 1
+        assert kept <= sum(rows_multiplied) / passes < kept + 0.15 * 1024
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum"])
@@ -201,10 +203,26 @@ def test_matrix_products_and_memory(reduction, wrt, products):
     assert memory(program) < 4096 * 8192 * 4 / 3
 
 
-@pytest.mark.parametrize(("rows", "products"), [(2**17, 3), (2**17 + 1, 4)])
+def products_in(program):
+    """On a GPU, XLA has other names for them."""
+    return program.compile().as_text().count(" dot(")
+
+
+@pytest.mark.parametrize(("rows", "products"), [(8, 3), (2**17, 3), (2**17 + 1, 4)])
 def test_unreduced_losses_keep_their_logits_up_to_4_gib(rows, products):
-    program = lowered(lambda *xs: loss(*xs).sum(), (rows, 1))
-    assert program.as_text().count("stablehlo.dot_general") == products
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert products_in(lowered(lambda *xs: loss(*xs).sum(), (rows, 4))) == products
+
+
+@pytest.mark.parametrize("chunk_size", [None, 512])
+def test_a_scan_keeps_the_logits_of_one_step(chunk_size):
+    def f(hidden, kernel, labels):
+        def step(rows):
+            return loss(rows[0], kernel, rows[1], chunk_size=chunk_size)
+
+        return jax.lax.map(step, (hidden, labels)).sum()
+
+    assert memory(lowered(f, (32, 512, 16))) < 32 * 512 * 8192 * 4 / 4
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])

@@ -113,6 +113,15 @@ def test_vmap_over_split_rows(kind, rng):
     }
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_unreduced_losses_take_three_products_and_one_gather(kind, rng):
+    args, mesh = draw(rng, (8, 128), FEATURES, 4096, "float32"), mesh_of((4, 1), kind)
+    args[3][:3] = -100
+    with jax.set_mesh(mesh):
+        hlo = check_head(args, {}, place=placer(mesh, "x", P("x"))).as_text()
+    assert (hlo.count(" dot("), hlo.count(" all-gather(")) == (3, 1)
+
+
 @pytest.mark.parametrize("axes", ["z", ("y", "y"), [1]], ids=str)
 def test_vocabulary_axes_must_be_the_meshs(axes):
     refusal = pytest.raises((TypeError, ValueError), match=r"^vocabulary_axes")

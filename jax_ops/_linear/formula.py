@@ -85,7 +85,7 @@ def run(job: Job) -> Done:
     loop = body if job.moving else jax.checkpoint(body)
     start = job.empty_sums() if chunks.number > 1 else {}
     sums, (s, by_row) = chunks.scan(loop, start, job.row_arrays(), {"measure.label": SKIP_ROW})
-    return Done(s, by_row, {n: x.astype(dict(job.dtypes)[n]) for n, x in sums.items()}, {})
+    return Done(s, by_row, {n: x.astype(dict(job.dtypes)[n]) for n, x in sums.items()})
 
 
 def _chunks(head: Head) -> _Chunks:
@@ -100,5 +100,8 @@ def _chunks(head: Head) -> _Chunks:
     # larger than that sum and one chunk together. Sizes are in rows of logits on one device.
     gradient_sum = head.matrix.size * rows.dtype.itemsize // row_bytes
     chunk = max(gradient_sum, sweep.CHUNK_BYTES // row_bytes, 1)
+    # A vmap multiplies the memory. Only across devices may a chunk cost collectives.
+    if shards == 1 and rows.size >= max(4 * head.hidden.shape[-1], 2**27 // row_bytes):
+        return _Chunks.of(rows.shape, 1, min(chunk, -(-rows.size // 8)))
     small = rows.size <= (gradient_sum + chunk) * shards
     return _Chunks() if small else _Chunks.of(rows.shape, shards, chunk * shards)

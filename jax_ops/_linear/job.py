@@ -13,13 +13,14 @@ from jax_ops._linear.head import Head
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, SinglePass, Statistics, Total
 
 _LOGITS = ("logits",)
+# The most that a device holds of all its rows at once, where that saves time.
+_ALL_ROWS_BYTES = 2**32
 
 
 class Done(NamedTuple):
     statistics: Statistics | None
     by_row: Named  # The gradient of hidden, if it moves.
     sums: Named  # Those of the other moving arrays.
-    cache: Named
 
 
 class Job(Record):
@@ -33,8 +34,6 @@ class Job(Record):
     # or else they follow from these.
     statistics: Statistics | None = None
     cotangents: Statistics | None = None
-    cache: Named | None = None
-    fills_cache: Static[bool] = False
     # Set by the time a route has the job.
     dtypes: Static[tuple[tuple[str, np.dtype], ...]] = ()  # Of the gradients.
     class_axes: Static[tuple[Hashable, ...]] = ()  # The manual axes that split the classes,
@@ -49,6 +48,19 @@ class Job(Record):
     def summed(self) -> tuple[str, ...]:
         return tuple(name for name in self.moving if name != "hidden")
 
+    @property
+    def is_half(self) -> bool:
+        """Whether this is the value or the gradient of a loss that takes two passes.
+
+        If memory allows, both make all rows' first product, with the very same operations. XLA then
+        keeps one of the two. A residual would do that too, but a `scan` would keep one a step.
+        """
+        return self.measure.before_gradient or self.cotangents is not None
+
+    def fits_at_once(self, row_bytes: int) -> bool:
+        rows = len(self.head.hidden)
+        return rows <= (self.head.chunk_size or _ALL_ROWS_BYTES // row_bytes)
+
     def with_head(self, **fields: object) -> "Job":
         return self.replace(measure=self.measure.replace(source=self.head.replace(**fields)))
 
@@ -56,13 +68,13 @@ class Job(Record):
         return self.replace(measure=self.measure.replace(label=label))
 
     def row_arrays(self) -> Named:
-        """Those that start with the rows' dimensions, apart from the cache."""
+        """Those that start with the rows' dimensions."""
         own, names = records.named(self), self.measure.by_row()
-        others = records.named(self.replace(measure=None, cache=None, first_class=None))
+        others = records.named(self.replace(measure=None, first_class=None))
         return {f"measure.{name}": own[f"measure.{name}"] for name in names} | others
 
     def class_dims(self) -> dict[str, int]:
-        """The arrays that have a dimension of classes, apart from the cache, and that dimension."""
+        """The arrays that have a dimension of classes, and that dimension."""
         classes = (self.head.logits_type()[1],)
         own = records.named({"loss": self.measure.loss, "source": {"bias": self.head.bias}})
         dims = {f"measure.{name}": -1 for name, x in own.items() if x.shape[-1:] == classes}

@@ -18,20 +18,13 @@ from jax_ops._loss.operators import label_in_shard
 _Axes = tuple[Hashable, ...]
 
 
-def explicit_class_axes(head: Head) -> _Axes:
-    """Without those that split the rows too, as in FSDP."""
-    of_rows = {axis for axes in avals.spec_of(head.rows) for axis in avals.axes_in(axes)}
-    own = avals.axes_in(avals.spec_of(head.matrix)[head.class_axis])
-    return tuple(axis for axis in own if axis not in of_rows)
-
-
 class Placement(NamedTuple):
     mesh: AbstractMesh
     rows: tuple[_Axes, ...]  # The mesh axes that split each dimension of the rows,
     classes: _Axes  # and those that split the classes.
 
     @staticmethod
-    def of(head: Head, devices: int = 1) -> "Placement | None":
+    def of(head: Head, devices: int) -> "Placement | None":
         """None leaves the layout to XLA's partitioner. `devices` counts if there is no mesh."""
         mesh, named = avals.mesh_of(head.hidden, head.matrix), head.vocabulary_axes
         shape, classes = head.rows.shape, head.logits_type()[1]
@@ -52,9 +45,10 @@ class Placement(NamedTuple):
         unclear = named is None and auto and len(auto + explicit) > 1
         if unclear or features or {*head.explicit_axes} & {*auto}:
             return None
-        split = long(explicit_class_axes(head)) + tuple(
-            axis for axis in named or () if axis in auto
-        )
+        # An axis that splits both the rows and the matrix is that of FSDP.
+        split = long(avals.spec_of(head.matrix)[head.class_axis])
+        split = tuple(axis for axis in split if not any(axis in axes for axes in rows))
+        split += tuple(axis for axis in named or () if axis in auto)
         for axis in (axis for axis in auto if axis not in split):
             counts = (avals.shard_count(mesh, (*axes, axis)) for axes in rows)
             dims = [dim for dim, count in enumerate(counts) if shape[dim] % count == 0]
@@ -69,22 +63,10 @@ class Placement(NamedTuple):
     def row_axes(self) -> _Axes:
         return sum(self.rows, ())
 
-    @property
-    def row_shards(self) -> int:
-        return avals.shard_count(self.mesh, self.row_axes)
-
-    @property
-    def class_shards(self) -> int:
-        return avals.shard_count(self.mesh, self.classes)
-
-    def share(self, head: Head) -> tuple[int, int]:
-        """A device's rows and classes."""
-        return head.rows.size // self.row_shards, head.logits_type()[1] // self.class_shards
-
-    def run(self, job: Job, route: Callable[[Job], Done], cache: records.Named) -> Done:
-        """`route` gets a device's share, with one dimension of rows, and fills such a `cache`."""
-        head = job.head
-        limit = head.chunk_size and max(head.chunk_size // self.row_shards, 1)
+    def run(self, job: Job, route: Callable[[Job], Done]) -> Done:
+        """`route` gets a device's share, with one dimension of rows."""
+        head, shards = job.head, avals.shard_count(self.mesh, self.row_axes)
+        limit = head.chunk_size and max(head.chunk_size // shards, 1)
         job = job.with_head(matrix=head.matrix.astype(head.compute_dtype), chunk_size=limit)
         free = {*self.mesh.auto_axes, *self.mesh.explicit_axes}
         if avals.shard_count(self.mesh, tuple(free)) == 1:
@@ -97,12 +79,8 @@ class Placement(NamedTuple):
                 entries[class_dim] = self.classes
             return PartitionSpec(*(axes or None for axes in entries))
 
-        def cache_spec(x: Array) -> PartitionSpec:
-            return spec(x, True, -1)
-
         by_row, dims, rows = job.row_arrays(), job.class_dims(), spec(head.rows, True, None)
         specs: dict = {n: spec(x, n in by_row, dims.get(n)) for n, x in records.named(job).items()}
-        specs |= records.named({"cache": jax.tree.map(cache_spec, job.cache)})
         sums = {name: specs[f"measure.source.{name}"] for name in job.summed}
         # A lowering's own mesh has the Explicit axes as Auto ones, so operands are moved as needed.
         current = jax.sharding.get_abstract_mesh()
@@ -110,7 +88,7 @@ class Placement(NamedTuple):
             return jax.shard_map(
                 lambda job: self._on_device(job, route),
                 in_specs=(records.only(job, specs),),
-                out_specs=Done(rows, rows, sums, jax.tree.map(cache_spec, cache)),  # type: ignore
+                out_specs=Done(rows, rows, sums),  # type: ignore
                 axis_names=free,
                 check_vma=False,
             )(job)
@@ -137,10 +115,10 @@ class Placement(NamedTuple):
         def as_own_types(gradients: records.Named) -> records.Named:
             return {name: x.astype(dtypes[name]) for name, x in gradients.items()}
 
-        done = route(job.map_rows(flat).replace(cache=jax.tree.map(flat, job.cache)))
-        by_row = done.statistics, as_own_types(_sum_over(self.classes, done.by_row)), done.cache
-        s, dhidden, cache = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), by_row)
-        return Done(s, dhidden, _sum_over(self.row_axes, as_own_types(done.sums)), cache)
+        done = route(job.map_rows(flat))
+        by_row = done.statistics, as_own_types(_sum_over(self.classes, done.by_row))
+        s, dhidden = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), by_row)
+        return Done(s, dhidden, _sum_over(self.row_axes, as_own_types(done.sums)))
 
 
 def _sum_over(axes: _Axes, terms: records.Named) -> records.Named:

@@ -1,6 +1,5 @@
 """The route for every device and dtype: XLA's products around the row kernels, by chunks."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._core import Named
@@ -17,43 +16,49 @@ _CHUNKS = 8
 
 def run(job: Job, platform: str) -> Done:
     classes = job.head.logits_type()[1]
-    if "hidden" in job.moving:
+    if "hidden" in job.moving or job.is_half:
         job = job.with_cleared_padding()
     # cuBLAS is several times slower on rows that are not aligned to 16 bytes.
     more = -classes % 64 if platform == "cuda" and classes % 8 else 0
-    return sweep.padded(job, more, 0, lambda job: _run_aligned(job, platform, classes))
+    return sweep.padded(job, more, 0, lambda job: _run_aligned(job, platform))
 
 
-def _run_aligned(job: Job, platform: str, classes: int) -> Done:
-    head, size = job.head, _chunk_rows(job, platform)
-    rows, columns = len(head.hidden), head.logits_type()[1]
+def _run_aligned(job: Job, platform: str) -> Done:
+    head, rows, size = job.head, len(job.head.hidden), _chunk_rows(job, platform)
+    shared = job.is_half and job.fits_at_once(head.row_bytes(False))
+    all_logits = _all_logits(Job(job.measure), platform) if shared else None
     deferred = job.summed if size < rows and _holds_less_than_a_sum(job) else ()
     now = job.replace(moving=tuple(name for name in job.moving if name not in deferred))
 
     def step(chunk: Job, _: Array | None, sums: Named) -> Done:
-        if job.cache:
-            logits = job.cache["logits"]
-            logits = logits if chunk.order is None else sweep.rows_of(logits, chunk.order)
-            logits = jnp.pad(logits, [(0, 0), (0, columns - classes)])
-        else:
+        if all_logits is None:
             logits = chunk.head.logits()
+        else:
+            logits = all_logits if chunk.order is None else sweep.rows_of(all_logits, chunk.order)
         s, dlogits = chunk.on_logits(logits)
         by_row, sums = chunk.replace(moving=now.moving).taken_back(dlogits, sums)
-        if job.fills_cache:
-            by_row["logits"] = logits[:, :classes]
         if deferred and dlogits is not None:
             by_row["dlogits"] = dlogits.astype(head.compute_dtype)
-        return Done(s, by_row, sums, {})
+        return Done(s, by_row, sums)
 
-    if size == rows:
-        done = step(job, None, {})
-    else:
-        uncached = job.replace(cache=None)
-        done = sweep.over_needed_rows(uncached, job.needed(), size, step, now.empty_sums())
-    if deferred:
-        _, sums = job.replace(moving=deferred).taken_back(done.by_row.pop("dlogits"), {})
-        return done._replace(sums=sums)
-    return done._replace(by_row={}, cache=done.by_row) if job.fills_cache else done
+    if size == rows or (shared and not job.moving):
+        return step(job, None, {})
+    done = sweep.over_needed_rows(job, job.needed(), size, step, now.empty_sums())
+    if not deferred:
+        return done
+    _, sums = job.replace(moving=deferred).taken_back(done.by_row.pop("dlogits"), {})
+    return done._replace(sums=sums)
+
+
+def _all_logits(job: Job, platform: str) -> Array:
+    """Those of skipped rows may be 0."""
+    if (size := _chunk_rows(job, platform)) == len(job.head.hidden):
+        return job.head.logits()
+
+    def step(chunk: Job, *_: object) -> Done:
+        return Done(None, {"logits": chunk.head.logits()}, {})
+
+    return sweep.over_needed_rows(job, job.needed(), size, step, {}).by_row["logits"]
 
 
 def _chunk_rows(job: Job, platform: str) -> int:

@@ -1,7 +1,6 @@
 """Logits that are `hidden @ matrix + bias`: its arguments, and each operator as a job."""
 
 from collections.abc import Hashable
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,6 @@ from jax_ops._loss.operators import (
     Gradients,
     Measure,
     Passed,
-    Recorded,
-    Recording,
     SinglePass,
     Statistics,
 )
@@ -71,38 +68,25 @@ class Projection(Head):
     def rescales_cheaply(self) -> bool:
         return super().rescales_cheaply() and self.compute_dtype != np.float16
 
-    def cache_plan(self, op: Measure) -> routes.Cache | None:
-        return routes.Cache.of(Job(op))
-
-    def cache_types(self, op: Recording) -> Named:
-        return cast(routes.Cache, op.plan).types(self)
-
-    def cache(self, op: Recording) -> Named:
-        return cast(routes.Cache, op.plan).formula(self)
-
     def measure(self, op: Measure) -> Statistics:
         return _passed(formula.run(Job(op))).statistics
 
     def gradients(self, op: Gradients) -> Named:
-        return _passed(formula.run(_job_of(op).replace(cache=None))).gradients
+        return _passed(formula.run(_job_of(op))).gradients
 
     def single_pass(self, op: SinglePass) -> Passed:
         return _passed(formula.run(_job_of(op)))
 
     def lower_measure(self, op: Measure, lowering: Lowering) -> Statistics | None:
-        done = routes.lower(Job(op), lowering, {})
+        done = routes.lower(Job(op), lowering)
         return done and done.statistics
 
-    def lower_recording(self, op: Recording, lowering: Lowering) -> Recorded | None:
-        done = routes.lower(Job(op.measure, fills_cache=True), lowering, self.cache_types(op))
-        return done and Recorded(_passed(done).statistics, done.cache)
-
     def lower_gradients(self, op: Gradients, lowering: Lowering) -> Named | None:
-        done = routes.lower(_job_of(op), lowering, {})
+        done = routes.lower(_job_of(op), lowering)
         return done and _passed(done).gradients
 
     def lower_single_pass(self, op: SinglePass, lowering: Lowering) -> Passed | None:
-        done = routes.lower(_job_of(op), lowering, {})
+        done = routes.lower(_job_of(op), lowering)
         return done and _passed(done)
 
 
@@ -110,7 +94,7 @@ def _job_of(op: Gradients | SinglePass) -> Job:
     if isinstance(op, SinglePass):
         job = Job(op.total.measure, weights=op.total.weights, kept=op.total.kept)
     else:
-        job = Job(op.measure, statistics=op.statistics, cotangents=op.cotangents, cache=op.cache)
+        job = Job(op.measure, statistics=op.statistics, cotangents=op.cotangents)
     dtypes = tuple((name, getattr(job.head, name).dtype) for name in op.moving)
     return job.replace(moving=op.moving, dtypes=dtypes)
 

@@ -14,8 +14,6 @@ from jax_ops._loss.operators import SKIP_ROW
 
 # Logits smaller than this are not worth the time that a sum across chunks costs.
 CHUNK_BYTES = 2**30
-# The most that a device holds of all its rows at once, where that saves time.
-ALL_ROWS_BYTES = 2**32
 # Takes some rows, how many of the first of them may be needed, and the sums so far.
 Step = Callable[[Job, Array, Named], Done]
 
@@ -23,7 +21,7 @@ Step = Callable[[Job, Array, Named], Done]
 def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named) -> Done:
     """Runs `step` on chunks of `size` rows, with the `needed` ones first, until it has done those.
 
-    The other rows' results are 0. Only with a single chunk may `step` fill a cache.
+    The other rows' results are 0.
     """
     rows, jitted = len(needed), jax.jit(step, inline=True)
     index, so_far = jnp.arange(rows, dtype=np.int32), jnp.cumsum(needed, dtype=np.int32)
@@ -60,11 +58,11 @@ def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named
         lambda x: like_count(jnp.zeros((rows, *x.shape[1:]), x.dtype)), one[:2]
     )
     if size == rows:
-        return after(0, Done(s, by_row, sums, {}))
+        return after(0, Done(s, by_row, sums))
     return lax.while_loop(
         lambda state: state[0] > 0,
         lambda state: (state[0] - 1, after(state[0] - 1, state[1])),
-        (-(-count // size), Done(s, by_row, sums, {})),
+        (-(-count // size), Done(s, by_row, sums)),
     )[1]
 
 

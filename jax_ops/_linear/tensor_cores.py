@@ -39,7 +39,7 @@ def suits(job: Job) -> bool:
     head, loss, scoring = job.head, job.measure.loss, job.measure.scoring
     if (head.compute_dtype, head.logits_dtype) != (jnp.bfloat16, np.float32):
         return False
-    if not isinstance(loss, CrossEntropy) or head.hopper is None:
+    if not isinstance(loss, CrossEntropy) or head.rows.size * head.logits_type()[1] < LEAST_LOGITS:
         return False
     fits = scoring.softcap <= _LARGEST_STORED_CAP and scoring.inverse_temperature is None
     return fits or not _stores_tanh(job.measure)
@@ -52,15 +52,17 @@ def _stores_tanh(measure: Measure) -> bool:
 def run(job: Job) -> Done:
     head, (rows, features) = job.head, job.head.hidden.shape
     job = job.with_head(hidden=head.hidden.astype(head.compute_dtype))
-    if "hidden" in job.moving and job.measure.scoring.first is not None:
+    if ("hidden" in job.moving or job.is_half) and job.measure.scoring.first is not None:
         job = job.with_cleared_padding()
-    classes, size = head.logits_type()[1], _chunk_rows(job)
-    # A cache is in the order of the rows that the value needed.
-    needed = job.measure.label != SKIP_ROW if job.cache else job.needed()
+    classes = head.logits_type()[1]
+    shared = job.is_half and job.fits_at_once(2 * classes)
+    size, needed = rows, job.measure.label != SKIP_ROW
+    if not shared:
+        size, needed = _chunk_rows(job), job.needed()
 
     def aligned(job: Job) -> Done:
         sums = job.empty_sums() if size < rows else {}
-        return sweep.over_needed_rows(job, needed, size, _step, sums)
+        return sweep.over_needed_rows(job, needed, size, functools.partial(_step, shared), sums)
 
     more = 0 if head.transposed or classes % 8 == 0 else hopper.stride_for(classes) - classes
     return sweep.padded(job, more, -features % 8, aligned)
@@ -68,15 +70,13 @@ def run(job: Job) -> Done:
 
 def _chunk_rows(job: Job) -> int:
     head, rows = job.head, len(job.head.hidden)
-    if job.cache or job.fills_cache:
-        return rows
     if head.chunk_size is not None:
         return sweep.even_chunk(rows, head.chunk_size, hopper.TILE)
     row_bytes, room = 2 * head.logits_type()[1], sweep.CHUNK_BYTES // 2
     if "matrix" in job.moving:
         sum_bytes = 4 * head.matrix.size
         room = max(sweep.CHUNK_BYTES, sum_bytes)
-        if rows * row_bytes <= max(sweep.ALL_ROWS_BYTES, sum_bytes + room):
+        if job.fits_at_once(row_bytes) or rows * row_bytes <= sum_bytes + room:
             return rows
     elif not job.moving:
         row_bytes //= 16  # A tile of 256 classes leaves four statistics.
@@ -85,27 +85,22 @@ def _chunk_rows(job: Job) -> int:
 
 
 class Stored(NamedTuple):
-    """What the first product leaves for the gradient. As a cache, each has a second dimension."""
+    """What the first product leaves for the gradient."""
 
     exponentials: Array
     reference: Array
     own: Array  # The label's score.
-    row: Array  # Whose these are, plus 1. A cache that no kernel filled has 0.
 
 
-def _step(job: Job, count: Array, sums: Named) -> Done:
-    products, s, stored = hopper.Products(job, count), job.statistics, None
-    if job.cache:
-        columns = {name: x[:, 0] for name, x in job.cache.items() if name != "exponentials"}
-        stored = Stored(**job.cache | columns)
-    if s is None:
-        s, stored = _measured(products)
-    if job.moving:
-        gradients = _gradients(products, cast(Statistics, s), stored, sums)
-        by_row = {"hidden": gradients.pop("hidden")} if "hidden" in gradients else {}
-        return Done(None if job.statistics else s, by_row, gradients, {})
-    cache = stored._asdict() if stored else {}
-    return Done(s, {}, {}, {name: x.reshape(len(x), -1) for name, x in cache.items()})
+def _step(shared: bool, job: Job, count: Array, sums: Named) -> Done:
+    products, given = hopper.Products(job, count), cast(Statistics | None, job.statistics)
+    if given and not shared:
+        s, stored = given, None
+    else:
+        s, stored = _measured(products, stores=shared or bool(job.moving))
+    gradients = _gradients(products, given or s, stored, sums) if job.moving else {}
+    by_row = {"hidden": gradients.pop("hidden")} if "hidden" in gradients else {}
+    return Done(None if given else s, by_row, gradients)
 
 
 def _at_label(job: Job, by_class: Array | None) -> Array:
@@ -123,16 +118,16 @@ def _off(job: Job) -> Array | None:
     return job.measure.scoring.cleared(jnp.broadcast_to(off, job.head.logits_type()[1:]))
 
 
-def _measured(products: hopper.Products) -> tuple[Statistics, Stored | None]:
+def _measured(products: hopper.Products, stores: bool) -> tuple[Statistics, Stored | None]:
     job, reference = products.job, None
     loss, off, stores_tanh = (
         cast(CrossEntropy, job.measure.loss),
         _off(job),
         _stores_tanh(job.measure),
     )
-    if stores_tanh and (job.moving or job.fills_cache):
+    if stores and stores_tanh:
         reference = jnp.zeros(job.measure.label.shape, np.float32)
-    elif job.moving or job.fills_cache:
+    elif stores:
         first = products.exponentials(("max",), columns=min(products.columns, hopper.TILE))["max"][
             0
         ]
@@ -152,24 +147,23 @@ def _measured(products: hopper.Products) -> tuple[Statistics, Stored | None]:
     s = cast(Statistics, job.whole(loss.with_mass_at(s, own, _at_label(job, loss.on))))
     if reference is None:
         return s, None
-    return s, Stored(out["stored"], reference, own, cast(Array, job.order) + 1)
+    return s, Stored(out["stored"], reference, own)
 
 
 def _in_range(
     products: hopper.Products, s: Statistics, top: Array, stored: Stored | None, live: Array
 ) -> Stored:
-    """`stored`, with the rows made again that overflowed, hold NaN, or were never made."""
+    """`stored`, with the rows made again that are out of range or hold NaN."""
     job = products.job
     make = functools.partial(products.exponentials, (), stores_tanh=_stores_tanh(job.measure))
-    row = cast(Array, job.order) + 1
     if stored is None:
         out = make(reference=top)
-        return Stored(out["stored"], top, out["own"], row)
+        return Stored(out["stored"], top, out["own"])
     near = (abs(top - stored.reference) <= _REACH) | _stores_tanh(job.measure)
-    stale = live & ~(near & jnp.isfinite(s.rest) & (stored.row == row))
+    stale = live & ~(near & jnp.isfinite(s.rest))
     reference = jnp.where(stale, top, stored.reference)
     out = make(reference=reference, again=(stored.exponentials, stale))
-    return Stored(out["stored"], reference, jnp.where(stale, out["own"], stored.own), row)
+    return Stored(out["stored"], reference, stored.own)
 
 
 def _gradients(

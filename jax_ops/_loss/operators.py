@@ -1,11 +1,10 @@
 """The primitives that all row losses share. A `Source` of logits supplies their bodies.
 
-`jax.grad` turns `Measure` into itself and `Gradients`, and `Total` into `SinglePass`. Where the
-source has something to keep for the gradient, `Recording` takes the place of `Measure`.
+`jax.grad` turns `Measure` into itself and `Gradients`, and `Total` into `SinglePass`.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
@@ -28,11 +27,6 @@ Statistics = tuple[Array, ...]
 class Passed(NamedTuple):
     statistics: Statistics
     gradients: Named
-
-
-class Recorded(NamedTuple):
-    statistics: Statistics
-    cache: Named  # Arrays with a row for each row, which spare the gradient some work.
 
 
 class Outcome(NamedTuple):
@@ -62,30 +56,16 @@ class Source(Record):
     def gradient_types(self, moving: Sequence[str]) -> Named:
         return {name: avals.like(getattr(self, name)) for name in moving}
 
-    def cache_plan(self, op: "Measure") -> Hashable | None:
-        """Which cache to keep for the gradient, if any."""
-        return None
-
-    def cache_types(self, op: "Recording") -> Named:
-        raise NotImplementedError
-
     def measure(self, op: "Measure") -> Statistics:
         raise NotImplementedError
 
-    def cache(self, op: "Recording") -> Named:
-        raise NotImplementedError
-
     def gradients(self, op: "Gradients") -> Named:
-        """It leaves the cache unread."""
         raise NotImplementedError
 
     def single_pass(self, op: "SinglePass") -> Passed:
         raise NotImplementedError
 
     def lower_measure(self, op: "Measure", lowering: Lowering) -> Statistics | None:
-        return None
-
-    def lower_recording(self, op: "Recording", lowering: Lowering) -> Recorded | None:
         return None
 
     def lower_gradients(self, op: "Gradients", lowering: Lowering) -> Named | None:
@@ -107,13 +87,14 @@ def label_in_shard(label: Array, first: Array | int, classes: int) -> Array:
     return jnp.where(here, label - first, jnp.minimum(label, NO_CLASS))
 
 
-class Measure(WithPullback[Statistics, Recorded]):
+class Measure(WithPullback[Statistics, Statistics]):
     """Each row's statistics."""
 
     source: Source
     label: Array
     loss: RowLoss
     scoring: Scoring
+    before_gradient: Static[bool] = False
     wrt = ("source",)
 
     def formula(self) -> Statistics:
@@ -133,30 +114,12 @@ class Measure(WithPullback[Statistics, Recorded]):
         own = [f"loss.{name}" for name, x in records.named(self.loss).items() if x.ndim > 1]
         return [f"source.{self.source.row_array}", "label", *own]
 
-    def forward(self) -> tuple[Statistics, Recorded]:
-        plan = self.source.cache_plan(self)
-        saved = Recording(self, plan).bind() if plan else Recorded(self.bind(), {})
-        return saved.statistics, saved
+    def forward(self) -> tuple[Statistics, Statistics]:
+        return (self.replace(before_gradient=True).bind(),) * 2
 
-    def pullback(self, saved: Recorded, cotangents: Statistics, moving: Sequence[str]) -> Named:
-        op = Gradients(self, saved.statistics, cotangents, records.last_names(moving), saved.cache)
-        return records.prefixed("source", op.bind())
-
-
-class Recording(Operator[Recorded]):
-    """Each row's statistics, and the source's cache."""
-
-    measure: Measure
-    plan: Static[Hashable]
-
-    def formula(self) -> Recorded:
-        return Recorded(self.measure.bind(), self.measure.source.cache(self))
-
-    def results(self) -> Recorded:
-        return Recorded(self.measure.results(), self.measure.source.cache_types(self))
-
-    def lower(self, lowering: Lowering) -> Recorded | None:
-        return self.measure.source.lower_recording(self, lowering)
+    def pullback(self, saved: Statistics, cotangents: Statistics, moving: Sequence[str]) -> Named:
+        gradients = Gradients(self, saved, cotangents, records.last_names(moving)).bind()
+        return records.prefixed("source", gradients)
 
 
 class Gradients(Operator[Named]):
@@ -166,7 +129,6 @@ class Gradients(Operator[Named]):
     statistics: Statistics
     cotangents: Statistics
     moving: Static[tuple[str, ...]]
-    cache: Named | None = None
 
     def formula(self) -> Named:
         return self.measure.source.gradients(self)
@@ -182,10 +144,6 @@ class Gradients(Operator[Named]):
             return []
         own = records.named(self.replace(measure=None))
         return [*(f"measure.{name}" for name in self.measure.by_row()), *own]
-
-    def with_outer_rows(self) -> "Gradients":
-        # Each instance's cache has a size that pays, but all of them together may not.
-        return self.replace(cache=None)
 
     def unused(self) -> Array:
         """The rows that have no cotangent."""
