@@ -59,21 +59,11 @@ function(add_backend name)
   install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
 endfunction()
 
-function(add_cpu_backend name)
-  add_backend(${name} ${operators})
-  target_compile_options(${name} PRIVATE -O2 -fno-math-errno -fno-trapping-math -Wall -Wno-psabi
-                                         ${ARGN})
-  if(JAX_OPS_SANITIZE)
-    target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${JAX_OPS_SANITIZE}
-                                           -fno-sanitize-recover=all)
-    target_link_options(${name} PRIVATE -fsanitize=${JAX_OPS_SANITIZE})
-  endif()
-endfunction()
-
-add_cpu_backend(_cpu)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_backend(_cpu_avx2 -mavx2 -mfma -mf16c)
-endif()
+add_subdirectory(cuda)
+foreach(name ${cpu_backends})
+  add_backend(${name})
+  target_link_libraries(${name} PRIVATE ${name}_operators)
+endforeach()
 
 if(JAX_OPS_CUDA_ARCHITECTURES STREQUAL "none")
   return()

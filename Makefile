@@ -16,16 +16,20 @@ NATIVE := pyproject.toml constraints.txt CMakeLists.txt $(shell find cuda -type 
 INSTALLED := $(VENV)/installed-$(JAX_OPS_CUDA_ARCHITECTURES)
 # Every worker on a GPU holds its own CUDA context.
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
-SANITIZED := tests/test_properties.py tests/test_garbage.py
-LONG := --hypothesis-profile=long
+SEARCHES := tests/test_properties.py tests/test_log_probs.py tests/test_distillation.py
+SANITIZED := $(SEARCHES) tests/test_garbage.py
+LONG := --hypothesis-profile=long -m ''
 
-.PHONY: demo test quick lint lock wheel benchmark fuzz test-huge sanitize-cpu sanitize-gpu
+.PHONY: demo test test-all quick lint lock wheel benchmark fuzz test-huge test-pretrained sanitize-cpu sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
+
+test-all: $(INSTALLED)
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'not huge and not pretrained' $(ARGS)
 
 quick: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) -m quick $(ARGS)
@@ -34,7 +38,7 @@ lint: $(INSTALLED)
 	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find cuda tests/emulated -type f) tests/*.cc
+	$(BIN)/clang-format --dry-run --Werror $$(find cuda tests/emulated -type f ! -name '*.txt') tests/*.cc
 	$(BIN)/mypy
 
 lock: | $(BIN)/python
@@ -53,10 +57,13 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 fuzz: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(WORKERS) tests/test_properties.py tests/test_sharding_programs.py $(LONG)
+	$(BIN)/python -m pytest -q $(WORKERS) $(SEARCHES) tests/test_sharding_programs.py $(LONG)
 
 test-huge: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m huge
+
+test-pretrained: $(INSTALLED)
+	$(BIN)/python -m pytest -q -rP -m pretrained
 
 sanitize-cpu:
 	JAX_OPS_SANITIZE=address,undefined JAX_OPS_CUDA_ARCHITECTURES=none \

@@ -41,6 +41,14 @@ _RUNS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "sigmoid_cross_entropy": lambda x: jax_ops.sigmoid_cross_entropy(x, x > 1, reduction="mean"),
     "softmax_cross_entropy": lambda x: jax_ops.softmax_cross_entropy(x, _LABELS, reduction="mean"),
     "linear_cross_entropy": lambda x: jax_ops.linear_cross_entropy(x[:, :4], x, _LABELS),
+    "log_probs": lambda x: jnp.add(*jax_ops.log_probs(x, _LABELS, return_entropy=True)),
+    "linear_log_probs": lambda x: jax_ops.linear_log_probs(x[:, :4], x, [_LABELS] * 4),
+    "distillation_loss": lambda x: jax_ops.distillation_loss(
+        x, jnp.cos(x), divergence="jsd", reduction="mean"
+    ),
+    "linear_distillation_loss": lambda x: jax_ops.linear_distillation_loss(
+        x[:, :4], x, x[:, :2], x[:2], _LABELS, label_weight=0.5
+    ),
     "ctc_loss": lambda x: jax_ops.ctc_loss(x[None], [4], [[1, 2]], [2]),
 }
 

@@ -7,6 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import references as ref
 from jax.experimental import sparse
 from support import is_float, normal, uniform
@@ -31,6 +32,8 @@ class Case:
     rounds_between: bool = False
     # Another case has its primitives, so it goes through only a few of the transforms.
     is_wrapper: bool = False
+    # As for assert_close: the size of terms that may cancel in an entry of a gradient.
+    terms: float = 0.0
 
     @property
     def is_row_loss(self):
@@ -50,7 +53,7 @@ class Case:
 
 
 # Batch, sequence, classes, hidden, labels, sequences.
-SIZES = {"b": 4, "s": 6, "k": 44, "h": 5, "l": 2, "n": 3, "2": 2}
+SIZES = {"b": 4, "s": 6, "k": 44, "h": 5, "l": 2, "n": 3, "2": 2, "3": 3}
 
 
 def values(rng, shape, dtype, sizes):
@@ -87,6 +90,15 @@ def without_last_classes(f):
         return f(x, *others, num_classes=columns * shards - 2, **options)
 
     return g
+
+
+def repeated_classes(rng, shape, dtype, sizes):
+    ids = classes(rng, shape, dtype, sizes)
+    return np.where(rng.random(shape) < 0.3, ids[..., :1], ids)
+
+
+def flags(rng, shape, dtype, sizes):
+    return rng.random(shape) < 0.7
 
 
 def binary(rng, shape, dtype, sizes):
@@ -149,14 +161,31 @@ def projected(reference):
     return linear
 
 
+def projected_distillation(
+    hidden,
+    kernel,
+    teacher_hidden,
+    table,
+    *others,
+    teacher_bias=0,
+    teacher_transpose_kernel,
+    **options,
+):
+    teacher = teacher_hidden @ (table.T if teacher_transpose_kernel else table) + teacher_bias
+    return projected(ref.distillation_loss)(hidden, kernel, teacher, *others, **options)
+
+
 X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
 BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
 SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
 SOFTMAX = partial(pair, jax_ops.softmax_cross_entropy, ref.softmax_cross_entropy)
 LINEAR = partial(pair, jax_ops.linear_cross_entropy, projected(ref.softmax_cross_entropy))
+DISTILLATION = partial(pair, jax_ops.distillation_loss, ref.distillation_loss)
 SCALE = ("scale",), ("scale",)
 TWO_PASSES = ("softmax_statistics",), ("softmax_gradient",)
 ONE_PASS = ("softmax_statistics",), ("softmax_statistics_and_gradient",)
+PICKS = ("log_probs_statistics",), ("log_probs_gradient",)
+KL, BOTH = ("distillation_statistics",), ("distillation_statistics_and_gradient",)
 PROJECTION = ("bsh", share), ("hk", values), LABELS, ("k", values)
 
 EVERY_CASE = [
@@ -349,6 +378,72 @@ EVERY_CASE = [
         is_loss=True,
         rounds_between=True,
     ),
+    Case(
+        "log_probs",
+        *pair(
+            jax_ops.log_probs,
+            ref.log_probs,
+            "mask",
+            "temperature",
+            softcap=5.0,
+            return_entropy=True,
+        ),
+        (X, ("bs3", repeated_classes), ("bs", flags), ("", positive)),
+        *PICKS,
+        is_loss=True,
+        terms=0.05,
+    ),
+    Case(
+        "linear_log_probs",
+        *pair(
+            jax_ops.linear_log_probs,
+            projected(ref.log_probs),
+            "bias",
+            chunk_size=9,
+            return_entropy=True,
+        ),
+        PROJECTION,
+        *PICKS,
+        is_loss=True,
+        rounds_between=True,
+    ),
+    Case(
+        "distillation_reverse_kl",
+        *DISTILLATION(
+            "temperature", "label_weight", divergence="reverse_kl", softcap=5.0, teacher_softcap=3.0
+        ),
+        (X, X, LABELS, ("", positive), SHARE),
+        KL,
+        ("distillation_gradient",),
+        is_loss=True,
+    ),
+    Case(
+        "distillation_jsd",
+        *DISTILLATION("weights", divergence="jsd", teacher_share=0.25, reduction="mean"),
+        (X, X, BY_ROW),
+        (*KL, "mixture_statistics"),
+        BOTH,
+        is_loss=True,
+        rounds_between=True,
+    ),
+    Case(
+        "linear_distillation",
+        *pair(
+            jax_ops.linear_distillation_loss,
+            projected_distillation,
+            "teacher_bias",
+            teacher_transpose_kernel=True,
+            temperature=2.0,
+            label_weight=0.25,
+            chunk_size=16,
+            reduction="mean",
+        ),
+        (*PROJECTION[:2], ("bs3", share), ("k3", values), LABELS, ("k", values)),
+        KL,
+        BOTH,
+        is_loss=True,
+        rounds_between=True,
+    ),
     *(
         Case(
             f"ctc_{reduction}",
@@ -365,3 +460,15 @@ EVERY_CASE = [
 ]
 CASES = [case for case in EVERY_CASE if not case.is_wrapper]
 BY_NAME = {case.name: case for case in EVERY_CASE}
+# Other cases reach most of these ones' rules, so their slower transforms are exhaustive tests.
+VARIANTS = {"label_smooth_prior", "dropout_shared_mask", "dropout_add_rms_norm", "sigmoid"}
+VARIANTS |= {"softmax_soft", "softmax_soft_sum", "distillation_reverse_kl"}
+VARIANTS |= {"linear_tied", "linear_log_probs", "linear_distillation"}
+
+
+def parameter(case, *others, is_exhaustive=False):
+    marks = [pytest.mark.exhaustive] * (is_exhaustive or case.name in VARIANTS)
+    return pytest.param(case, *others, id="-".join((case.name, *others)), marks=marks)
+
+
+each_case = pytest.mark.parametrize("case", [parameter(case) for case in CASES])

@@ -19,12 +19,22 @@ def ours(hidden, kernel, bias, labels, **options):
     return jax_ops.linear_cross_entropy(hidden, kernel, labels, bias=bias, **options)
 
 
-def reference(hidden, kernel, bias, labels, transpose_kernel=False, **options):
+def reference(hidden, kernel, bias, labels, dense=ref.softmax_cross_entropy, **options):
+    logits = logits_of(hidden, kernel, bias, options.pop("transpose_kernel", False))
+    return dense(logits, labels, **{n: x for n, x in options.items() if n not in ONLY_OURS})
+
+
+def logits_of(hidden, kernel, bias, transposed):
     """NaN marks what must not be read, so here it is 0."""
     hidden, kernel = (jnp.where(jnp.isnan(x), 0, x) for x in (hidden, kernel))
-    logits = hidden @ (kernel.T if transpose_kernel else kernel) + (0 if bias is None else bias)
-    options = {name: x for name, x in options.items() if name not in ONLY_OURS}
-    return ref.softmax_cross_entropy(logits, labels, **options)
+    return hidden @ (kernel.T if transposed else kernel) + (0 if bias is None else bias)
+
+
+def our_log_probs(hidden, kernel, bias, ids, **options):
+    return jax_ops.linear_log_probs(hidden, kernel, ids, bias=bias, **options)
+
+
+LOG_PROBS = our_log_probs, partial(reference, dense=ref.log_probs)
 
 
 def draw(rng, rows, features, columns, dtype, level=0, spread=2):
@@ -78,6 +88,17 @@ def draw_with_options(rng, rows, features, columns, dtype):
     return (hidden, kernel.T if "transpose_kernel" in options else kernel, bias, labels), options
 
 
+def draw_for_log_probs(rng, rows, features, columns, dtype, ids_per_row=None):
+    (*arrays, ids), drawn = draw_with_options(rng, rows, features, columns, dtype)
+    shared = "num_classes", "softcap", "temperature", "transpose_kernel", "compute_dtype"
+    options = {name: drawn[name] for name in shared if name in drawn}
+    options |= {"mask": ~np.isnan(arrays[0][..., 0]), "return_entropy": bool(rng.random() < 0.7)}
+    if ids_per_row:
+        ids = rng.integers(0, options["num_classes"], (*rows, ids_per_row), np.int32)
+        ids[rng.random(ids.shape) < 0.2] = -100
+    return (*arrays, ids), options
+
+
 def bound(f, bias, options):
     """`f` of the arrays alone, less a bias of None."""
     if bias is None:
@@ -85,16 +106,20 @@ def bound(f, bias, options):
     return partial(f, **options)
 
 
-def check_head(args, options, around=lambda f: f, wrt=None, place=lambda arrays: arrays):
-    """Values and gradients of `around(loss)`. Returns the compiled program of both."""
-    arrays = [x for x in args if x is not None]
-    f, g = (around(bound(f, args[2], options)) for f in (ours, reference))
+def check_head(args, options, around=lambda f: f, pair=(ours, reference), **others):
+    """`compare`, for `around(loss)`."""
+    f, g = (around(bound(f, args[2], options)) for f in pair)
+    return compare(f, g, [x for x in args if x is not None], **others)
+
+
+def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays):
+    """Values and gradients, with those of `g` in float64. Returns the compiled program of both."""
     with jax.enable_x64(), jax.set_mesh(None):
         want, dwant = jax.jit(with_gradients(g, wrt))(*widened(arrays))
     placed = place(arrays)
     compiled = jax.jit(with_gradients(f, wrt)).lower(*placed).compile()
     got, dgot = compiled(*placed)
-    absolute, relative = LIMITS[args[0].dtype.name]
+    absolute, relative = LIMITS[arrays[0].dtype.name]
     for x, y in zip(
         jax.tree.leaves((got, jax.jit(f)(*placed))), jax.tree.leaves((want, want)), strict=True
     ):

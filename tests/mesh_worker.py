@@ -1,14 +1,14 @@
 """The cases on a 2 x 2 mesh that spans processes. test_processes.py starts it.
 
-Given a coordinator's address and a process number, it runs one case for each set of targets.
-Otherwise it compiles every case for four mocked GPUs.
+Given a coordinator's address and a process number, it runs the cases that are named after those, or
+else one for each set of targets. Otherwise it compiles every case for four mocked GPUs.
 """
 
 import sys
 
 import jax
 import numpy as np
-from cases import CASES
+from cases import BY_NAME, CASES
 from jax.sharding import AxisType, Mesh
 from sharded import SIZES, largest_transfer, place, shardings_for
 from support import assert_close, custom_calls, is_float, with_gradients
@@ -45,7 +45,8 @@ if __name__ == "__main__":
     devices = np.array(jax.devices()).reshape(2, 2)
     # test_sharding.py runs every case on both kinds of axis. Here they take turns.
     one_of_a_kind = {(c.is_linear, c.targets, c.gradient_targets): c for c in CASES}.values()
-    for i, case in enumerate(one_of_a_kind if distributed else CASES):
+    named = [BY_NAME[name] for name in sys.argv[3:]]
+    for i, case in enumerate(named or (one_of_a_kind if distributed else CASES)):
         kind = (AxisType.Auto, AxisType.Explicit)[i % 2]
         check(case, Mesh(devices, ("x", "y"), axis_types=(kind, kind)), run=distributed)
     print("every case passed")

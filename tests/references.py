@@ -70,6 +70,16 @@ def _reduce(losses, reduction, divisor):
     return losses.sum() if reduction == "sum" else losses
 
 
+def _kept(labels, ignore_index):
+    return jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
+
+
+def _scores(logits, softcap, temperature):
+    x = jnp.where(jnp.isneginf(logits), 0, logits)
+    x = softcap * jnp.tanh(x / softcap) if softcap else x
+    return jnp.where(jnp.isneginf(logits), -jnp.inf, x / temperature)
+
+
 def sigmoid_cross_entropy(
     logits,
     labels,
@@ -80,7 +90,7 @@ def sigmoid_cross_entropy(
     normalize=False,
     reduction="none",
 ):
-    kept = jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
+    kept = _kept(labels, ignore_index)
     y = jnp.where(kept, labels, 0) * (1.0 - label_smoothing) + label_smoothing / 2
     losses = pos_weight * y * jax.nn.softplus(-logits) + (1 - y) * jax.nn.softplus(logits)
     losses = jnp.where(kept, weights * losses, 0) / (jnp.maximum(kept.sum(), 1) if normalize else 1)
@@ -107,14 +117,9 @@ def softmax_cross_entropy(
     )
     classes = logits.shape[-1]
     class_weights = jnp.ones(classes) if class_weights is None else class_weights
-    x = logits
-    if softcap:
-        x = jnp.where(jnp.isneginf(logits), -jnp.inf, softcap * jnp.tanh(logits / softcap))
-    x = jnp.where(jnp.isneginf(x), -jnp.inf, jnp.where(jnp.isneginf(x), 0, x) / temperature)
+    x = _scores(logits, softcap, temperature)
     if jnp.issubdtype(labels.dtype, jnp.integer):
-        kept = (
-            jnp.ones(labels.shape, bool) if ignore_index is None else labels * 1.0 != ignore_index
-        )
+        kept = _kept(labels, ignore_index)
         target = jax.nn.one_hot(labels, classes, dtype=x.dtype)
         counted = (target * class_weights).sum(-1)
     else:
@@ -127,6 +132,64 @@ def softmax_cross_entropy(
     if return_aux:
         return loss, (jnp.where(kept, logsumexp, 0), jnp.where(kept, x.argmax(-1), -1))
     return loss
+
+
+def log_probs(
+    logits,
+    ids,
+    mask=True,
+    temperature=1.0,
+    softcap=None,
+    num_classes=None,
+    ignore_index=-100,
+    return_entropy=False,
+):
+    log_p = jax.nn.log_softmax(_scores(logits[..., :num_classes], softcap, temperature))
+    several = ids if ids.ndim == logits.ndim else ids[..., None]
+    kept = _kept(several, ignore_index) & jnp.expand_dims(mask, -1)
+    found = jnp.where(kept, jnp.take_along_axis(log_p, jnp.where(kept, several, 0), -1), 0)
+    entropy = -(jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p)).sum(-1)
+    found = found.reshape(ids.shape)
+    return (found, jnp.where(kept.any(-1), entropy, 0)) if return_entropy else found
+
+
+def _kl(log_a, log_b):
+    counts = ~jnp.isneginf(log_a)
+    return (jnp.exp(log_a) * jnp.where(counts, log_a - log_b, 0)).sum(-1)
+
+
+def distillation_loss(
+    logits,
+    teacher_logits,
+    labels=None,
+    divergence="forward_kl",
+    teacher_share=0.5,
+    temperature=1.0,
+    label_weight=0.0,
+    weights=1.0,
+    ignore_index=-100,
+    softcap=None,
+    teacher_softcap=None,
+    num_classes=None,
+    reduction="none",
+):
+    log_q, log_p = (
+        jax.nn.log_softmax(_scores(x[..., :num_classes], cap, temperature))
+        for x, cap in ((logits, softcap), (teacher_logits, teacher_softcap))
+    )
+    if divergence == "jsd":
+        s, both = teacher_share, jnp.stack([log_p, log_q], -1)
+        both = jnp.where(jnp.isneginf(both).all(-1, keepdims=True), 0, both)
+        log_m = jax.nn.logsumexp(both + jnp.log(jnp.array([s, 1 - s])), -1)
+        losses = s * _kl(log_p, log_m) + (1 - s) * _kl(log_q, log_m)
+    else:
+        losses = _kl(log_p, log_q) if divergence == "forward_kl" else _kl(log_q, log_p)
+    losses, kept = (1 - label_weight) * temperature**2 * losses, jnp.ones(losses.shape, bool)
+    if labels is not None:
+        options = {"softcap": softcap, "num_classes": num_classes, "ignore_index": ignore_index}
+        losses -= label_weight * log_probs(logits, labels, **options)
+        kept = _kept(labels, ignore_index)
+    return _reduce(jnp.where(kept, weights * losses, 0), reduction, (kept * weights).sum())
 
 
 def ctc_loss(logits, logit_lengths, labels, label_lengths, blank=0, reduction="none"):

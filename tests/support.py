@@ -6,12 +6,18 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_ops
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 # The 16-bit ones allow two roundings.
 TOLERANCE = {"float16": 1.5e-3, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-11}
+
+
+def exhaustive(*values):
+    """Parameters that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def precision_of(dtype):

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import BY_NAME
-from support import assert_close, with_gradients
+from support import assert_close, exhaustive, with_gradients
 
 import jax_ops
 
 NAMES = ["dropout_shared_mask", "dropout_add_rms_norm", "sigmoid_mean", "sparse_divide"]
 NAMES += ["softmax", "softmax_mean", "linear_mean", "ctc_mean"]
+NAMES += map(exhaustive, ["log_probs", "distillation_reverse_kl", "distillation_jsd"])
 
 
 @pytest.mark.parametrize("name", NAMES)

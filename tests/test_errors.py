@@ -33,6 +33,35 @@ SOFTMAX = {
     "return_aux": ["yes"],
     "axis_name": ["unbound", {}],
 }
+HEAD = {
+    "hidden": [1.0],
+    "kernel": [X, X[0]],
+    "bias": [np.ones(2)],
+    "chunk_size": [0, 1.5],
+    "transpose_kernel": ["yes", None],
+    "compute_dtype": ["int8", "half a float", 16],
+    "logits_dtype": [np.int32],
+    "vocabulary_axes": [0],
+}
+SCORES = {
+    n: SOFTMAX[n] for n in ("ignore_index", "temperature", "num_classes", "softcap", "axis_name")
+}
+LOG_PROBS = {
+    **SCORES,
+    "ids": [[0], [0.0, 1.0], INTEGERS.T, INTEGERS[..., None]],
+    "mask": [[1, 0], [1.0, 0.0], X > 0],
+    "return_entropy": [None],
+}
+DISTILLATION = {
+    **SCORES,
+    "labels": [X, [0]],
+    "divergence": ["kl", None],
+    "teacher_share": [0, 1, -0.5, jnp.float32(0.5)],
+    "label_weight": [1.5, X],
+    "teacher_softcap": [0, "30"],
+    "weights": [X],
+    "reduction": ["batchmean"],
+}
 ADD = {
     "key": [None],
     "x": [INTEGERS],
@@ -113,17 +142,30 @@ TABLE = [
     (
         jax_ops.linear_cross_entropy,
         {"hidden": X, "kernel": np.eye(3), "labels": [0, 1]},
+        {**SOFTMAX, **HEAD, "labels": [X, [0]]},
+    ),
+    (jax_ops.log_probs, {"logits": X, "ids": [0, 1]}, {**LOG_PROBS, "logits": [1.0, INTEGERS]}),
+    (jax_ops.linear_log_probs, {"hidden": X, "kernel": np.eye(3), "ids": [0, 1]}, LOG_PROBS | HEAD),
+    (
+        jax_ops.distillation_loss,
+        {"logits": X, "teacher_logits": X},
+        {**DISTILLATION, "teacher_logits": [X[0], X[:1], X[:, :2], np.ones((2, 4)), INTEGERS]},
+    ),
+    (
+        partial(jax_ops.distillation_loss, num_classes=2, label_weight=0.5, labels=[0, 1]),
+        {"logits": X, "teacher_logits": X[:, :2]},
+        {"teacher_logits": [X[:, :1]], "labels": [None]},
+    ),
+    (
+        jax_ops.linear_distillation_loss,
+        {"hidden": X, "kernel": np.eye(3), "teacher_hidden": X[:, :2], "teacher_kernel": X},
         {
-            **SOFTMAX,
-            "hidden": [1.0],
-            "kernel": [X, X[0]],
-            "labels": [X, [0]],
-            "bias": [np.ones(2)],
-            "chunk_size": [0, 1.5],
-            "transpose_kernel": ["yes", None],
-            "compute_dtype": ["int8", "half a float", 16],
-            "logits_dtype": [np.int32],
-            "vocabulary_axes": [0],
+            **DISTILLATION,
+            **HEAD,
+            "teacher_hidden": [1.0, X[:1, :2]],
+            "teacher_kernel": [X.T, X[:, :2]],
+            "teacher_bias": [np.ones(2)],
+            "teacher_transpose_kernel": ["yes"],
         },
     ),
     (

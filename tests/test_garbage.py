@@ -41,6 +41,26 @@ def test_softmax_labels(width, reduction, prior, rng):
     assert_close(f(logits, labels)[1], want)
 
 
+@widths
+def test_ids(width, rng):
+    f, logits = with_pullback(jax_ops.log_probs), normal(rng, (15, width), "bfloat16")
+    ids = np.tile(np.int32([0, width - 1, 0]), (15, 1))
+    found, gradient = f(logits, ids)
+    ids[1::2, 1], found[1::2, 1], gradient[1::2] = [*GARBAGE, width], np.nan, np.nan
+    assert_close(f(logits, ids), (found, gradient))
+
+
+@widths
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_distillation_labels(width, reduction, rng):
+    options = {"divergence": "jsd", "label_weight": 0.5, "reduction": reduction}
+    f = with_pullback(partial(jax_ops.distillation_loss, **options))
+    logits, labels = normal(rng, (2, 15, width), "bfloat16"), np.full(15, width - 1, np.int32)
+    _, want = f(*logits, labels)
+    labels[1::2], want[1::2] = [*GARBAGE, width], np.nan
+    assert_close(f(*logits, labels)[1], want)
+
+
 @pytest.mark.parametrize("chunk_size", [None, 4], ids=["whole", "looped"])
 def test_linear_labels(chunk_size, rng):
     def loss(hidden, labels):

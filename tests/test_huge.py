@@ -92,6 +92,25 @@ def test_softmax_cross_entropy(x, reduction, x64):
     assert_close((value, rows_of(gradient)), (losses[labels].sum(), want))
 
 
+def test_log_probs(x, x64):
+    def total(f, x, rows):
+        found, entropy = f(x, np.stack([rows % PERIOD, rows % WIDTH], 1), return_entropy=True)
+        return found.sum() + entropy.sum(), (found, entropy)
+
+    ours = jax.grad(partial(total, jax_ops.log_probs, rows=np.arange(ROWS)), has_aux=True)
+    want = jax.grad(partial(total, ref.log_probs, rows=SAMPLE), has_aux=True)(SAMPLED)
+    assert_close(jax.tree.map(rows_of, jax.jit(ours)(x)), want, terms=1 / WIDTH)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_distillation_loss(x, reduction, x64):
+    def gradient(f, x):
+        return jax.grad(lambda y: f(y, -x, divergence="jsd", reduction=reduction).sum())(x)
+
+    got = rows_of(jax.jit(partial(gradient, jax_ops.distillation_loss))(x))
+    assert_close(got, gradient(ref.distillation_loss, SAMPLED), terms=1 / WIDTH)
+
+
 @pytest.mark.parametrize("rows", [42731, 85462])
 def test_softmax_of_zero_logits(rows):
     losses = jax_ops.softmax_cross_entropy(jnp.zeros((rows, WIDTH), jnp.bfloat16), [1] * rows)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from support import assert_close, normal, probe
+from support import assert_close, exhaustive, normal, probe
 
 import jax_ops
 
@@ -28,10 +28,16 @@ def split_softmax(rows, shared, labels, **options):
     )(rows, shared)
 
 
-@pytest.mark.parametrize("loss", [softmax, linear, split_softmax])
+MASKED = [(-100, np.nan, "mean", None), (0, np.nan, "mean", 3.0), (0, np.inf, "none", None)]
+
+
 @pytest.mark.parametrize(
-    ("label", "junk", "reduction", "softcap"),
-    [(-100, np.nan, "mean", None), (0, np.nan, "mean", 3.0), (0, np.inf, "none", None)],
+    ("loss", "label", "junk", "reduction", "softcap"),
+    [
+        (loss, *row) if i == j else exhaustive(loss, *row)
+        for i, loss in enumerate([linear, softmax, split_softmax])
+        for j, row in enumerate(MASKED)
+    ],
 )
 def test_second_derivatives_are_as_without_the_row(loss, label, junk, reduction, softcap, rng):
     def derivatives(rows, shared, labels, weights):

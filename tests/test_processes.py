@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import exhaustive
 
 import jax_ops
 
@@ -60,12 +61,15 @@ jax.jit(jax.grad(lambda x: jax_ops.softmax_cross_entropy(x, x, reduction="sum"))
     assert "cache_misses" not in second
 
 
-def test_two_distributed_processes():
+@pytest.mark.parametrize("names", ["dropout softmax_mean linear_mean", exhaustive("")])
+def test_two_distributed_processes(names):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = "{}:{}".format(*unused.getsockname())
     environment = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
-    workers = [start(HERE / "mesh_worker.py", address, i, **environment) for i in range(2)]
+    workers = [
+        start(HERE / "mesh_worker.py", address, i, *names.split(), **environment) for i in range(2)
+    ]
     try:
         assert all("every case passed" in output_of(worker) for worker in workers)
     finally:

@@ -8,6 +8,7 @@ import numpy as np
 import references as ref
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from strategies import generators, widths
 from support import (
     FLOATS,
     assert_close,
@@ -22,13 +23,9 @@ from support import (
 import jax_ops
 
 KEY = np.array([3, 4], np.uint32)
-dtypes, generators = st.sampled_from(FLOATS), st.integers(0, 2**32).map(np.random.default_rng)
+dtypes = st.sampled_from(FLOATS)
 reductions = st.sampled_from(["none", "sum", "mean"])
 fractions = st.sampled_from([0.0, 0.125, 0.75])
-# Powers of two are where a pack, a team or a part ends.
-widths = st.builds(
-    lambda power, step: max(2**power + step, 1), st.integers(0, 16), st.integers(-2, 2)
-)
 leading = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 shapes = st.builds(lambda rows, width: (*rows, width), leading, widths)
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import pytest
-from cases import CASES
+from cases import each_case
 from support import assert_same_bits, with_gradients
 
 GRAPHS_ON = {
@@ -20,7 +20,7 @@ GRAPHS_OFF = {"xla_gpu_enable_command_buffer": ""}
     [GRAPHS_OFF, pytest.param(GRAPHS_ON, marks=pytest.mark.gpu)],
     ids=["graphs off", "graphs on"],
 )
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@each_case
 def test_100_runs_from_several_threads(case, options):
     args = list(map(jnp.asarray, case.draw("bfloat16", b=6, s=20, k=600, l=9)))
     run = jax.jit(with_gradients(case.function)).lower(*args).compile(options)

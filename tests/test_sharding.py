@@ -5,7 +5,7 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from cases import BY_NAME, CASES
+from cases import BY_NAME, CASES, each_case, parameter
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from sharded import LAYOUTS, SIZES, largest_transfer, place, shardings_for, spec_for
@@ -14,7 +14,6 @@ from support import assert_close, custom_calls, is_float, with_gradients
 import jax_ops
 from jax_ops._core import lowering
 
-every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 
@@ -24,7 +23,7 @@ def mesh_of(*types):
 
 def layouts_of(case):
     allowed = [name for name, layout in LAYOUTS.items() if set(layout) <= set(case.splits)]
-    return [pytest.param(case, name, id=f"{case.name}-{name}") for name in allowed[-2:]]
+    return [parameter(case, name, is_exhaustive=name != allowed[-1]) for name in allowed[-2:]]
 
 
 @pytest.mark.parametrize(("case", "layout"), [p for case in CASES for p in layouts_of(case)])
@@ -33,7 +32,7 @@ def test_sharded_jit(case, layout, types):
     check_sharded(case, mesh_of(*types), LAYOUTS[layout])
 
 
-@every_case
+@each_case
 @pytest.mark.quick
 def test_mixed_axis_types(case):
     check_sharded(case, mesh_of(EXPLICIT, AUTO), {"b": "x", case.splits[1:2]: "y"})
@@ -55,7 +54,7 @@ def check_sharded(case, mesh, layout):
     assert full_size.sharding.is_equivalent_to(main.sharding, main.ndim)
 
 
-@every_case
+@each_case
 def test_shard_map(case):
     """Each shard is its own problem, and shared arguments get the sum of the shards' gradients."""
     args = case.draw(b=8)
@@ -75,7 +74,7 @@ def test_shard_map(case):
     assert_close(got, want, 3e-5)
 
 
-@every_case
+@each_case
 def test_uneven_shards_stay_right(case):
     mesh, args = mesh_of(AUTO, AUTO), case.draw(b=7, k=45)
     layout = {"b": "x", "k": "y"}

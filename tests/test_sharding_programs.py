@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES
+from cases import each_case
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, is_float, normal, with_gradients
@@ -103,7 +103,7 @@ def in_vmap(f):
 
 
 @pytest.mark.parametrize("seed", range(hypothesis.settings().max_examples // 4))
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@each_case
 def test_drawn_program(case, seed, rng):
     mesh, sizes = draw_mesh(rng), {letter: pick(rng, options) for letter, options in SIZES.items()}
     explicit = dict(zip(mesh.explicit_axes, rng.permutation(list(SIZES)).tolist(), strict=False))

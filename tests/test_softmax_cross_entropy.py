@@ -218,7 +218,7 @@ def test_weight_of_zero_has_second_derivatives_beside_a_masked_class(reduction):
     def f(x, w):
         return loss(x, [1], weights=w, reduction=reduction).sum()
 
-    value, gradient = jax.jacrev(jax.value_and_grad(f), 1)(logits, weights)
+    value, gradient = jax.jit(jax.jacrev(jax.value_and_grad(f), 1))(logits, weights)
     assert_close((value, gradient.ravel()), (np.log([2]), np.array([0, -0.5, 0.5])))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from cases import BY_NAME, EVERY_CASE
+from cases import BY_NAME, EVERY_CASE, parameter
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, custom_calls, in_floats, is_float
@@ -37,7 +37,7 @@ SYMBOLIC = [case for case in EVERY_CASE if not case.is_linear and "sparse" not i
 SYMBOLIC.append(replace(BY_NAME["linear"], function=unchunked_linear))
 
 
-@pytest.mark.parametrize("case", SYMBOLIC, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [parameter(case) for case in SYMBOLIC])
 def test_symbolic_sizes_keep_the_kernels(case):
     def floats(*args):
         return list(filter(is_float, jax.tree.leaves(case.function(*args))))

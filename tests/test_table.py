@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, EVERY_CASE
+from cases import CASES, EVERY_CASE, each_case, parameter
 from jax.test_util import check_grads
 from support import (
     FLOATS,
@@ -23,7 +23,6 @@ from support import (
 
 import jax_ops
 
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 wrappers_too = pytest.mark.parametrize("case", EVERY_CASE, ids=lambda case: case.name)
 quick = pytest.mark.quick
 
@@ -49,7 +48,7 @@ def test_value_gradient_and_dtype(case, dtype):
     args = case.draw(dtype)
     slack = 2 * TOLERANCE[dtype] if case.rounds_between else 0
     # The linear loss's gradients are sums over rounded logits' gradients.
-    terms = 0.1 if case.is_linear and dtype.endswith("16") else 0
+    terms = 0.1 if case.is_linear and dtype.endswith("16") else case.terms
     check(case.function, case.reference, *args, at_least=slack, terms=terms)
     with precision_of(dtype):
         first = jax.tree.leaves(jax.eval_shape(case.function, *args))[0]
@@ -82,7 +81,9 @@ def test_forward_mode(case):
     assert_close(jax.jit(push, static_argnums=0)(case.function, args, tangents), want, 1e-4)
 
 
-@each_case
+@pytest.mark.parametrize(
+    "case", [parameter(c, is_exhaustive=c.name in ("softmax", "linear_mean")) for c in CASES]
+)
 def test_second_order(case, x64):
     args = case.draw("float64", b=2, s=4, k=5)
     wrt = [i for i, x in enumerate(args) if is_float(x) and i not in case.stepwise]
@@ -115,7 +116,7 @@ def test_vmap(case, mapped):
     args = [x if c else x0 for x, x0, c in zip(stack(draws, 1), draws[0], chosen, strict=True)]
     axes = [min(1, x.ndim) if c else None for x, c in zip(draws[0], chosen, strict=True)]
     f = jax.jit(jax.vmap(with_gradients(case.function), axes))
-    assert_close(f(*args), stack([expected(case, draw) for draw in draws]))
+    assert_close(f(*args), stack([expected(case, draw) for draw in draws]), terms=case.terms)
 
     once, batched = jax.jit(case.function), jax.jit(jax.vmap(case.function, axes))
     once, batched = once.lower(*draws[0]).as_text(), batched.lower(*args).as_text()

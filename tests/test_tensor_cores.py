@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from heads import check_head, draw, draw_with_options
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, assert_same_bits, custom_calls, with_gradients
+from strategies import generators
+from support import assert_close, assert_same_bits, custom_calls, exhaustive, with_gradients
 
 import jax_ops
 from jax_ops._core import backend
@@ -67,9 +68,8 @@ def check_on_route(args, options, **others):
     assert targets and all(target.startswith("head_") for target in targets)
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(
-    st.integers(0, 2**32).map(np.random.default_rng),
+    generators,
     st.sampled_from([(1,), (3, 43), (300,), (2, 257)]),
     st.sampled_from([3, 64, 136]),
     st.sampled_from([5, 256, 601]),
@@ -81,6 +81,40 @@ def test_any_shape_and_options(rng, rows, features, columns, chunk_size, wrt):
     if {"softcap", "label_smoothing"} <= {*options}:
         options.pop("temperature", None)
     check_on_route(args, options | {"chunk_size": chunk_size}, wrt=wrt)
+
+
+@given(
+    generators,
+    st.sampled_from([(1,), (3, 43), (300,)]),
+    st.sampled_from([5, 256, 601]),
+    st.sampled_from([None, None, 100]),
+)
+def test_log_probs(rng, rows, columns, chunk_size):
+    args, options = heads.draw_for_log_probs(rng, rows, 64, columns, "bfloat16")
+    if options["return_entropy"]:
+        options.pop("softcap", None)
+    check_on_route(args, options | {"chunk_size": chunk_size}, pair=heads.LOG_PROBS)
+
+
+@pytest.mark.parametrize("used", [0, 1], ids=["log_probs", "entropy"])
+def test_one_result_of_log_probs(used, rng):
+    """The logits are far from 0, the bias masks a tile, and only an entropy takes a pass."""
+    hidden, kernel, _, ids = draw(rng, (70,), 16, 600, "bfloat16", level=-100)
+    args = (
+        hidden,
+        kernel,
+        np.where(np.arange(600) < 300, -np.inf, 0).astype(np.float32),
+        300 + ids // 2,
+    )
+    program = check_head(
+        args,
+        {"return_entropy": True},
+        lambda f: lambda *xs: f(*xs)[used],
+        heads.LOG_PROBS,
+        wrt=[1, 2],
+    )
+    calls = custom_calls(program.as_text())
+    assert (calls.count("head_exponentials"), calls.count("head_tilted")) == (3, used)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +140,7 @@ def test_cap_with_smoothing(reduction, rng, x64):
 
 
 @reductions
-@pytest.mark.parametrize("peak", [69, 71, 100, 1000, 1e30, -1e30])
+@pytest.mark.parametrize("peak", [69, 71, *map(exhaustive, (100, 1000, 1e30)), -1e30])
 def test_rows_whose_max_is_far_from_the_first_tile(peak, reduction, rng):
     """Only the first row has the peak, and its label is not there."""
     hidden, kernel, _, labels = draw(rng, (260,), 8, 520, "bfloat16", spread=0.1)

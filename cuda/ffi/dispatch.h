@@ -36,14 +36,4 @@ static void dispatch(const Call& call) {
 template <template <class> class Op>
 static constexpr Handler kForFloats = dispatch<Op, Half, BFloat, float, double>;
 
-template <template <class> class Kernel, template <class> class Loss>
-struct Around {
-  template <class T>
-  using For = Kernel<Loss<T>>;
-};
-
-// The handler that runs a skeleton's Kernel around Loss<T>.
-template <template <class> class Kernel, template <class> class Loss>
-static constexpr Handler kForLoss = kForFloats<Around<Kernel, Loss>::template For>;
-
 }  // namespace jax_ops

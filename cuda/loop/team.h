@@ -68,6 +68,12 @@ struct Sums {
   }
 };
 
+// A State for a reduce that is wanted only as a barrier.
+struct Barrier {
+  template <class Peers>
+  INLINE void combine(const Peers&) {}
+};
+
 }  // namespace jax_ops
 
 #ifdef __CUDACC__

@@ -1,6 +1,8 @@
-// The first product of a linear cross entropy, whose logits never leave the registers. For the
-// scores x of a row in a tile of 256 classes, it gives the statistics of softmax_cross_entropy.cc:
+// The first product of a linear loss, whose logits never leave the registers. For the scores x of a
+// row in a tile of 256 classes, it gives the statistics of softmax_cross_entropy.cc and
+// log_probs.cc:
 //   max,   rest = sum_k exp(x_k - max) - 1,   distance = sum_k off_k (max - x_k),   argmax,
+//   spread = sum_k exp(x_k - max) (max - x_k),
 // and the label's score. For the gradient it stores, as bfloat16 and with 0 for the label,
 //   exp(x_k - reference) * (the cap's slope),
 // or with the attribute stores_tanh, tanh(logit / softcap) in fixed point.
@@ -38,7 +40,7 @@ struct Exponentials {
   const float *bias, *off;  // With whole tiles of entries, or null.
   const float* reference;   // Null if nothing is stored.
   float* own;
-  float *max, *rest, *distance;  // [tiles, rows], or null.
+  float *max, *rest, *distance, *spread;  // [tiles, rows], or null.
   int32_t* argmax;
 
   struct State {
@@ -60,7 +62,7 @@ struct Exponentials {
 
   INLINE void finish(const Tile& tile, const Seat& seat, const State& state, Sums& x) const {
     make_scores(tile, seat, state, x);
-    float tops[2] = {-kInfinity<float>, -kInfinity<float>}, finite[2], others[2];
+    float tops[2] = {-kInfinity<float>, -kInfinity<float>}, finite[2];
     EACH_SUM(i) tops[side(i)] = larger(tops[side(i)], x[i]);
     EACH_SIDE(r) {
       tops[r] = across_row(tops[r], [](float a, float b) { return larger(a, b); });
@@ -91,15 +93,22 @@ struct Exponentials {
         write(argmax, r, across_row(found, [](int a, int b) { return smaller(a, b); }));
       }
     }
-    EACH_SIDE(r) others[r] = take_out_label(tile, seat, state.label[r], r, finite[r], gap);
-    add_and_store(tile, seat, state, finite, gap, others);
+    Shares shares[2];
+    EACH_SIDE(r) shares[r] = take_out_label(tile, seat, state.label[r], r, finite[r], gap);
+    add_and_store(tile, seat, state, finite, gap, shares);
     EACH_SIDE(r) {
       write(max, r, tops[r]);
-      write(rest, r, row_sum(others[r]) + (tops[r] == -kInfinity<float>));
+      write(rest, r, row_sum(shares[r].rest) + (tops[r] == -kInfinity<float>));
+      if (spread) write(spread, r, row_sum(shares[r].spread));
     }
   }
 
  private:
+  // One thread's, of a row's sums.
+  struct Shares {
+    float rest, spread;
+  };
+
   INLINE void make_scores(const Tile& tile, const Seat& seat, const State& state, Sums& x) const {
     const int first = tile.n + seat.first_column();
     if (bias) EACH_SUM(i) x[i] += (bias + first)[Seat::offset(i)];
@@ -122,25 +131,26 @@ struct Exponentials {
     }
   }
 
-  // Returns this thread's share of the label's term less the top's 1. The other terms of a
+  // Returns this thread's share of the label's terms, less the top's 1. The other terms of a
   // confident row are then added to an exact 0.
-  INLINE float take_out_label(const Tile& tile, const Seat& seat, int label, int r, float top,
-                              Sums& gap) const {
+  INLINE Shares take_out_label(const Tile& tile, const Seat& seat, int label, int r, float top,
+                               Sums& gap) const {
     const int column = label - tile.n;
-    if (column < 0 || column >= kTileN) return seat.lane % 4 == 0 ? -1 : 0;
+    if (column < 0 || column >= kTileN) return {seat.lane % 4 == 0 ? -1.f : 0, 0};
     const int offset = column - seat.first_column();
-    if (offset < 0 || offset % 8 > 1) return 0;
+    if (offset < 0 || offset % 8 > 1) return {};
     float found = 0;
     EACH_SUM(i) {
       if (side(i) == r && Seat::offset(i) == offset) found = gap[i], gap[i] = kInfinity<float>;
     }
     own[tile.m + seat.row(2 * r)] = top - found;
-    return exponential(-found) - 1;
+    const float term = exponential(-found);
+    return {term - 1, term * smaller(found, kFar<float>)};
   }
 
   // A warp stores 16 x 64 values at a time, through two boxes that take turns.
   INLINE void add_and_store(const Tile& tile, const Seat& seat, const State& state,
-                            const float (&tops)[2], const Sums& gap, float (&others)[2]) const {
+                            const float (&tops)[2], const Sums& gap, Shares (&shares)[2]) const {
     constexpr int kBoxScratch = kScratchBytes / 2;
     const float to_tanh = kCapped ? 1 / (softcap * state.inverse_temperature) : 0;
     float lifts[2];
@@ -151,7 +161,12 @@ struct Exponentials {
       float terms[32];
       UNROLL for (int i = 0; i < 32; ++i) {
         terms[i] = exponential(-gap[32 * box + i]);
-        others[side(i)] += terms[i];
+        shares[side(i)].rest += terms[i];
+      }
+      if (spread) {
+        UNROLL for (int i = 0; i < 32; ++i) {
+          shares[side(i)].spread -= terms[i] * larger(-gap[32 * box + i], -kFar<float>);
+        }
       }
       if (!reference) continue;
       const auto tanh = [&](int i) {
@@ -207,6 +222,7 @@ void run(const Call& call) {
   e.max = optional_data<float>(call.result("max"), tiles * rows);
   e.rest = optional_data<float>(call.result("rest"), tiles * rows);
   e.distance = optional_data<float>(call.result("distance"), tiles * rows);
+  e.spread = optional_data<float>(call.result("spread"), tiles * rows);
   e.argmax = optional_data<int32_t>(call.result("argmax"), tiles * rows);
   call.operand("off").require(e.off || !e.distance, "is needed for the distance");
   if (e.reference) e.stored = Matrix{call.result("stored")}.map(rows, columns, 16);
@@ -220,7 +236,7 @@ void run(const Call& call) {
 const Target exponentials("head_exponentials",
                           "hidden matrix bias label count wanted classes inverse_temperature off "
                           "reference stored",
-                          "own max rest distance argmax stored", [](const Call& call) {
+                          "own max rest distance spread argmax stored", [](const Call& call) {
                             const bool capped = call.real("softcap") != 0;
                             if (call.integer("row_for_each_class")) {
                               return capped ? run<false, true>(call) : run<false, false>(call);

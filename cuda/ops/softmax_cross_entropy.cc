@@ -23,7 +23,7 @@ struct CrossEntropy : RowLoss<T> {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   using SoftLabels =
-      std::conditional_t<kOptions == kAll, Optional<Array<T, A>>,
+      std::conditional_t<kOptions == kAll, Optional<LogitArray<T, A>>,
                          std::conditional_t<kOptions == kOnlySoft, Array<T, A>, Absent<T>>>;
   static constexpr Has kTempered = kOptions >= kTemperedOrCap ? Has::kIfAsked : Has::kNo;
   static constexpr Has kCap = kOptions == kOnlyCap ? Has::kYes : kTempered;
@@ -129,7 +129,7 @@ struct CrossEntropy : RowLoss<T> {
   }
 
   // Of weight * (loss + z_loss * logsumexp^2).
-  INLINE Factors factors(const Statistics& s, A weight) const {
+  INLINE Factors factors(const Masses&, const Statistics& s, A weight) const {
     const A mass = s.mass, rest = s.rest, sum = s.sum();
     const A dlogsumexp = z_loss != 0 ? 2 * z_loss * (s.max + ::log1p(rest)) : A(0);
     const A pull = weight * (sum == 0 ? A(0) : (mass + dlogsumexp) * reciprocal(sum));
@@ -202,7 +202,7 @@ struct Leanest {
           if (off && !soft) return Kernel<CrossEntropy<T, kTemperedOrCap>>::run(call);
         }
       }
-      Kernel<CrossEntropy<T, kAll>>::run(call);
+      Kernel<CrossEntropy<Compiled<T>, kAll>>::run(call);
     }
   };
 };

@@ -5,7 +5,7 @@
 //   add(statistics, row, at, x, second)     takes in a pack of scores; lanes outside it are -inf
 //   Factors                                 what a row's gradient is made from, with FIELDS of A
 //   gradient(factors, row, at, x, second)   the gradient for a pack of scores
-//   factors(statistics, weight)             those of weight * loss, for RowSinglePass only
+//   factors(row, statistics, weight)        those of weight * loss, for RowSinglePass only
 //
 // The scores x are the logits after the cap and the temperature. A loss never sees padding columns.
 // Every target has the operands "logits" and "label", and the attribute softcap.
@@ -18,6 +18,14 @@ namespace jax_ops {
 
 // Labels below 0 match no class; this one also means that the row is not to be read.
 constexpr int32_t kSkipRow = -2;
+
+// On the CPU the kernels for float take the 16-bit types too, which halves their build.
+template <class T>
+using Compiled = std::conditional_t<kOnGpu, T, Arithmetic<T>>;
+// An array of logits for the kernel that is compiled for T, which also takes the types `Also`.
+template <class T, class... Also>
+using LogitArray = std::conditional_t<!kOnGpu && std::is_same_v<T, float>,
+                                      Array<float, BFloat, Half>, Array<T, Also...>>;
 
 // Ends the operands with two that a call has only if it is tempered: if it has a temperature or
 // padding. Columns from "classes" on are padding.
@@ -41,6 +49,11 @@ struct Row {
   template <class At>
   INLINE bool has_label(const At& at) const {
     return uint32_t(label_offset - at.offset) < uint32_t(at.count);
+  }
+  // Where a class is in the part, or -1.
+  INLINE int offset_of(int32_t id) const {
+    const uint32_t offset = id - first_class;
+    return id >= 0 && offset < uint32_t(part.length) ? int(offset) : -1;
   }
   // For a pack that has the label.
   template <class At>
@@ -66,13 +79,20 @@ struct RowLoss : Functor {
   using Functor::Functor;
   using Logit = T;
   static constexpr Has kCap = Has::kIfAsked, kTempered = Has::kIfAsked;
+  static constexpr int kRegisters = 64;  // For a GPU thread. A single pass gets at least 80.
   Absent<T> second;  // An array that is streamed beside the logits. Without one, its packs are 0.
 
   // Whether ranges are plain; see loop/team.h.
   INLINE bool plain() const { return true; }
   // Runs once a part. What it returns, a Row or a struct derived from one, is every `row` argument.
   INLINE Row<VecOf<T>> start(const Row<VecOf<T>>& row) const { return row; }
-  // What leaves the kernel. A skipped row's must be finite.
+  // In RowSinglePass, the statistics after any more passes.gather<true> that need the first's.
+  template <class Passes, class AnyRow, class Statistics>
+  INLINE Statistics refined(const Passes&, Team&, const AnyRow&, const Statistics& first) const {
+    return first;
+  }
+  // What leaves the kernel, which may be another struct with FIELDS. A skipped row's must be
+  // finite.
   template <class Statistics>
   INLINE Statistics stored(Statistics statistics, bool skipped) const {
     if (skipped) statistics.each_field([](int, auto& field) { field = 0; });
@@ -92,11 +112,11 @@ struct RowPasses : Functor {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   using Statistics = typename Loss::Statistics;
-  using Factors = typename Loss::Factors;
+  using Stored = decltype(std::declval<Loss>().stored(Statistics(), false));
   // A linear loss's products take the gradient of its float32 logits in their own type.
   using Gradient = std::conditional_t<std::is_same_v<T, float>, Array<T, BFloat, Half>, Array<T>>;
   Rows<V> rows{main, std::max(main.rank - 1, 0)};
-  Array<T> logits = operand("logits");
+  LogitArray<T> logits = operand("logits");
   Broadcast<int32_t> label = operand("label");
   ShardOrigin origin{call};
   A softcap = call.real("softcap"), inverse_softcap = softcap ? 1 / softcap : 0;  // 0 for none.
@@ -116,7 +136,7 @@ struct RowPasses : Functor {
     Part part = rows.part(task);
     const int64_t first = part.begin - part.column;
     const int32_t own = label.template get<int32_t>(first);
-    const uint32_t first_class = origin.get() + part.column, offset = own - first_class;
+    const uint32_t first_class = origin.get() + part.column;
     int padding = 0;
     A factor = 1;
     if (is_tempered()) {
@@ -125,49 +145,49 @@ struct RowPasses : Functor {
       part.length -= padding;
       factor = inverse_temperature.template get<A>(first);
     }
-    const int label_offset = own >= 0 && offset < uint32_t(part.length) ? int(offset) : -1;
-    return loss.start(
-        {part, first, rows.width, first_class, label_offset, own == kSkipRow, padding, factor});
+    Row<V> row{part, first, rows.width, first_class, -1, own == kSkipRow, padding, factor};
+    row.label_offset = row.offset_of(own);
+    return loss.start(row);
   }
 
-  // Leaves the statistics in out[task], and with every thread.
-  template <class AnyRow>
-  INLINE Statistics measure(Team& team, const AnyRow& row, const RecordResults<Statistics, A>& out,
-                            int64_t task) const {
+  struct Scored {
+    V value, slope;
+  };
+  INLINE Scored scored(const Row<V>& row, const V& logit) const {
+    if (!has_cap()) return {tempered(row, logit), tempered(row, A(1))};
+    const SoftCap<V> x(logit, softcap, inverse_softcap);
+    return {tempered(row, x.value), tempered(row, x.slope())};
+  }
+
+  // A pass that calls add(statistics, at, x, second). Every thread gets the team's result.
+  template <bool kAgain, class Add>
+  INLINE Statistics gather(Team& team, const Row<V>& row, Add add) const {
     Statistics statistics;
     if (!row.skipped) {
-      range(team, row).each(
-          [&](const auto& at, const V& logit, const V& second) {
-            const V x = tempered(row, has_cap() ? capped(logit).value : logit);
-            loss.add(statistics, row, at, inside(at, x, -kInfinity<A>), second);
-          },
-          logits, loss.second);
+      pass<kAgain>(team, row, [&](const auto& at, const V& logit, const V& second) {
+        add(statistics, at, inside(at, scored(row, logit).value, -kInfinity<A>), second);
+      });
       statistics = team.reduce(statistics);
     }
-    if (team.thread == 0) out.set(task, loss.stored(statistics, row.skipped));
     return statistics;
   }
 
-  template <bool kAgain, class AnyRow>
+  template <class AnyRow>
+  INLINE Statistics measure(Team& team, const AnyRow& row) const {
+    return gather<false>(team, row,
+                         [&](Statistics& s, const auto& at, const V& x, const V& second) {
+                           loss.add(s, row, at, x, second);
+                         });
+  }
+
+  template <bool kAgain, class AnyRow, class Factors>
   INLINE void differentiate(const Team& team, const AnyRow& row, const Factors& factors, bool zero,
                             const Gradient& out) const {
     if (zero || row.skipped || loss.vanishes(factors)) return clear(range(team, row), out);
-    const auto step = [&](const auto& at, const V& logit, const V& second) {
-      const auto gradient = [&](const V& x) {
-        return tempered(row, loss.gradient(factors, row, at, tempered(row, x), second));
-      };
-      if (has_cap()) {
-        const SoftCap<V> x = capped(logit);
-        out.store(at, gradient(x.value) * x.slope());
-      } else {
-        out.store(at, gradient(logit));
-      }
-    };
-    if constexpr (kAgain) {
-      range(team, row).again(step, logits, loss.second);
-    } else {
-      range(team, row).each(step, logits, loss.second);
-    }
+    pass<kAgain>(team, row, [&](const auto& at, const V& logit, const V& second) {
+      const Scored x = scored(row, logit);
+      out.store(at, loss.gradient(factors, row, at, x.value, second) * x.slope);
+    });
   }
 
   // Comes before the passes, so that they need no register for it.
@@ -176,6 +196,14 @@ struct RowPasses : Functor {
   }
 
  private:
+  template <bool kAgain, class Step>
+  INLINE void pass(const Team& team, const Row<V>& row, Step step) const {
+    if constexpr (kAgain) {
+      range(team, row).again(step, logits, loss.second);
+    } else {
+      range(team, row).each(step, logits, loss.second);
+    }
+  }
   static INLINE void clear(const Range<V, Lookahead>& range, const Gradient& out) {
     range.each([&](const auto& at) { out.store(at, V(0)); });
   }
@@ -195,24 +223,25 @@ struct RowPasses : Functor {
   // Multiplying by 1 costs no more than testing for it.
   INLINE V tempered(const Row<V>& row, const V& x) const {
     if constexpr (Loss::kTempered == Has::kNo) return x;
-    return x.map([&](auto lanes) { return product_alone(lanes, row.inverse_temperature); });
+    return product_alone(x, row.inverse_temperature);
   }
-  INLINE SoftCap<V> capped(const V& logit) const { return {logit, softcap, inverse_softcap}; }
 };
 
 // The Statistics of each part of each row. The caller merges the parts.
 template <class Loss>
 struct RowStatistics : RowPasses<Loss> {
-  using Out = RecordResults<typename Loss::Statistics, Arithmetic<typename Loss::Logit>>;
+  using Out = RecordResults<typename RowStatistics::Stored, Arithmetic<typename Loss::Logit>>;
   Out out{this->call, this->rows.split_for(Out::buffer(this->call, 0)).tasks()};
 
   INLINE void operator()(Team& team, int64_t task) const {
-    this->measure(team, this->row(task), out, task);
+    const auto row = this->row(task);
+    const auto statistics = this->measure(team, row);
+    if (team.thread == 0) out.set(task, this->loss.stored(statistics, row.skipped));
   }
 
   static void run(const Call& call) {
     RowStatistics op{{call}};
-    launch(call, op.plan(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
   }
 };
 
@@ -232,7 +261,7 @@ struct RowGradient : RowPasses<Loss> {
   static void run(const Call& call) {
     RowGradient op{{call}};
     op.rows.split();
-    launch(call, op.plan(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
   }
 };
 
@@ -242,7 +271,7 @@ template <class Loss>
 struct RowSinglePass : RowPasses<Loss, 8> {
   using T = typename Loss::Logit;
   using A = Arithmetic<T>;
-  RecordResults<typename Loss::Statistics, A> out{this->call, this->rows.count};
+  RecordResults<typename RowSinglePass::Stored, A> out{this->call, this->rows.count};
   Broadcast<A> weights = this->operand("weights");
   typename RowSinglePass::Gradient gradient = this->result("gradient");
 
@@ -250,15 +279,29 @@ struct RowSinglePass : RowPasses<Loss, 8> {
     const auto row = this->row(task);
     this->clear_padding(team, row, gradient);
     const A weight = weights.template get<A>(row.first);
-    const auto factors = this->loss.factors(this->measure(team, row, out, task), weight);
+    const auto statistics = this->loss.refined(*this, team, row, this->measure(team, row));
+    if (team.thread == 0) out.set(task, this->loss.stored(statistics, row.skipped));
+    const auto factors = this->loss.factors(row, statistics, weight);
     this->template differentiate<true>(team, row, factors, weight == 0, gradient);
   }
 
   static void run(const Call& call) {
     RowSinglePass op{{call}};
-    op.main.require(!std::is_same_v<T, Half>, "has the wrong dtype: its gradient would underflow");
-    if constexpr (!std::is_same_v<T, Half>) launch<Budget<80>>(call, op.plan(true), op);
+    op.main.require(op.main.dtype != DType::kF16,
+                    "has the wrong dtype: its gradient would underflow");
+    using Limits = Budget<std::max(Loss::kRegisters, 80)>;
+    if constexpr (!std::is_same_v<T, Half>) launch<Limits>(call, op.plan(true), op);
   }
 };
+
+template <template <class> class Kernel, template <class> class Loss>
+struct Around {
+  template <class T>
+  using For = Kernel<Loss<Compiled<T>>>;
+};
+
+// The handler that runs one of these kernels around Loss<T>.
+template <template <class> class Kernel, template <class> class Loss>
+static constexpr Handler kForLoss = kForFloats<Around<Kernel, Loss>::template For>;
 
 }  // namespace jax_ops

@@ -16,6 +16,9 @@ template <class A>
 constexpr A kLowest = std::numeric_limits<A>::lowest();
 template <class A>
 constexpr A kNaN = std::numeric_limits<A>::quiet_NaN();
+// exp(-kFar) is 0 in every type, and unlike infinity, kFar times that is 0.
+template <class A>
+constexpr A kFar = 1000;
 constexpr double kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
 
 // A running sum. One CPU thread adds up a whole row, which float32 is too short for.
@@ -59,6 +62,12 @@ INLINE A largest(const Vec<A, N>& x) {
   return fold(x, [](auto a, auto b) { return larger(a, b); });
 }
 
+// NaN gives `low`.
+template <class A, int N>
+INLINE Vec<A, N> at_least(const Vec<A, N>& x, Like<A> low) {
+  return x.map([&](auto lanes) { return larger(lanes, low - Native<A>{}); });
+}
+
 // a * b, where a factor a of 0 wins over an infinite or NaN b.
 template <class A>
 INLINE A times_or_zero(A a, A b) {
@@ -87,6 +96,11 @@ INLINE Lanes product_alone(Lanes a, A b) {
 #endif
   return product;
 #endif
+}
+
+template <class A, int N>
+INLINE Vec<A, N> product_alone(const Vec<A, N>& a, A b) {
+  return a.map([&](auto lanes) { return product_alone(lanes, b); });
 }
 
 // c0 + c1 x + c2 x^2 + ...
@@ -123,6 +137,14 @@ template <int N>
 INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
   return x.map([](float value) { return exponential(value); });
 }
+// Near 1 its error is absolute, about 1e-7.
+template <int N>
+INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
+  return x.map([](float value) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value * float(kLn2);
+  });
+}
 
 #else
 
@@ -153,6 +175,22 @@ INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
   return select(x < -87.3f, 0.f, series * scale);
 }
 
+// For a positive, normal x = 2^n m, with m within a factor of sqrt(2) of 1.
+template <int N>
+INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
+  const auto exponent = [](auto value) {
+    return (bit_cast<Native<int32_t> >(value) - bit_cast<int32_t>(0.70710678f)) >> 23;
+  };
+  const auto n =
+      x.map([&](auto value) { return __builtin_convertvector(exponent(value), Native<float>); });
+  const auto m = x.map([&](auto value) {
+    return bit_cast<Native<float> >(bit_cast<Native<int32_t> >(value) -
+                                    exponent(value) * (1 << 23));
+  });
+  const auto z = m.map([](auto value) { return (value - 1) / (value + 1); });
+  return n * float(kLn2) + z * polynomial(z * z, 2.f, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
+}
+
 #endif
 
 // One copy of a library function's lanes for the whole file, which keeps the build short.
@@ -164,6 +202,11 @@ OUTLINE Vec<double, N> by_lane(Vec<double, N> x, F f) {
 template <int N>
 INLINE Vec<double, N> exponential(const Vec<double, N>& x) {
   return by_lane(x, [](double value) { return ::exp(value); });
+}
+
+template <int N>
+INLINE Vec<double, N> logarithm(const Vec<double, N>& x) {
+  return by_lane(x, [](double value) { return ::log(value); });
 }
 
 template <class A, int N>

@@ -130,6 +130,19 @@ def following(x: Array, other: Array | None) -> Array:
     return sharded_as(x, typed(x, x.shape, spec, mesh_of(other)))
 
 
+def resized(x: Array, axis: int, size: int) -> Array:
+    """`x`, cut or padded with zeros at the end of `axis`."""
+    if x.shape[axis] == size:
+        return x
+    shape, spec, widths = [*x.shape], [*spec_of(x)], [(0, 0, 0)] * x.ndim
+    shape[axis], widths[axis] = size, (0, size - x.shape[axis], 0)
+    if size % shard_count(mesh_of(x), spec[axis]):
+        spec[axis] = None
+    return with_auto_axes(
+        lambda x: lax.pad(x, x.dtype.type(0), widths), x, typed(x, shape, tuple(spec))
+    )
+
+
 def with_auto_axes(f: Callable[[_In], _Out], operands: _In, results: _Out) -> _Out:
     """`f(operands)`, free of Explicit axes' type rules, and sharded as the avals `results` say."""
     leaves, tree = jax.tree.flatten(results)

@@ -221,6 +221,15 @@ def weights(name: str, value: object, target: Sequence[int]) -> Array:
     return _factors(x)
 
 
+def mask(name: str, value: object, target: Sequence[int]) -> Array:
+    """Booleans that broadcast to `target`."""
+    x = weights(name, value, target)
+    if x.dtype != bool:
+        got = real(name, value).dtype
+        raise TypeError(f"{name} must be boolean, got dtype {got}. Pass `{name} != 0`")
+    return x
+
+
 def by_class(name: str, value: object, classes: int) -> Array:
     """A [K] or [1, K] array, as [K]."""
     x = real(name, value)

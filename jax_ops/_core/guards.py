@@ -21,6 +21,23 @@ def times_or_zero(a: Array, b: Array) -> Array:
     return a * masked_by(a, b)
 
 
+def times(a: Array, b: Array) -> Array:
+    """`a * b`. Where `b` is not finite `a` counts as a constant, lest a masked row give it NaN."""
+    usable = jnp.isfinite(b)
+    return jnp.where(usable, a * jnp.where(usable, b, 0), lax.stop_gradient(a) * b)
+
+
+def not_negative(x: Array) -> Array:
+    """For what only rounding can take below 0. The derivative stays that of `x`."""
+    return x - lax.stop_gradient(jnp.minimum(x, 0))
+
+
+def finite(maximum: Array) -> Array:
+    """A constant to take from a row's scores, such that those of -inf add 0 and not NaN."""
+    limit = jnp.finfo(maximum.dtype).max
+    return lax.stop_gradient(maximum).clip(-limit, limit)
+
+
 @jax.custom_jvp
 def ratio_or_zero(a: Array, b: Array) -> Array:
     """`a / b`, or 0 with gradient 0 where `b` is 0. A `b` that has overflowed gives NaN."""
@@ -45,6 +62,10 @@ def or_nan(good: Array, value: float, dtype: DTypeLike) -> Array:
     """`value` where `good`, and NaN elsewhere."""
     bits = np.array([value, np.nan], dtype).view(f"u{np.dtype(dtype).itemsize}")
     return lax.bitcast_convert_type(jnp.where(good, bits[0], bits[1]), dtype)
+
+
+def is_plus_infinity(x: Array) -> Array:
+    return x > jnp.finfo(x.dtype).max
 
 
 def is_minus_infinity(x: Array) -> Array:

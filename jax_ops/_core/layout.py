@@ -78,6 +78,11 @@ class Layout(NamedTuple):
         """`dense`, for an array whose absence a scalar marks."""
         return x.dtype.type(0) if x.ndim == self.vmaps else self.dense(x)
 
+    def by_piece(self, x: Array) -> Array:
+        """`x`, with a few values for each row, and a copy of those for each piece of the row."""
+        copies = jnp.tile(x, (1,) * (x.ndim - 1) + self.pieces[-1:])
+        return jnp.broadcast_to(copies, self.shape[:-1] + copies.shape[-1:])
+
     def partials(self, kept: int) -> Shape:
         """The shape of a result that is summed over all but the `kept` first dimensions."""
         return self.shape[:kept] + self.pieces[kept:]

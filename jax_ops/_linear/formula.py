@@ -73,11 +73,15 @@ class _Chunks(NamedTuple):
 
 
 def run(job: Job) -> Done:
-    job, chunks = job.with_cleared_padding(), _chunks(job.head)
+    # The teacher's too, whose derivatives come from here.
+    job = job.map_matrices(
+        lambda head: job.measure.scoring.cleared(head.matrix, axis=head.class_axis)
+    )
+    chunks = _chunks(job.head, job.row_bytes(True))
 
     def body(sums: Named, own: Named) -> tuple[Named, tuple[Statistics | None, Named]]:
         chunk = records.replaced(job, own)
-        s, dlogits = chunk.on_logits(chunk.head.logits())
+        s, dlogits = chunk.on_logits(chunk.logits())
         by_row, sums = chunk.taken_back(dlogits, sums)
         return sums, (s, by_row)
 
@@ -88,8 +92,8 @@ def run(job: Job) -> Done:
     return Done(s, by_row, {n: x.astype(dict(job.dtypes)[n]) for n, x in sums.items()})
 
 
-def _chunks(head: Head) -> _Chunks:
-    rows, row_bytes = head.rows, head.row_bytes(True)
+def _chunks(head: Head, row_bytes: int) -> _Chunks:
+    rows = head.rows
     if any(map(jax.export.is_symbolic_dim, (rows.size, head.matrix.size))):
         return _Chunks()
     mesh = avals.mesh_of(head.hidden, head.matrix)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_ops._core import Static
+from jax_ops._core import Static, avals
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._loss.logits import Logits
 from jax_ops._loss.operators import Source
@@ -32,6 +33,10 @@ class Head(Source):
     def logits_type(self) -> tuple[np.dtype, int]:
         return self.logits_dtype, self.matrix.shape[self.class_axis]
 
+    def with_classes(self, count: int) -> Self:
+        bias = None if self.bias is None else avals.resized(self.bias, -1, count)
+        return self.replace(matrix=avals.resized(self.matrix, self.class_axis, count), bias=bias)
+
     @property
     def class_axis(self) -> int:
         return -2 if self.transposed else -1
@@ -40,12 +45,6 @@ class Head(Source):
     def dlogits_dtype(self) -> np.dtype:
         narrows = self.logits_dtype == np.float32 and self.compute_dtype.itemsize == 2
         return self.compute_dtype if narrows else self.logits_dtype
-
-    def row_bytes(self, with_gradient: bool) -> int:
-        """The memory that a row of logits takes."""
-        beside = with_gradient and self.dlogits_dtype != self.logits_dtype
-        size = self.logits_dtype.itemsize + beside * self.dlogits_dtype.itemsize
-        return self.logits_type()[1] * size
 
     def logits(self) -> Array:
         wide = jnp.promote_types(self.compute_dtype, self.logits_dtype)

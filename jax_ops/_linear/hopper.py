@@ -75,7 +75,7 @@ class Products(Record):
 
         stored = () if reference is None else (rows, stride_for(head.logits_type()[1]))
         results: dict = {"own": ((rows,), float32), "stored": (stored, np.uint16)}
-        for name in "max", "rest", "distance", "argmax":
+        for name in "max", "rest", "distance", "spread", "argmax":
             shape = (-(-columns // TILE), rows) if name in statistics else ()
             results[name] = shape, np.int32 if name == "argmax" else float32
         return call_whole(
@@ -90,15 +90,19 @@ class Products(Record):
         )
 
     def slopes_from_tanh(self, stored: Array, by_row: Named, off: Array) -> Array:
-        operands = by_row | {"stored": stored, "count": self.count, "label": self.job.measure.label}
-        operands["off"] = jnp.pad(off, (0, stored.shape[1] - len(off)))
-        results, softcap = (
+        off, measure = jnp.pad(off, (0, stored.shape[1] - len(off))), self.job.measure
+        operands = by_row | {"label": measure.label, "off": off}
+        return self._rewritten("head_slopes", stored, operands, softcap=measure.scoring.softcap)
+
+    def tilted(self, stored: Array, by_row: Named) -> Array:
+        return self._rewritten("head_tilted", stored, by_row)
+
+    def _rewritten(self, target: str, stored: Array, operands: Named, **attributes: float) -> Array:
+        operands, results = (
+            operands | {"stored": stored, "count": self.count},
             {"stored": (stored.shape, stored.dtype)},
-            self.job.measure.scoring.softcap,
         )
-        return call_whole("head_slopes", operands, results, ("stored",) * 2, softcap=softcap)[
-            "stored"
-        ]
+        return call_whole(target, operands, results, ("stored",) * 2, **attributes)["stored"]
 
     def times_matrix(self, dlogits: Array) -> Array:
         """`[rows, H]`, in float32."""

@@ -10,7 +10,9 @@ from jax import Array
 
 from jax_ops._core import Named, Record, Static, records
 from jax_ops._linear.head import Head
+from jax_ops._loss.logits import Logits
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, SinglePass, Statistics, Total
+from jax_ops._loss.row_loss import RowLoss
 
 _LOGITS = ("logits",)
 # The most that a device holds of all its rows at once, where that saves time.
@@ -45,6 +47,12 @@ class Job(Record):
         return cast(Head, self.measure.source)
 
     @property
+    def heads(self) -> dict[str, Head]:
+        """By their fields in the Measure."""
+        teacher = {} if self.measure.teacher is None else {"teacher": self.measure.teacher}
+        return cast(dict[str, Head], {"source": self.head} | teacher)
+
+    @property
     def summed(self) -> tuple[str, ...]:
         return tuple(name for name in self.moving if name != "hidden")
 
@@ -64,6 +72,20 @@ class Job(Record):
     def with_head(self, **fields: object) -> "Job":
         return self.replace(measure=self.measure.replace(source=self.head.replace(**fields)))
 
+    def map_matrices(self, f: Callable[[Head], Array]) -> "Job":
+        heads = {name: head.replace(matrix=f(head)) for name, head in self.heads.items()}
+        return self.replace(measure=self.measure.replace(**heads))
+
+    def row_bytes(self, with_gradient: bool) -> int:
+        """The memory that a row of logits takes, with the teacher's."""
+        dtypes = [head.logits_dtype for head in self.heads.values()]
+        if with_gradient and (self.head.dlogits_dtype != dtypes[0] or self.measure.ids is not None):
+            dtypes.append(self.head.dlogits_dtype)
+        return self.head.logits_type()[1] * sum(dtype.itemsize for dtype in dtypes)
+
+    def logits(self) -> Named:
+        return {name: head.logits() for name, head in self.heads.items()}
+
     def with_label(self, label: Array) -> "Job":
         return self.replace(measure=self.measure.replace(label=label))
 
@@ -76,9 +98,12 @@ class Job(Record):
     def class_dims(self) -> dict[str, int]:
         """The arrays that have a dimension of classes, and that dimension."""
         classes = (self.head.logits_type()[1],)
-        own = records.named({"loss": self.measure.loss, "source": {"bias": self.head.bias}})
+        own = records.named({"loss": self.measure.loss})
         dims = {f"measure.{name}": -1 for name, x in own.items() if x.shape[-1:] == classes}
-        return dims | {"measure.source.matrix": self.head.class_axis}
+        for name, head in self.heads.items():
+            dims[f"measure.{name}.matrix"] = head.class_axis
+            dims |= {} if head.bias is None else {f"measure.{name}.bias": -1}
+        return dims
 
     def map_rows(self, f: Callable[[Array], Array]) -> "Job":
         return records.replaced(self, jax.tree.map(f, self.row_arrays()))
@@ -95,11 +120,10 @@ class Job(Record):
             return needed & ~Gradients(self.measure, (), self.cotangents, ()).unused()
         return needed if self.weights is None or self.kept else needed & (self.weights != 0)
 
-    def whole(self, s: Statistics) -> Statistics:
+    def whole(self, loss: RowLoss, s: Statistics) -> Statistics:
         """From the statistics of this device's classes."""
         if self.first_class is None:
             return s
-        loss = self.measure.loss
         return loss.across_shards(s, self.first_class, self.class_axes, loss.merge)
 
     def cotangents_of(self, s: Statistics) -> Statistics:
@@ -107,13 +131,16 @@ class Job(Record):
             return cast(Statistics, self.cotangents)
         return Total(self.measure, self.weights, self.kept).cotangents(s)
 
-    def on_logits(self, logits: Array) -> tuple[Statistics | None, Array | None]:
+    def on_logits(self, logits: Named) -> tuple[Statistics | None, Array | None]:
         """The statistics and the logits' gradient, each only if it is asked for."""
-        op = self.measure.replace(source=self.head.holding(logits))
+        teacher = Logits(logits["teacher"]) if "teacher" in logits else None
+        op = self.measure.replace(source=self.head.holding(logits["source"]), teacher=teacher)
         if self.weights is not None and not self.class_axes:
             s, gradients = SinglePass(Total(op, self.weights, self.kept), _LOGITS).bind()
             return s, gradients["logits"]
-        s = self.statistics or self.whole(op.bind())
+        s = self.statistics or op.loss.gathered(
+            lambda loss: self.whole(loss, op.replace(loss=loss).bind())
+        )
         if not self.moving:
             return s, None
         gradients = Gradients(op, s, self.cotangents_of(s), _LOGITS).bind()

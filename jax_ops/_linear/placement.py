@@ -13,7 +13,6 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 from jax_ops._core import avals, records
 from jax_ops._linear.head import Head
 from jax_ops._linear.job import Done, Job
-from jax_ops._loss.operators import label_in_shard
 
 _Axes = tuple[Hashable, ...]
 
@@ -67,7 +66,9 @@ class Placement(NamedTuple):
         """`route` gets a device's share, with one dimension of rows."""
         head, shards = job.head, avals.shard_count(self.mesh, self.row_axes)
         limit = head.chunk_size and max(head.chunk_size // shards, 1)
-        job = job.with_head(matrix=head.matrix.astype(head.compute_dtype), chunk_size=limit)
+        job = job.with_head(chunk_size=limit).map_matrices(
+            lambda h: h.matrix.astype(h.compute_dtype)
+        )
         free = {*self.mesh.auto_axes, *self.mesh.explicit_axes}
         if avals.shard_count(self.mesh, tuple(free)) == 1:
             return self._on_device(job, route)
@@ -94,19 +95,16 @@ class Placement(NamedTuple):
             )(job)
 
     def _on_device(self, job: Job, route: Callable[[Job], Done]) -> Done:
-        measure, dtypes = job.measure, dict(job.dtypes)
+        dtypes = dict(job.dtypes)
         shape, classes = job.head.rows.shape, job.head.logits_type()[1]
         if self.classes:
-            first = lax.axis_index(self.classes) * classes
-            label = label_in_shard(measure.label, first, classes)
-            scoring = measure.scoring.on_shard(self.classes, classes)
             # The shards' terms of the gradient of hidden largely cancel.
             wide = jnp.promote_types(job.head.rows.dtype, job.head.hidden.dtype)
             job = job.replace(
-                measure=measure.replace(label=label, scoring=scoring),
+                measure=job.measure.on_shard(self.classes),
                 dtypes=tuple((dtypes | {"hidden": wide}).items()),
                 class_axes=self.classes,
-                first_class=first,
+                first_class=lax.axis_index(self.classes) * classes,
             )
 
         def flat(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """The route for every device and dtype: XLA's products around the row kernels, by chunks."""
 
+import jax
 from jax import Array
 
 from jax_ops._core import Named
@@ -25,16 +26,15 @@ def run(job: Job, platform: str) -> Done:
 
 def _run_aligned(job: Job, platform: str) -> Done:
     head, rows, size = job.head, len(job.head.hidden), _chunk_rows(job, platform)
-    shared = job.is_half and job.fits_at_once(head.row_bytes(False))
+    shared = job.is_half and job.fits_at_once(job.row_bytes(False))
     all_logits = _all_logits(Job(job.measure), platform) if shared else None
     deferred = job.summed if size < rows and _holds_less_than_a_sum(job) else ()
     now = job.replace(moving=tuple(name for name in job.moving if name not in deferred))
 
     def step(chunk: Job, _: Array | None, sums: Named) -> Done:
-        if all_logits is None:
-            logits = chunk.head.logits()
-        else:
-            logits = all_logits if chunk.order is None else sweep.rows_of(all_logits, chunk.order)
+        logits = all_logits or chunk.logits()
+        if all_logits and (order := chunk.order) is not None:
+            logits = jax.tree.map(lambda x: sweep.rows_of(x, order), logits)
         s, dlogits = chunk.on_logits(logits)
         by_row, sums = chunk.replace(moving=now.moving).taken_back(dlogits, sums)
         if deferred and dlogits is not None:
@@ -50,15 +50,15 @@ def _run_aligned(job: Job, platform: str) -> Done:
     return done._replace(sums=sums)
 
 
-def _all_logits(job: Job, platform: str) -> Array:
+def _all_logits(job: Job, platform: str) -> Named:
     """Those of skipped rows may be 0."""
     if (size := _chunk_rows(job, platform)) == len(job.head.hidden):
-        return job.head.logits()
+        return job.logits()
 
     def step(chunk: Job, *_: object) -> Done:
-        return Done(None, {"logits": chunk.head.logits()}, {})
+        return Done(None, chunk.logits(), {})
 
-    return sweep.over_needed_rows(job, job.needed(), size, step, {}).by_row["logits"]
+    return sweep.over_needed_rows(job, job.needed(), size, step, {}).by_row
 
 
 def _chunk_rows(job: Job, platform: str) -> int:
@@ -67,7 +67,7 @@ def _chunk_rows(job: Job, platform: str) -> int:
         return sweep.even_chunk(rows, head.chunk_size, 8)
     if _holds_less_than_a_sum(job) and head.dlogits_dtype == head.logits_dtype:
         return rows
-    row_bytes = head.row_bytes(bool(job.moving))
+    row_bytes = job.row_bytes(bool(job.moving))
     # With no sum to carry from chunk to chunk, small ones cost nothing.
     room = sweep.CHUNK_BYTES // 2
     if "matrix" in job.moving and not _holds_less_than_a_sum(job):

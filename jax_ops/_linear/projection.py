@@ -32,18 +32,23 @@ class Projection(Head):
         compute_dtype: object = None,
         logits_dtype: object = None,
         vocabulary_axes: object = None,
+        prefix: str = "",
     ) -> "Projection":
-        x, matrix = checks.floating("hidden", hidden), checks.floating("kernel", kernel)
-        checks.rank("hidden", x, 1, None, "[..., H]")
-        transposed, features = checks.flag("transpose_kernel", transpose_kernel), x.shape[-1]
+        """`prefix` comes before the names of a head's own arguments."""
+        hidden_name, kernel_name, bias_name, transpose_name = (
+            prefix + name for name in ("hidden", "kernel", "bias", "transpose_kernel")
+        )
+        x, matrix = checks.floating(hidden_name, hidden), checks.floating(kernel_name, kernel)
+        checks.rank(hidden_name, x, 1, None, "[..., H]")
+        transposed, features = checks.flag(transpose_name, transpose_kernel), x.shape[-1]
         shape = matrix.shape[::-1] if transposed else matrix.shape
         if len(shape) != 2 or shape[0] != features or shape[1] == 0:
-            wanted = f"(K, {features}) with transpose_kernel" if transposed else f"({features}, K)"
-            raise ValueError(f"kernel must have shape {wanted}, K > 0, got {matrix.shape}")
-        checks.short_enough("kernel", matrix, 0 if transposed else 1, "classes")
-        offset = None if bias is None else checks.floating("bias", bias)
+            wanted = f"(K, {features}) with {transpose_name}" if transposed else f"({features}, K)"
+            raise ValueError(f"{kernel_name} must have shape {wanted}, K > 0, got {matrix.shape}")
+        checks.short_enough(kernel_name, matrix, 0 if transposed else 1, "classes")
+        offset = None if bias is None else checks.floating(bias_name, bias)
         if offset is not None:
-            checks.shape("bias", offset, shape[1:], "one for each class of kernel")
+            checks.shape(bias_name, offset, shape[1:], f"one for each class of {kernel_name}")
         size = None if chunk_size is None else checks.static_int("chunk_size", chunk_size)
         if size is not None and size < 1:
             raise ValueError(f"chunk_size must be at least 1, got {size}")

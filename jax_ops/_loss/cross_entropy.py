@@ -25,8 +25,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Named, Static, avals, checks
-from jax_ops._core.guards import is_minus_infinity, masked_by, times_or_zero
+from jax_ops._core.guards import finite, is_minus_infinity, masked_by, times, times_or_zero
 from jax_ops._loss.driver import Driver
+from jax_ops._loss.normaliser import Top
 from jax_ops._loss.row_loss import NO_INDEX, Reduce, RowLoss
 
 _CONFIDENT = 0.5  # kConfident in softmax_cross_entropy.cc
@@ -69,30 +70,23 @@ class CrossEntropy(RowLoss[Statistics]):
     record, indices, targets, second = Statistics, ("argmax",), "softmax", "soft_labels"
 
     def statistics(self, x: Array, is_label: Array) -> Statistics:
-        a, fixed = self._masses(is_label), lax.stop_gradient(x)
-        maximum, index = fixed.max(-1, keepdims=True), jnp.arange(x.shape[-1], dtype=np.int32)
-        # Unlike jnp.argmax, this gathers nothing across devices.
-        largest = (fixed >= maximum) & ~is_minus_infinity(maximum)
-        argmax = jnp.where(largest, index, NO_INDEX).min(-1, keepdims=True)
-        top = index == argmax
-        # XLA may compute x twice and differently, such as with two kinds of tanh. Then no score
-        # equals the max, and the top's 1 must be taken from the sum.
-        missed = ((argmax == NO_INDEX) & ~is_minus_infinity(maximum))[..., 0]
+        a, (maximum, argmax, top, missed) = self._masses(is_label), Top.of(x)
 
         def measured_by(gap: Array) -> Statistics:
             rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1) - missed
-            distance = _times(a, masked_by(a, gap)).sum(-1)
+            distance = times(a, masked_by(a, gap)).sum(-1)
             return _with_loss(maximum[..., 0], rest, a.sum(-1), distance, argmax[..., 0])
 
-        s = measured_by(_reference(maximum) - x)
+        s = measured_by(finite(maximum) - x)
         # With a max that moves with a confident row's top class, nothing cancels in its derivative.
         moving = top & (s.rest < _CONFIDENT)[..., None]
-        moving_max = _reference(maximum) + jnp.where(moving, x - fixed, 0).sum(-1, keepdims=True)
+        moved = jnp.where(moving, x - lax.stop_gradient(x), 0).sum(-1, keepdims=True)
+        moving_max = finite(maximum) + moved
         return s._replace(loss=measured_by(jnp.where(moving, 0, moving_max - x)).loss)
 
     def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
         maximum = reduce("max", lax.stop_gradient(parts.max))
-        shift = _reference(maximum) - _reference(parts.max)
+        shift = finite(maximum) - finite(parts.max)
         has_top = ~is_minus_infinity(parts.max)
         leads = has_top & (parts.max == maximum)
         rest = jnp.where(leads, parts.rest, (parts.rest + has_top) * jnp.exp(-shift))
@@ -108,7 +102,7 @@ class CrossEntropy(RowLoss[Statistics]):
         """A confident row's loss goes through that of the shard with its top class."""
         whole = self.merge(parts, reduce)
         confident = (whole.rest < _CONFIDENT) & jnp.isfinite(whole.loss) & jnp.isfinite(whole.max)
-        leads, shift = parts.max == whole.max, _reference(whole.max) - _reference(parts.max)
+        leads, shift = parts.max == whole.max, finite(whole.max) - finite(parts.max)
         own, all_rest = jax.tree.map(lambda x: jnp.where(confident, x, 0), (parts, whole.rest))
         others = reduce("sum", jnp.where(leads, 0, (1 + own.rest) * jnp.exp(-shift)))
         share = jnp.where(
@@ -133,7 +127,7 @@ class CrossEntropy(RowLoss[Statistics]):
 
     def gradient(self, x: Array, is_label: Array, s: Statistics, d: Statistics) -> Array:
         pull, push, confident, dtop = _factors(s, d)
-        a, exponent = self._masses(is_label), x - _reference(s.max)
+        a, exponent = self._masses(is_label), x - finite(s.max)
         e = jnp.exp(exponent)
         # The last term is 0, but not its derivative.
         for_top = dtop + push * (s.mass - a) + pull * jnp.expm1(exponent)
@@ -148,7 +142,7 @@ class CrossEntropy(RowLoss[Statistics]):
 
     def with_mass_at(self, s: Statistics, score: Array, mass: Array) -> Statistics:
         """With more `mass` on a class that `s` has counted, and that has this `score`."""
-        distance = s.distance + times_or_zero(mass, _reference(s.max) - score)
+        distance = s.distance + times_or_zero(mass, finite(s.max) - score)
         return _with_loss(s.max, s.rest, s.mass + mass, distance, s.argmax)
 
     def completed(self, stored: Named) -> Statistics:
@@ -158,14 +152,14 @@ class CrossEntropy(RowLoss[Statistics]):
         return s._replace(rest=s.rest + nan_or_zero, loss=s.loss + nan_or_zero)
 
     def _masses(self, is_label: Array) -> Array:
-        target = _times(self.on, self.soft_labels.astype(self.on.dtype) + is_label)
+        target = times(self.on, self.soft_labels.astype(self.on.dtype) + is_label)
         return target if self.off is None else target + self.off
 
 
 def _with_loss(max: Array, rest: Array, mass: Array, distance: Array, argmax: Array) -> Statistics:
     log_sum = jnp.log1p(jnp.where(jnp.isfinite(rest), rest, 0))
     # What is not finite is only added, so that a cotangent of 0 stays 0.
-    loss = _times(log_sum, mass) + distance + jnp.where(jnp.isfinite(rest), 0, rest)
+    loss = times(log_sum, mass) + distance + jnp.where(jnp.isfinite(rest), 0, rest)
     return Statistics(max, rest, mass, distance, loss, argmax)
 
 
@@ -175,18 +169,6 @@ def _factors(s: Statistics, d: Statistics) -> tuple[Array, Array, Array, Array]:
     confident = (s.rest < _CONFIDENT) & (d.distance == 0)
     dtop = d.rest - d.distance * s.mass - through_loss * s.rest
     return d.rest + through_loss, d.distance + d.loss, confident, dtop
-
-
-def _reference(maximum: Array) -> Array:
-    """Finite, so that logits of -inf add 0 and not NaN."""
-    limit = jnp.finfo(maximum.dtype).max
-    return lax.stop_gradient(maximum).clip(-limit, limit)
-
-
-def _times(a: Array, b: Array) -> Array:
-    """`a * b`. Where `b` is not finite `a` counts as a constant, lest a masked row give it NaN."""
-    finite = jnp.isfinite(b)
-    return jnp.where(finite, a * jnp.where(finite, b, 0), lax.stop_gradient(a) * b)
 
 
 def cross_entropy(
@@ -215,7 +197,10 @@ def _run(
 ) -> Array | tuple[Array, SoftmaxAux]:
     dtype, own = driver.source.rows.dtype, driver.source.logits_type()[0]
     given = {name: x.astype(dtype) for name, x in given.items()}
-    given |= {name: driver.scoring.cleared(x) for name, x in given.items() if x.ndim}
+    scoring = driver.scoring
+    if driver.axis_name is not None:
+        scoring = scoring.on_shard(driver.axis_name, driver.source.logits_type()[1])
+    given |= {name: scoring.cleared(x) for name, x in given.items() if x.ndim}
     if soft is not None:
         driver = driver.replace(source=driver.source.following(soft))
     soft = own.type(0) if soft is None else soft if soft.dtype == own else soft.astype(dtype)

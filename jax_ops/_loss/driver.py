@@ -16,9 +16,9 @@ from jax_ops._loss.operators import (
     Measure,
     Outcome,
     Source,
+    Statistics,
     Total,
     Unweighted,
-    label_in_shard,
 )
 from jax_ops._loss.row_loss import RowLoss
 from jax_ops._loss.scores import Scoring
@@ -35,6 +35,7 @@ class Driver(Record):
     scoring: Scoring
     reduction: Static[str]
     axis_name: Static[Hashable | None]
+    teacher: Source | None = None
 
     @staticmethod
     def checked(
@@ -55,11 +56,7 @@ class Driver(Record):
         if labels is not NO_LABELS:
             given = checks.integers("labels", labels)
             checks.shape("labels", given, shape, "one for each row")
-            if not isinstance(given, jax.Array):
-                # JAX would wrap 64-bit values on their way to the device.
-                in_range = np.maximum(checks.saturated(given), NO_CLASS)
-                given = np.where(checks.equal_to(given, ignored), SKIP_ROW, in_range)
-                ignored = SKIP_ROW
+            given, ignored = for_device(given, ignored)
         try:
             shards = 1 if axis_name is None else lax.axis_size(axis_name)
         except (NameError, TypeError) as error:
@@ -69,8 +66,6 @@ class Driver(Record):
         columns = source.logits_type()[1]
         dtype = avals.arithmetic_type(source.logits_type()[0])
         scoring = Scoring.checked(softcap, temperature, num_classes, dtype, columns * shards)
-        if axis_name is not None:
-            scoring = scoring.on_shard(axis_name, columns)
         factors = None if weights is None else checks.weights("weights", weights, shape)
         return Driver(
             source, given, factors, ignored, scoring, checks.reduction(reduction), axis_name
@@ -80,6 +75,26 @@ class Driver(Record):
     def all_classes(self) -> int:
         shards = 1 if self.axis_name is None else lax.axis_size(self.axis_name)
         return self.scoring.classes or self.source.logits_type()[1] * shards
+
+    def classified(self, labels: Array) -> tuple[Array, Array, Array]:
+        """They as int32, which are ignored, and which are bad."""
+        ignored, label = checks.equal_to(labels, self.ignore_index), checks.saturated(labels)
+        return label, ignored, ~ignored & ((label < 0) | (label >= self.all_classes))
+
+    def on_shard(self, measure: Measure) -> Measure:
+        return measure if self.axis_name is None else measure.on_shard(self.axis_name)
+
+    def statistics(self, measure: Measure) -> Statistics:
+        """Those of whole rows. `measure` counts the classes of all shards."""
+        own, axis = self.on_shard(measure), self.axis_name
+        if axis is None:
+            return own.bind()
+        first = lax.axis_index(axis) * own.source.logits_type()[1]
+        return own.loss.gathered(
+            lambda loss: loss.across_shards(
+                own.replace(loss=loss).bind(), first, axis, loss.merge_shards
+            )
+        )
 
     def run(self, loss: RowLoss) -> Array:
         """The weighted and reduced loss."""
@@ -94,19 +109,14 @@ class Driver(Record):
         In the divisor of a mean, a row counts as `class_weights[label]`.
         """
         source, axis = self.source.following(self.labels), self.axis_name
-        classes, rows = source.logits_type()[1], source.rows
-        first = 0 if axis is None else lax.axis_index(axis) * classes
+        rows = source.rows
         if self.labels is None:
             label = avals.sharded_as(jnp.full(rows.shape, NO_CLASS, np.int32), rows)
             skipped = bad = jnp.zeros_like(label, bool)
         else:
-            labels = avals.sharded_as(self.labels, rows)
-            skipped, label = checks.equal_to(labels, self.ignore_index), checks.saturated(labels)
-            bad = ~skipped & ((label < 0) | (label >= self.all_classes))
+            label, skipped, bad = self.classified(avals.sharded_as(self.labels, rows))
             label = jnp.where(skipped, SKIP_ROW, jnp.where(bad, NO_CLASS, label))
-
-        def own(label: Array) -> Array:
-            return label if axis is None else label_in_shard(label, first, classes)
+        measure = Measure(source, label, loss, self.scoring, teacher=self.teacher)
 
         weights = avals.sharded_as(jnp.ones_like(skipped, rows.dtype), rows)
         if self.weights is not None:
@@ -114,23 +124,29 @@ class Driver(Record):
         if self.reduction == "mean":
             counted = weights
             if class_weights is not None and self.labels is not None:
-                found = _look_up(class_weights, own(label))
+                found = _look_up(class_weights, self.on_shard(measure).label)
                 counted *= jnp.where(bad, 1, found if axis is None else lax.psum(found, axis))
             weights = guards.ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
         weights += guards.or_nan(~bad, 0, rows.dtype)
 
         if self.weights is not None and not kept:
             label = Unweighted(label, weights).bind()
-        measure = Measure(source, own(label), loss, self.scoring)
+        measure = measure.replace(label=label)
         if self.reduction != "none" and axis is None and source.rescales_cheaply():
             return Total(measure, weights, kept).bind(), skipped
 
-        s = measure.bind()
-        if axis is not None:
-            s = loss.across_shards(s, first, axis, loss.merge_shards)
+        s = self.statistics(measure)
         losses = loss.weighted(s, label == SKIP_ROW, weights)
         reduced = losses if self.reduction == "none" else losses.sum()
         return Outcome(reduced, records.chosen(s, kept)), skipped
+
+
+def for_device(labels: Array, ignored: int | None) -> tuple[Array, int | None]:
+    """Labels and their ignore_index. JAX would wrap 64-bit values on their way to the device."""
+    if isinstance(labels, jax.Array):
+        return labels, ignored
+    in_range = np.maximum(checks.saturated(labels), NO_CLASS)
+    return np.where(checks.equal_to(labels, ignored), SKIP_ROW, in_range), SKIP_ROW
 
 
 @jax.custom_jvp

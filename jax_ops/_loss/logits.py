@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ from jax import Array
 
 from jax_ops._core import Lowering, Named, Static, avals, backend, checks, guards, records
 from jax_ops._core.layout import Layout, or_large
+from jax_ops._core.vmaps import map_instances
 from jax_ops._loss import operators
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, Passed, SinglePass, Statistics
 from jax_ops._loss.row_loss import RowLoss
+from jax_ops._loss.scores import Scoring
 
 
 class Logits(operators.Source):
@@ -21,11 +24,11 @@ class Logits(operators.Source):
     made_for: Static[np.dtype | None] = None
 
     @staticmethod
-    def checked(logits: object) -> "Logits":
-        x = checks.floating("logits", logits)
+    def checked(logits: object, name: str = "logits") -> "Logits":
+        x = checks.floating(name, logits)
         if x.ndim == 0 or x.shape[-1] == 0:
-            raise ValueError(f"logits must have shape [..., K], K > 0, got {x.shape}")
-        checks.short_enough("logits", x, -1, "classes")
+            raise ValueError(f"{name} must have shape [..., K], K > 0, got {x.shape}")
+        checks.short_enough(name, x, -1, "classes")
         return Logits(x)
 
     def logits_type(self) -> tuple[np.dtype, int]:
@@ -33,6 +36,9 @@ class Logits(operators.Source):
 
     def following(self, labels: Array | None) -> "Logits":
         return Logits(avals.following(self.logits, labels))
+
+    def with_classes(self, count: int) -> "Logits":
+        return Logits(avals.resized(self.logits, -1, count))
 
     def rescales_cheaply(self) -> bool:
         # Auto axes may split the classes, and then a second read costs less than that.
@@ -44,27 +50,33 @@ class Logits(operators.Source):
 
     def measure(self, op: Measure) -> Statistics:
         # A spoiled row's NaN is added last, so that a weight of 0 keeps it out of every derivative.
-        logits, skipped = op.scoring.cleared(self.logits), op.label == SKIP_ROW
-        spoils = jnp.isnan(logits) if op.scoring.softcap else ~_is_sound(logits)
-        stand_in = jnp.where(logits > 0, jnp.finfo(logits.dtype).max, 0)
-        x, is_label, _ = _scores(jnp.where(spoils, stand_in, logits), skipped, op)
-        nan_or_zero = guards.or_nan(skipped | ~spoils.any(-1), 0, x.dtype)
-        return op.loss.spoiled(_unpadded(op, x).statistics(x, is_label), nan_or_zero)
+        skipped, beside = op.label == SKIP_ROW, {} if op.ids is None else {"ids": op.ids}
+        x, sound = _sound_scores(self.logits, skipped, op.scoring)
+        if op.teacher is not None:
+            teacher = cast(Logits, op.teacher).logits.astype(x.dtype)
+            beside["teacher"], also = _sound_scores(teacher, skipped, op.scoring.of_teacher())
+            sound &= also
+
+        def gather(loss: RowLoss) -> Statistics:
+            return _unpadded(op, loss).replace(**beside).statistics(x, _is_label(op))
+
+        return op.loss.spoiled(op.loss.gathered(gather), guards.or_nan(sound, 0, x.dtype))
 
     def gradients(self, op: Gradients) -> Named:
+        measure = op.measure
+        loss = _unpadded(measure, measure.loss)
+        if type(loss).gradient is RowLoss.gradient:
+            dx = measure.transpose(op.cotangents, ["source.logits"])["source.logits"]
+            return {"logits": dx.astype(self._gradient_dtype)}
         # Sound rows are read even without cotangents, for the derivative with respect to those.
-        measure, loss = op.measure, _unpadded(op.measure, self.logits)
-        finite = map(jnp.isfinite, jax.tree.leaves((loss, measure.scoring.inverse_temperature)))
         sound = _is_sound(measure.scoring.cleared(self.logits))
+        finite = map(jnp.isfinite, jax.tree.leaves((loss, measure.scoring.inverse_temperature)))
         sound = functools.reduce(jnp.logical_and, finite, sound).all(-1)
         unread = (measure.label == SKIP_ROW) | (op.unused() & ~sound)
-        x, is_label, slope = _scores(self.logits, unread, measure)
+        x, slope = _scores(self.logits, unread, measure.scoring)
         by_row = jax.tree.map(lambda y: jnp.where(unread, 0, y)[..., None], op.with_zeros())
-        if (dx := loss.gradient(x, is_label, *by_row)) is None:
-            dx = measure.transpose(op.cotangents, ["source.logits"])["source.logits"]
-        else:
-            dx = measure.scoring.cleared(jnp.where(unread[..., None], 0, dx * slope))
-        return {"logits": dx.astype(self._gradient_dtype)}
+        dx = jnp.where(unread[..., None], 0, loss.gradient(x, _is_label(measure), *by_row) * slope)
+        return {"logits": measure.scoring.cleared(dx).astype(self._gradient_dtype)}
 
     def single_pass(self, op: SinglePass) -> Passed:
         s = op.total.measure.bind()
@@ -73,18 +85,34 @@ class Logits(operators.Source):
     def lower_measure(self, op: Measure, lowering: Lowering) -> Statistics | None:
         if op.loss.targets is None:
             return None
-        layout, loss = lowering.layout(), records.only(op.loss, {})
-        parts = layout.pieces[-1] * layout.parts(-1)
-        s = loss.completed(self._call(layout, "statistics", op, {"label": op.label}, parts))
-        if parts > 1:
-            s = loss.merge(s, lambda how, x: getattr(x, how)(-1, keepdims=True).astype(x.dtype))
-        return jax.tree.map(lambda x: x[..., 0], s)
+        layout = lowering.layout()
+        parts, axis = layout.pieces[-1] * layout.parts(-1), len(layout.shape) - 1
+
+        def gather(loss: RowLoss) -> Statistics:
+            stored = self._call(layout, "statistics", op.replace(loss=loss), {}, parts)
+            loss = records.only(loss, {})
+            s = loss.completed(stored)
+            if parts > 1:
+                s = loss.merge(
+                    s, lambda how, x: getattr(x, how)(axis, keepdims=True).astype(x.dtype)
+                )
+            return jax.tree.map(lambda x: x.squeeze(axis), s)
+
+        return op.loss.gathered(gather)
 
     def lower_gradients(self, op: Gradients, lowering: Lowering) -> Named | None:
-        if op.measure.loss.targets is None:
+        if f"{op.measure.loss.targets}_gradient" not in backend.SIGNATURES:
             return None
-        by_row = records.only(op.measure.loss, {}).factors(*op.with_zeros())
-        by_row["label"] = jnp.where(op.unused(), SKIP_ROW, op.measure.label)
+
+        def operands(op: Gradients) -> Named:
+            measure, (s, d) = op.measure, op.with_zeros()
+            by_row = measure.loss.factors(s, d)
+            by_row["label"] = jnp.where(op.unused(), SKIP_ROW, measure.label)
+            if measure.ids is None:
+                return by_row
+            return by_row | measure.loss.entries(measure.ids, s, d)
+
+        by_row = map_instances(operands, lowering.vmaps, op)
         return {"logits": self._call(lowering.layout(), "gradient", op.measure, by_row)["gradient"]}
 
     def lower_single_pass(self, op: SinglePass, lowering: Lowering) -> Passed | None:
@@ -108,35 +136,64 @@ class Logits(operators.Source):
         self, layout: Layout, suffix: str, op: Measure, by_row: Named, parts: int = 1
     ) -> Named:
         loss, target, shape = op.loss, f"{op.loss.targets}_{suffix}", (*layout.shape[:-1], parts)
-        operands = loss.operands(self.rows.dtype) | {
-            name: x[..., None] for name, x in by_row.items()
-        }
-        operands |= op.scoring.operands(self.rows.dtype) | {"logits": layout.dense(self.logits)}
+        attributes: dict = dict(loss.options(), softcap=op.scoring.softcap)
+        operands = loss.operands(self.rows.dtype) | op.scoring.operands(self.rows.dtype)
+        operands["logits"] = layout.dense(self.logits)
         if loss.second:
             operands[loss.second] = layout.dense_or_absent(operands[loss.second])
+        if op.teacher is not None:
+            operands["teacher"] = layout.dense(self._beside(cast(Logits, op.teacher).logits))
+            attributes["teacher_softcap"] = op.scoring.teacher_softcap
+        for name, x in (records.named({"label": op.label, "ids": op.ids}) | by_row).items():
+            operands[name] = x[..., None] if x.ndim < len(shape) else layout.by_piece(x)
+
         results = dict.fromkeys(backend.SIGNATURES[target].results, (shape, self.rows.dtype))
         results |= dict.fromkeys(loss.indices, (shape, np.dtype(np.int32)))
         results["gradient"] = layout.shape, self._gradient_dtype
-        attributes: dict = dict(loss.options(), softcap=op.scoring.softcap)
+        count = 0 if op.ids is None else op.ids.shape[-1]
+        if loss.by_id:
+            results |= dict.fromkeys(loss.by_id, ((*shape[:-1], parts * count), self.rows.dtype))
+            attributes["ids_per_row"] = count
         overwrites = self.made_for is not None and self.made_for == self.logits.dtype
-        in_place = ("logits", "gradient") if overwrites and suffix != "statistics" else None
+        # The logits at ids are read again after the pass.
+        overwrites &= suffix != "statistics" and op.ids is None
+        in_place = ("logits", "gradient") if overwrites else None
         # A factor that the loss left out must be an error, and not the statistic of that name.
         layout = layout._replace(own={}, origin_strides=(1,))
-        return layout.call(target, operands, results, in_place, **attributes)
+        out = layout.call(target, operands, results, in_place, **attributes)
+        return {n: x.reshape(*shape, count) if n in loss.by_id else x for n, x in out.items()}
+
+    def _beside(self, teacher: Array) -> Array:
+        """In a dtype that the kernels take with these logits."""
+        own = self.logits.dtype
+        fits = teacher.dtype == own or (own, teacher.dtype) == (np.float32, jnp.bfloat16)
+        return teacher if fits else teacher.astype(self.rows.dtype)
 
 
 def _is_sound(logits: Array) -> Array:
     return jnp.isfinite(logits) | (logits < 0)
 
 
-def _scores(logits: Array, unread: Array, op: Measure) -> tuple[Array, Array, Array | int]:
-    """The scores, of logits that are 0 in an unread row; where the label is; the scores' slope."""
-    x = jnp.where(unread[..., None], 0, logits.astype(avals.arithmetic_type(logits.dtype)))
-    x, slope = op.scoring.scores(x)
-    return x, op.label[..., None] == jnp.arange(x.shape[-1]), slope
+def _scores(logits: Array, unread: Array, scoring: Scoring) -> tuple[Array, Array | int]:
+    """Those of logits that are 0 in an unread row, and their slope."""
+    wide = logits.astype(avals.arithmetic_type(logits.dtype))
+    return scoring.scores(jnp.where(unread[..., None], 0, wide))
 
 
-def _unpadded(op: Measure, logits: Array) -> RowLoss:
+def _sound_scores(logits: Array, skipped: Array, scoring: Scoring) -> tuple[Array, Array]:
+    """Scores with stand-ins for NaN and +inf, and the rows that needed none."""
+    logits = scoring.cleared(logits)
+    spoils = jnp.isnan(logits) if scoring.softcap else ~_is_sound(logits)
+    stand_in = jnp.where(logits > 0, jnp.finfo(logits.dtype).max, 0)
+    x, _ = _scores(jnp.where(spoils, stand_in, logits), skipped, scoring)
+    return x, skipped | ~spoils.any(-1)
+
+
+def _is_label(op: Measure) -> Array:
+    return op.label[..., None] == jnp.arange(op.source.logits_type()[1])
+
+
+def _unpadded(op: Measure, loss: RowLoss) -> RowLoss:
     if op.scoring.classes is None:
-        return op.loss
-    return op.loss.within(op.scoring.is_class(logits.shape[-1]))
+        return loss
+    return loss.within(op.scoring.is_class(op.source.logits_type()[1]))

@@ -3,8 +3,7 @@
 `jax.grad` turns `Measure` into itself and `Gradients`, and `Total` into `SinglePass`.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
@@ -14,7 +13,7 @@ from jax import Array, lax
 
 from jax_ops._core import Lowering, Named, Operator, Record, Static, avals, records
 from jax_ops._core.derivatives import WithPullback
-from jax_ops._loss.row_loss import RowLoss
+from jax_ops._loss.row_loss import RowLoss, in_every_entry
 from jax_ops._loss.saved_gradient import loss_tangent, rescaled
 from jax_ops._loss.scores import Scoring
 
@@ -46,6 +45,10 @@ class Source(Record):
 
     def following(self, labels: Array | None) -> Self:
         """Ready to run, with the rows split as `labels` are unless they are split already."""
+        raise NotImplementedError
+
+    def with_classes(self, count: int) -> Self:
+        """Cut or padded to that many columns."""
         raise NotImplementedError
 
     def rescales_cheaply(self) -> bool:
@@ -81,7 +84,7 @@ class Source(Record):
         return avals.like(jax.tree.leaves(self)[0], dtype, avals.ROWS)
 
 
-def label_in_shard(label: Array, first: Array | int, classes: int) -> Array:
+def _in_shard(label: Array, first: Array | int, classes: int) -> Array:
     """For the `classes` from `first` on."""
     here = (label >= first) & (label - first < classes)
     return jnp.where(here, label - first, jnp.minimum(label, NO_CLASS))
@@ -94,16 +97,27 @@ class Measure(WithPullback[Statistics, Statistics]):
     label: Array
     loss: RowLoss
     scoring: Scoring
+    ids: Array | None = None  # [..., n] classes, or NO_CLASS.
+    teacher: Source | None = None  # Of the same kind, rows and classes.
     before_gradient: Static[bool] = False
     wrt = ("source",)
+
+    def on_shard(self, axes: Hashable) -> "Measure":
+        """For this device's share of classes that the mesh `axes` split."""
+        classes = self.source.logits_type()[1]
+        first = lax.axis_index(axes) * classes
+        label, ids = jax.tree.map(lambda x: _in_shard(x, first, classes), (self.label, self.ids))
+        return self.replace(label=label, ids=ids, scoring=self.scoring.on_shard(axes, classes))
 
     def formula(self) -> Statistics:
         return self.source.measure(self)
 
     def results(self) -> Statistics:
         rows, record = self.source.rows, self.loss.record
-        indices = dict.fromkeys(self.loss.indices, avals.like(rows, np.int32))
-        return record._make(indices.get(name, rows) for name in record._fields)
+        others = dict.fromkeys(self.loss.indices, avals.like(rows, np.int32))
+        if self.ids is not None:
+            others |= dict.fromkeys(self.loss.by_id, avals.like(rows, extra=self.ids.shape[-1:]))
+        return record._make(others.get(name, rows) for name in record._fields)
 
     def lower(self, lowering: Lowering) -> Statistics | None:
         return self.source.lower_measure(self, lowering)
@@ -112,6 +126,8 @@ class Measure(WithPullback[Statistics, Statistics]):
         if self.source.row_array is None:
             return []
         own = [f"loss.{name}" for name, x in records.named(self.loss).items() if x.ndim > 1]
+        own += ["ids"] * (self.ids is not None)
+        own += [f"teacher.{self.source.row_array}"] * (self.teacher is not None)
         return [f"source.{self.source.row_array}", "label", *own]
 
     def forward(self) -> tuple[Statistics, Statistics]:
@@ -147,7 +163,8 @@ class Gradients(Operator[Named]):
 
     def unused(self) -> Array:
         """The rows that have no cotangent."""
-        return functools.reduce(jnp.logical_and, [c == 0 for c in jax.tree.leaves(self.cotangents)])
+        zeros = [c == 0 for c in jax.tree.leaves(self.cotangents)]
+        return in_every_entry(zeros, self.measure.label.ndim)
 
     def with_zeros(self) -> tuple[Statistics, Statistics]:
         """The statistics, and a cotangent for every one of them."""

@@ -1,7 +1,8 @@
 """What a loss over rows of logits must say. The driver does the rest."""
 
+import functools
 from collections.abc import Callable, Hashable
-from typing import ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +24,13 @@ class RowLoss(Record, Generic[Statistics]):
 
     A subclass's array fields are operands of its kernels. Each is a scalar, or `[K]`, or has all
     the dimensions of the rows and then one of size 1 or K. Its Static fields are their attributes.
-    `merge`, `factors` and `completed` see only the Static ones.
+    `merge`, `factors` and `completed` see only the Static ones. A Measure's `ids`, and its
+    teacher's scores, reach `statistics` as the fields `ids` and `teacher`.
     """
 
     record: ClassVar[type[NamedTuple]]  # Statistics.
     indices: ClassVar[tuple[str, ...]] = ()  # Its fields that are class numbers, and not floats.
+    by_id: ClassVar[tuple[str, ...]] = ()  # Its fields that have a value for each of a row's ids.
     # The FFI targets are <targets>_statistics, <targets>_gradient and, if there is one,
     # <targets>_statistics_and_gradient. With None the formulas run everywhere.
     targets: ClassVar[str | None] = None
@@ -49,6 +52,14 @@ class RowLoss(Record, Generic[Statistics]):
         """The gradient kernel's `Factors`, by name."""
         raise NotImplementedError
 
+    def entries(self, ids: Array, s: Statistics, d: Statistics) -> Named:
+        """With ids: the gradient kernel's operands that have a value for each."""
+        raise NotImplementedError
+
+    def gathered(self, gather: Callable[["RowLoss"], Any]) -> Statistics:
+        """The statistics, where `gather` gives any loss's for whole rows. It may take several."""
+        return gather(self)
+
     def operands(self, dtype: np.dtype) -> Named:
         """Those of the kernels. `dtype` is the arithmetic type."""
         return records.named(self)
@@ -63,20 +74,20 @@ class RowLoss(Record, Generic[Statistics]):
         """From a kernel's `Statistics`."""
         return self.record(**stored)  # type: ignore
 
-    def gradient(self, x: Array, is_label: Array, s: Statistics, d: Statistics) -> Array | None:
-        """The gradient kernel's formula. With None, JAX differentiates `statistics`."""
-        return None
+    def gradient(self, x: Array, is_label: Array, s: Statistics, d: Statistics) -> Array:
+        """The gradient kernel's formula. Without one, JAX differentiates `statistics`."""
+        raise NotImplementedError
 
     def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:
         """Gives NaN to the rows that held NaN or +inf."""
-        return jax.tree.map(lambda y: y + nan_or_zero if avals.is_floating(y) else y, s)
+        return jax.tree.map(lambda y: y + spread(nan_or_zero, y) if avals.is_floating(y) else y, s)
 
     def merge_shards(self, parts: Statistics, reduce: Reduce) -> Statistics:
         """`merge`, where it is differentiated. A NaN row must pass a cotangent of 0 on as 0."""
-        floats = jnp.stack([y for y in jax.tree.leaves(parts) if avals.is_floating(y)])
-        has_nan = jnp.isnan(floats).any(0)
+        floats = [y for y in jax.tree.leaves(parts) if avals.is_floating(y)]
+        has_nan = ~in_every_entry([~jnp.isnan(y) for y in floats], min(y.ndim for y in floats))
         whole = self.merge(harmless(parts, has_nan), reduce)
-        return self.spoiled(whole, reduce("sum", guards.or_nan(~has_nan, 0, floats.dtype)))
+        return self.spoiled(whole, reduce("sum", guards.or_nan(~has_nan, 0, floats[0].dtype)))
 
     def across_shards(
         self, s: Statistics, first: Array | int, axes: Hashable, merge: _Merge
@@ -98,4 +109,14 @@ class RowLoss(Record, Generic[Statistics]):
 
 
 def harmless(s: Statistics, rows: Array) -> Statistics:
-    return jax.tree.map(lambda y: jnp.where(rows, 1, y), s)
+    return jax.tree.map(lambda y: jnp.where(spread(rows, y), 1, y), s)
+
+
+def spread(by_row: Array, statistic: Array) -> Array:
+    """Ready to broadcast with a statistic that may have a value for each id."""
+    return jnp.expand_dims(by_row, range(by_row.ndim, statistic.ndim))
+
+
+def in_every_entry(conditions: list[Array], row_rank: int) -> Array:
+    """The rows for which all the conditions hold."""
+    return functools.reduce(jnp.logical_and, [x.all(range(row_rank, x.ndim)) for x in conditions])

@@ -14,21 +14,23 @@ class Scoring(Record):
     inverse_temperature: Array | None = None
     classes: Static[int | None] = None  # The classes from this one on are padding.
     first: Array | None = None  # The class of column 0, in a shard that may have padding.
+    teacher_softcap: Static[float] = 0.0
 
     @staticmethod
     def checked(
         softcap: object, temperature: object, num_classes: object, dtype: np.dtype, columns: int
     ) -> "Scoring":
         """`dtype` is the arithmetic type, and `columns` counts those of all shards."""
-        cap = 0.0 if softcap is None else checks.static_float("softcap", softcap, positive=True)
-        if cap:
-            checks.invertible("softcap", cap, dtype)
+        cap = checked_cap("softcap", softcap, dtype)
         given = checks.invertible("temperature", temperature, dtype)
         classes = None if num_classes is None else checks.static_int("num_classes", num_classes)
         if classes is not None and not 1 <= classes <= columns:
             raise ValueError(f"num_classes must be from 1 to K, which is {columns}, got {classes}")
         inverse = None if checks.is_known(given, 1) else 1 / given
         return Scoring(cap, inverse, None if classes == columns else classes)
+
+    def of_teacher(self) -> "Scoring":
+        return self.replace(softcap=self.teacher_softcap)
 
     def on_shard(self, axes: Hashable, columns: int) -> "Scoring":
         """For this device's `columns` of classes that the mesh `axes` split."""
@@ -66,15 +68,21 @@ class Scoring(Record):
         return {"inverse_temperature": inverse, "classes": self.own_classes()}
 
     def scores(self, logits: Array) -> tuple[Array, Array | int]:
-        """They, and their slope. Both keep -inf out of their derivatives."""
+        """They, and their slope. A logit of -inf makes no derivative NaN."""
         x = self.cleared(logits, -np.inf)
         slope: Array | int = 1
-        if not self.softcap and self.inverse_temperature is None:
-            return x, slope
-        masked, fixed = guards.is_minus_infinity(x), lax.stop_gradient(x)
         if self.softcap:
             tanh = jnp.tanh(x / self.softcap)
-            x, slope = self.softcap * tanh, 1 - tanh**2
+            x = jnp.where(guards.is_minus_infinity(x), lax.stop_gradient(x), self.softcap * tanh)
+            slope = 1 - tanh**2
         if (inverse := self.inverse_temperature) is not None:
-            x, slope = jnp.where(masked, 0, x) * inverse, slope * inverse
-        return jnp.where(masked, fixed, x), slope
+            x, slope = guards.times(inverse, x), slope * inverse
+        return x, slope
+
+
+def checked_cap(name: str, value: object, dtype: np.dtype) -> float:
+    if value is None:
+        return 0.0
+    cap = checks.static_float(name, value, positive=True)
+    checks.invertible(name, cap, dtype)
+    return cap

@@ -1,0 +1,269 @@
+// q and p are the softmaxes of the student's scores x and the teacher's y. With a the scores of the
+// side that weights a KL divergence, b the other's, and gap = max - score on each side,
+//   KL = cross / sum_a + log(sum_b / sum_a),   cross = sum_k exp(-gap_a) (gap_b - gap_a).
+// The JSD needs both sums first, and then a second pass. With e = exp(x - max), the gradient is
+//   forward KL   pull * e - tilt * exp(y - teacher_max)
+//   reverse KL   e * (pull + tilt * log(q / p))
+//   JSD          e * (pull + tilt * log(q / m)),   m = share * p + (1 - share) * q
+// The label's loss sees z = temperature * x, through `own`, the label's z, and
+//   others = sum_{k != label} exp(z_k - label_max).
+// Both sides go through the same roundings, so that equal logits give exactly 0.
+#include "shared/row_loss.h"
+
+namespace jax_ops {
+namespace {
+
+enum Divergence { kForwardKl, kReverseKl, kJsd };  // DIVERGENCES in distillation.py
+
+template <class A>
+INLINE A finite(A max) {
+  return larger(max, kLowest<A>);
+}
+
+// What the losses here share: the teacher's scores, and the terms of the JSD.
+template <class T>
+struct Taught : RowLoss<T> {
+  using A = Arithmetic<T>;
+  using V = VecOf<T>;
+  using Teacher = LogitArray<T, std::conditional_t<std::is_same_v<T, float>, BFloat, A>>;
+
+  static constexpr int kRegisters = 80;
+
+  // log(q / m) and log(p / m).
+  struct Ratios {
+    V student, teacher;
+  };
+
+  Teacher second = this->operand("teacher");
+  A softcap = this->call.real("teacher_softcap"), inverse_softcap = softcap ? 1 / softcap : 0;
+  A student_share = this->call.real("student_share"), share = this->call.real("teacher_share");
+
+  // The CPU and float64 gain too little from a second copy of these long loops.
+  INLINE bool plain() const { return kOnGpu && std::is_same_v<A, float>; }
+
+  template <class At>
+  INLINE V teacher_scores(const Row<V>& row, const At& at, const V& logit) const {
+    const V capped = softcap != 0 ? SoftCap<V>(logit, softcap, inverse_softcap).value : logit;
+    return inside(at, product_alone(capped, row.inverse_temperature), -kInfinity<A>);
+  }
+
+  // From log(p / q), and decay = exp(-|that|).
+  INLINE Ratios to_mixture(const V& lead, const V& decay) const {
+    const auto student_leads = lead < A(0);
+    const V of_larger = -logarithm(
+        select(student_leads, student_share + share * decay, share + student_share * decay));
+    return {select(student_leads, of_larger, of_larger - lead),
+            select(student_leads, of_larger + lead, of_larger)};
+  }
+
+  // Adds a pack's terms of KL(q, m) and KL(p, m).
+  INLINE void mix(Total<A>& student, Total<A>& teacher, V log_q, V log_p) const {
+    log_q = at_least(log_q, -kFar<A>), log_p = at_least(log_p, -kFar<A>);
+    const V lead = log_p - log_q, decay = exponential(-abs(lead));
+    const auto student_leads = lead < A(0);
+    const V high = exponential(select(student_leads, log_q, log_p)), low = high * decay;
+    const Ratios ratios = to_mixture(lead, decay);
+    student += sum(select(student_leads, high, low) * ratios.student);
+    teacher += sum(select(student_leads, low, high) * ratios.teacher);
+  }
+};
+
+// The JSD's second pass as a loss of its own, for rows that no team holds whole.
+template <class T>
+struct Mixture : Taught<T> {
+  using A = Arithmetic<T>;
+  using V = VecOf<T>;
+
+  struct Statistics {
+    Total<A> student = 0, teacher = 0;
+    FIELDS(student, teacher)
+
+    template <class Peers>
+    INLINE void combine(const Peers& peers) {
+      student = peers.sum(student), teacher = peers.sum(teacher);
+    }
+  };
+  struct Normalisers {
+    A max, log_sum, teacher_max, teacher_log_sum;
+    FIELDS(max, log_sum, teacher_max, teacher_log_sum)
+  };
+  struct Normalised : Row<V>, Normalisers {};
+
+  RecordOperands<Normalisers, A> normalisers{*this};
+
+  INLINE Normalised start(const Row<V>& row) const { return {row, normalisers.get(row.first)}; }
+
+  template <class At>
+  INLINE void add(Statistics& s, const Normalised& row, const At& at, const V& x,
+                  const V& teacher) const {
+    const V y = this->teacher_scores(row, at, teacher);
+    this->mix(s.student, s.teacher, x - row.max - row.log_sum,
+              y - row.teacher_max - row.teacher_log_sum);
+  }
+};
+
+template <class T>
+struct Distillation : Taught<T> {
+  using A = Arithmetic<T>;
+  using V = VecOf<T>;
+
+  struct Statistics {
+    A max_a = -kInfinity<A>, max_b = -kInfinity<A>, label_max = -kInfinity<A>, own = 0;
+    Total<A> sum_a = 0, sum_b = 0, cross = 0, others = 0;
+
+    INLINE void raise(A top_a, A top_b) {
+      const A shift_a = finite(top_a) - finite(max_a), shift_b = finite(top_b) - finite(max_b);
+      const Total<A> scale = exponential(-shift_a);
+      sum_a = product_alone(sum_a, scale);
+      sum_b = product_alone(sum_b, Total<A>(exponential(-shift_b)));
+      cross = times_or_zero(scale, cross) + times_or_zero<Total<A>>(sum_a, shift_b - shift_a);
+      max_a = top_a, max_b = top_b;
+    }
+    INLINE void raise_label(A top) {
+      others *= exponential(finite(label_max) - finite(top));
+      label_max = top;
+    }
+    template <class Peers>
+    INLINE void combine(const Peers& peers) {
+      raise(peers.max(max_a), peers.max(max_b));
+      raise_label(peers.max(label_max));
+      sum_a = peers.sum(sum_a), sum_b = peers.sum(sum_b), cross = peers.sum(cross);
+      others = peers.sum(others), own = peers.sum(own);
+    }
+  };
+
+  // 1 + rest is the sum of exponentials. to_mixture is KL(q, m), for the JSD's gradient.
+  struct Stored {
+    A max, rest, teacher_max, teacher_rest, divergence, to_mixture, label_max, others, own;
+    FIELDS(max, rest, teacher_max, teacher_rest, divergence, to_mixture, label_max, others, own)
+  };
+
+  // offset = log1p(rest) - log1p(teacher_rest)
+  struct Factors {
+    A max, teacher_max, offset, pull, tilt, label_max, dothers, down;
+    FIELDS(max, teacher_max, offset, pull, tilt, label_max, dothers, down)
+  };
+
+  struct Tempered : Row<V> {
+    A temperature;
+  };
+
+  int divergence = int(this->call.integer("divergence"));
+  bool with_labels = this->call.integer("with_labels");
+  Broadcast<A> label_weight = this->operand("label_weight");
+
+  INLINE Tempered start(const Row<V>& row) const { return {row, 1 / row.inverse_temperature}; }
+
+  template <class At>
+  INLINE void add(Statistics& s, const Tempered& row, const At& at, const V& x,
+                  const V& teacher) const {
+    const V y = this->teacher_scores(row, at, teacher);
+    const bool reversed = divergence == kReverseKl;
+    const V a = reversed ? x : y, b = reversed ? y : x;
+    const A top_a = largest(a), top_b = largest(b);
+    if (top_a > s.max_a || top_b > s.max_b) s.raise(larger(top_a, s.max_a), larger(top_b, s.max_b));
+    const V gap_a = finite(s.max_a) - a, gap_b = finite(s.max_b) - b, e = exponential(-gap_a);
+    s.sum_a += sum(e), s.sum_b += sum(exponential(-gap_b));
+    if (divergence != kJsd) s.cross += sum(times_or_zero(e, gap_b - gap_a));
+    if (!with_labels) return;
+
+    const A top = product_alone(reversed ? top_a : top_b, row.temperature);
+    if (top > s.label_max) s.raise_label(top);
+    V z = product_alone(x, row.temperature);
+    if (row.has_label(at)) {
+      s.own = sum(select(row.label_lane(at), z, A(0)));
+      z = select(row.label_lane(at), -kInfinity<A>, z);
+    }
+    s.others += sum(exponential(z - finite(s.label_max)));
+  }
+
+  INLINE Stored stored(const Statistics& s, bool skipped) const {
+    if (skipped) return {};
+    const A rest_a = s.sum_a - (s.sum_a != 0), rest_b = s.sum_b - (s.sum_b != 0);
+    // With no class on side b, cross is infinite.
+    const Total<A> ratio = s.sum_b == 0 ? 1 : s.sum_b / s.sum_a;
+    const A kl = s.sum_a == 0 ? 0 * s.sum_b : s.cross / s.sum_a + ::log(ratio);
+    Stored out{s.max_b, rest_b, s.max_a, rest_a, kl, 0, 0, A(s.others), s.own};
+    if (with_labels) out.label_max = s.label_max;
+    if (divergence == kReverseKl) {
+      out.max = s.max_a, out.rest = rest_a, out.teacher_max = s.max_b, out.teacher_rest = rest_b;
+    }
+    return out;
+  }
+  INLINE Stored stored(const Stored& s, bool) const { return s; }
+
+  template <class Passes>
+  INLINE Stored refined(const Passes& passes, Team& team, const Tempered& row,
+                        const Statistics& first) const {
+    Stored s = stored(first, row.skipped);
+    if (divergence != kJsd) return s;
+    const A log_sum = ::log1p(s.rest), teacher_log_sum = ::log1p(s.teacher_rest);
+    // A kernel reduces one type. While its maxima stay as they start, its sums are plain sums.
+    const Statistics sums = passes.template gather<true>(
+        team, row, [&](Statistics& sums, const auto& at, const V& x, const V& teacher) {
+          const V y = this->teacher_scores(row, at, teacher);
+          this->mix(sums.sum_a, sums.sum_b, x - finite(s.max) - log_sum,
+                    y - finite(s.teacher_max) - teacher_log_sum);
+        });
+    const A nan_or_zero = 0 * (s.rest + s.teacher_rest);
+    s.to_mixture = sums.sum_a;
+    s.divergence = this->student_share * sums.sum_a + this->share * sums.sum_b + nan_or_zero;
+    return s;
+  }
+
+  INLINE Factors factors(const Tempered& row, const Stored& s, A weight) const {
+    const A to_label = label_weight.template get<A>(row.first);
+    const A d = weight * (1 - to_label) * row.temperature * row.temperature + 0 * s.teacher_rest;
+    const A offset = A(::log1p(s.rest)) - A(::log1p(s.teacher_rest));
+    Factors f{s.max, s.teacher_max, offset, 0, d / (1 + s.rest), s.label_max};
+    if (divergence == kForwardKl) {
+      if (s.teacher_max > -kInfinity<A>) f.pull = f.tilt;
+      f.tilt = d / (1 + s.teacher_rest);
+    } else {
+      f.tilt *= divergence == kJsd ? this->student_share : s.divergence != kInfinity<A>;
+      f.pull = -times_or_zero(f.tilt, divergence == kJsd ? s.to_mixture : s.divergence);
+    }
+    const A total = s.others + exponential(s.own - finite(s.label_max));
+    f.dothers = total == 0 ? A(0) : weight * to_label / total;
+    f.down = total == 0 ? -weight * to_label : -f.dothers * s.others;
+    return f;
+  }
+
+  template <class At>
+  INLINE V gradient(const Factors& f, const Tempered& row, const At& at, const V& x,
+                    const V& teacher) const {
+    const V below = x - finite(f.max), e = exponential(below);
+    const V teacher_below = this->teacher_scores(row, at, teacher) - finite(f.teacher_max);
+    V dx;
+    if (divergence == kForwardKl) {
+      dx = product_alone(e, f.pull) - product_alone(exponential(teacher_below), f.tilt);
+    } else if (divergence == kReverseKl) {
+      dx = e * f.pull + times_or_zero(e * f.tilt, below - teacher_below - f.offset);
+    } else {
+      const V lead = at_least(teacher_below, -kFar<A>) - at_least(below, -kFar<A>) + f.offset;
+      dx = e * (f.pull + f.tilt * this->to_mixture(lead, exponential(-abs(lead))).student);
+    }
+    if (!with_labels) return dx;
+    V dz = f.dothers * exponential(product_alone(x, row.temperature) - finite(f.label_max));
+    if (row.has_label(at)) dz = select(row.label_lane(at), f.down, dz);
+    return dx + dz * row.temperature;
+  }
+};
+
+#define STATISTICS "max rest teacher_max teacher_rest divergence to_mixture label_max others own"
+const RowTarget statistics("distillation_statistics", "logits label teacher label_weight",
+                           STATISTICS, kForLoss<RowStatistics, Distillation>);
+const RowTarget gradient("distillation_gradient",
+                         "logits label teacher label_weight "
+                         "max teacher_max offset pull tilt label_max dothers down",
+                         "gradient", kForLoss<RowGradient, Distillation>);
+const RowTarget both("distillation_statistics_and_gradient",
+                     "logits label teacher label_weight weights", STATISTICS " gradient",
+                     kForLoss<RowSinglePass, Distillation>);
+const RowTarget mixture("mixture_statistics",
+                        "logits label teacher max log_sum teacher_max teacher_log_sum",
+                        "student teacher", kForLoss<RowStatistics, Mixture>);
+#undef STATISTICS
+
+}  // namespace
+}  // namespace jax_ops

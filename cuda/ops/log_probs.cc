@@ -1,0 +1,155 @@
+// With x the scores, 1 + rest = sum_k exp(x_k - max) and spread = sum_k exp(x_k - max) (max - x_k):
+//   log_prob = (x_id - max) - log1p(rest),    entropy = log1p(rest) + spread / (1 + rest).
+// No term cancels another, so a confident row keeps its precision. At a class that is no id,
+//   dx_k = exp(x_k - max) * (pull + tilt * (x_k - max)).
+// That of the ids' scores comes ready-made, in the operand "entries".
+#include "shared/row_loss.h"
+
+namespace jax_ops {
+namespace {
+
+template <class T>
+struct LogProbs : RowLoss<T> {
+  using A = Arithmetic<T>;
+  using V = VecOf<T>;
+
+  struct Statistics {
+    A max = -kInfinity<A>;
+    Total<A> rest = 0, spread = 0;
+
+    INLINE A reference() const { return larger(max, kLowest<A>); }
+
+    // The top class so far joins the rest, and another's score, at least as large, takes its place.
+    INLINE void yield_to(A new_max) {
+      const A shift = smaller(larger(new_max, kLowest<A>) - reference(), kFar<A>);
+      const A scale = exponential(-shift);
+      rest = (rest + A(max > -kInfinity<A>)) * scale;
+      spread = spread * scale + rest * shift;
+      max = new_max;
+    }
+    template <class Peers>
+    INLINE void combine(const Peers& peers) {
+      const A top = peers.max(max);
+      if (!peers.is_first(max == top)) yield_to(top);
+      rest = peers.sum(rest), spread = peers.sum(spread);
+    }
+  };
+
+  struct Stored {
+    A max, rest, entropy;
+    FIELDS(max, rest, entropy)
+  };
+
+  struct Factors {
+    A max, pull, tilt;
+    FIELDS(max, pull, tilt)
+  };
+
+  template <class At>
+  INLINE void add(Statistics& s, const Row<V>&, const At&, const V& x, const V&) const {
+    const A top = largest(x);
+    const bool leads = top > s.max;
+    if (leads) s.yield_to(top);
+    const V below = x - s.reference(), e = exponential(below);
+    A others = sum(e) - A(leads);
+    // A sum that held the top's 1 has lost what is much smaller.
+    if (leads && others < A(0.0625)) others = sum(select(e < A(0.5), e, A(0)));
+    s.rest += others;
+    s.spread -= sum(e * at_least(below, -kFar<A>));
+  }
+
+  INLINE Stored stored(const Statistics& s, bool skipped) const {
+    if (skipped) return {};
+    const A rest = s.rest, spread = s.spread;
+    return {s.max, rest, A(::log1p(rest)) + spread / (1 + rest)};
+  }
+
+  template <class At>
+  INLINE V gradient(const Factors& f, const Row<V>&, const At&, const V& x, const V&) const {
+    const V below = x - larger(f.max, kLowest<A>);
+    return exponential(below) * (f.pull + f.tilt * at_least(below, -kFar<A>));
+  }
+};
+
+// An operand with `count` values for each row. Copies for other shards may follow them.
+template <class Value>
+struct ById {
+  const Value* values;
+  int64_t stride;
+  int count;
+
+  ById(const Functor& of, const char* name)
+      : values(data_of<Value>(of.call.operand(name))),
+        stride(of.call.operand(name).extent(1)),
+        count(int(of.call.integer("ids_per_row"))) {
+    const Buffer& buffer = of.call.operand(name);
+    buffer.sized(of.main.size(0, of.main.rank - 1) * stride);
+    buffer.require(0 <= count && count <= stride, "has too few values for each row");
+  }
+  INLINE Value get(const Part& part, int i) const { return values[part.row * stride + i]; }
+};
+
+// Also gives each id's log-probability within each part.
+template <class Loss>
+struct Picks : RowStatistics<Loss> {
+  using A = typename Loss::A;
+  static constexpr A kElsewhere = 1;  // ELSEWHERE in log_probs.py
+  ById<int32_t> ids{*this, "ids"};
+  A* log_probs = data_of<A>(this->call.result("log_probs").sized(this->rows.tasks() * ids.count));
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    const auto row = this->row(task);
+    const auto s = this->loss.stored(this->measure(team, row), row.skipped);
+    if (team.thread == 0) this->out.set(task, s);
+    NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
+      A found = kElsewhere;
+      if (const int offset = row.offset_of(ids.get(row.part, i)); offset >= 0 && !row.skipped) {
+        const A logit = this->logits.template get<A>(row.part.begin + offset);
+        const A x = this->scored(row, logit).value[0];
+        found = (x - larger(s.max, kLowest<A>)) - A(::log1p(s.rest));
+      }
+      log_probs[task * ids.count + i] = found;
+    }
+  }
+
+  static void run(const Call& call) {
+    Picks op{{{call}}};
+    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+  }
+};
+
+// Then writes the entries. A row's ids are all different, or negative.
+template <class Loss>
+struct Patches : RowGradient<Loss> {
+  using A = typename Loss::A;
+  ById<int32_t> ids{*this, "ids"};
+  ById<A> entries{*this, "entries"};
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    RowGradient<Loss>::operator()(team, task);
+    const auto row = this->row(task);
+    if (row.skipped) return;
+    team.reduce(Barrier());  // Another thread may have written an id's pack.
+    NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
+      const int offset = row.offset_of(ids.get(row.part, i));
+      if (offset < 0) continue;
+      const int64_t index = row.part.begin + offset;
+      const A slope = this->scored(row, this->logits.template get<A>(index)).slope[0];
+      this->gradient.set(index, entries.get(row.part, i) * slope);
+    }
+  }
+
+  static void run(const Call& call) {
+    Patches op{{{call}}};
+    op.rows.split();
+    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+  }
+};
+
+const RowTarget statistics("log_probs_statistics", "logits label ids", "max rest entropy log_probs",
+                           kForLoss<Picks, LogProbs>);
+const RowTarget gradient("log_probs_gradient", "logits label ids entries max pull tilt", "gradient",
+                         kForLoss<Patches, LogProbs>);
+
+}  // namespace
+}  // namespace jax_ops

@@ -1,0 +1,144 @@
+"""The row loss of log_probs and linear_log_probs. With x the scores and p their softmax:
+
+    log_prob = x_id - max - log1p(rest)      entropy = -sum_k p_k log p_k
+
+Both are statistics themselves, so that with their cotangents at hand nothing has to cancel:
+
+    dx_k = own_k - p_k * (total + dentropy * (log p_k + entropy) - drest * (1 + rest))
+
+Here `total` is the sum of the ids' cotangents, and `own_k` that of those which are class k.
+"""
+
+import functools
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import Named, Static, avals, checks, guards
+from jax_ops._core.guards import finite, times_or_zero
+from jax_ops._loss.driver import Driver, for_device
+from jax_ops._loss.normaliser import Merged, Top
+from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, Measure
+from jax_ops._loss.row_loss import Reduce, RowLoss
+
+# In place of the log-probability of an id that is not among the columns.
+ELSEWHERE = 1
+
+
+class Statistics(NamedTuple):
+    max: Array
+    rest: Array
+    entropy: Array
+    log_probs: Array
+
+
+class LogProbs(RowLoss[Statistics]):
+    with_entropy: Static[bool]  # Without it, that statistic may be undefined.
+    ids: Array | None = None
+
+    record, by_id, targets = Statistics, ("log_probs",), "log_probs"
+
+    def statistics(self, x: Array, is_label: Array) -> Statistics:
+        top, ids = Top.of(x), cast(Array, self.ids)
+        # With a max that moves with the top class, nothing cancels in a derivative.
+        moved = jnp.where(top.is_top, x - lax.stop_gradient(x), 0).sum(-1)
+        gap = jnp.where(top.is_top, 0, finite(top.max) + moved[..., None] - x)
+        e = jnp.where(top.is_top, 0, jnp.exp(-gap))
+        rest = e.sum(-1) - top.missed
+        entropy = jnp.log1p(rest) + times_or_zero(e, gap).sum(-1) / (1 + rest)
+        found = -_at(gap, ids) - jnp.log1p(rest)[..., None]
+        rest += (1 + rest) * jnp.expm1(moved)
+        return Statistics(top.max[..., 0], rest, entropy, jnp.where(ids < 0, ELSEWHERE, found))
+
+    def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
+        maximum, rest, log_share = Merged.of(parts.max, parts.rest, reduce)
+        entropy = reduce("sum", times_or_zero(jnp.exp(log_share), parts.entropy - log_share))
+        here = parts.log_probs != ELSEWHERE
+        found = reduce("sum", jnp.where(here, parts.log_probs + log_share[..., None], 0))
+        anywhere = reduce("sum", here.astype(found.dtype)) > 0
+        return Statistics(maximum, rest, entropy, jnp.where(anywhere, found, ELSEWHERE))
+
+    def factors(self, s: Statistics, cotangents: Statistics) -> Named:
+        tilt = -cotangents.entropy / (1 + s.rest)
+        pull = cotangents.rest - cotangents.log_probs.sum(-1) / (1 + s.rest)
+        return {"max": s.max, "pull": pull + tilt * (s.entropy - jnp.log1p(s.rest)), "tilt": tilt}
+
+    def entries(self, ids: Array, s: Statistics, d: Statistics) -> Named:
+        ids, own, log_p = _without_repeats(ids, d.log_probs, s.log_probs)
+        rest, entropy, drest, dentropy, total = (
+            y[..., None] for y in (s.rest, s.entropy, d.rest, d.entropy, d.log_probs.sum(-1))
+        )
+        p = jnp.exp(log_p)
+        dx = jnp.where(p < 0.5, own - total * p, own - total - total * jnp.expm1(log_p))
+        dx += p * drest * (1 + rest) - dentropy * times_or_zero(p, log_p + entropy)
+        return {"ids": ids, "entries": dx}
+
+
+def _at(x: Array, ids: Array) -> Array:
+    return jnp.take_along_axis(x, jnp.maximum(ids, 0), -1, mode="promise_in_bounds")
+
+
+def _without_repeats(ids: Array, cotangents: Array, log_p: Array) -> tuple[Array, Array, Array]:
+    """One of a row's equal ids gets the sum of their cotangents. The others become NO_CLASS."""
+    if ids.shape[-1] == 1:
+        return ids, cotangents, log_p
+    ids, cotangents, log_p = lax.sort((ids, cotangents, log_p))
+
+    def ahead(x: Array, step: int) -> Array:
+        return jnp.pad(x[..., step:], [(0, 0)] * (x.ndim - 1) + [(0, step)], constant_values=-1)
+
+    for step in (2**i for i in range((ids.shape[-1] - 1).bit_length())):
+        cotangents += jnp.where(ahead(ids, step) == ids, ahead(cotangents, step), 0)
+    is_first = jnp.diff(ids, prepend=np.int32(NO_CLASS)) != 0
+    return jnp.where(is_first, ids, NO_CLASS), cotangents, log_p
+
+
+def log_probs_of(
+    driver: Driver, ids: object, mask: object, return_entropy: object
+) -> Array | tuple[Array, Array]:
+    """Checks these arguments of the public functions, and runs."""
+    rows, given = driver.source.rows.shape, checks.integers("ids", ids)
+    if rows not in (given.shape, given.shape[:-1]):
+        raise ValueError(
+            f"ids must have shape {rows}, one for each row, or that and one more dimension, "
+            f"got {given.shape}"
+        )
+    given, ignored = for_device(given, driver.ignore_index)
+    kept = None if mask is None else checks.mask("mask", mask, rows)
+    with_entropy = checks.flag("return_entropy", return_entropy)
+    return _run(driver.replace(ignore_index=ignored), given, kept, with_entropy)
+
+
+@functools.partial(jax.jit, static_argnames="with_entropy", inline=True)
+def _run(
+    driver: Driver, given: Array, mask: Array | None, with_entropy: bool
+) -> Array | tuple[Array, Array]:
+    is_single = given.ndim == driver.source.rows.ndim
+    ids = given[..., None] if is_single else given
+    source = driver.source.following(avals.like(ids, dims=avals.ROWS))
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, source.rows.shape)
+        source = source.following(mask)
+    rows = source.rows
+    ids, ignored, bad = driver.classified(
+        avals.sharded_as(ids, avals.like(rows, extra=ids.shape[-1:]))
+    )
+    if mask is not None:
+        ignored |= ~avals.sharded_as(mask, rows)[..., None]
+    skipped = ignored.all(-1)
+    label = jnp.where(skipped, np.int32(SKIP_ROW), np.int32(NO_CLASS))
+    ids = jnp.where(ignored, NO_CLASS, jnp.where(bad, 0, ids))
+    measure = Measure(source, label, LogProbs(with_entropy), driver.scoring, ids)
+    s = cast(Statistics, driver.statistics(measure))
+
+    def result(x: Array, void: Array, good: Array | bool) -> Array:
+        # As a factor, a NaN reaches the derivatives too.
+        return jnp.where(void, 0, x) * guards.or_nan(void | (good & ~jnp.isnan(x)), 1, x.dtype)
+
+    # Unlike a negation, the subtraction leaves no -0.
+    found = 0 - guards.not_negative(-result(s.log_probs, ignored, ~bad))
+    found = found[..., 0] if is_single else found
+    return (found, guards.not_negative(result(s.entropy, skipped, True))) if with_entropy else found

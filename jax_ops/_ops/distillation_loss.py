@@ -1,0 +1,168 @@
+"""distillation_loss and linear_distillation_loss: a student's divergence from a teacher."""
+
+from collections.abc import Hashable, Sequence
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_ops._core import ArrayLike, checks
+from jax_ops._core.promotion import standard_promotion
+from jax_ops._linear.projection import Projection
+from jax_ops._loss.distillation import distillation
+from jax_ops._loss.driver import NO_LABELS, Driver
+from jax_ops._loss.logits import Logits
+
+
+@standard_promotion
+def distillation_loss(
+    logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    labels: ArrayLike | None = None,
+    *,
+    divergence: str = "forward_kl",
+    teacher_share: float = 0.5,
+    temperature: ArrayLike = 1.0,
+    label_weight: ArrayLike = 0.0,
+    weights: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    num_classes: int | None = None,
+    reduction: str = "none",
+    axis_name: Hashable | None = None,
+) -> Array:
+    """A divergence between a student and a teacher, mixed with the student's loss on labels.
+
+    With `q` the student's softmax and `p` the teacher's, both at temperature `T`, a row's loss is
+    `weights * ((1 - label_weight) * T**2 * D + label_weight * cross entropy at T = 1)`.
+
+    The mix is that of Hinton et al., "Distilling the Knowledge in a Neural Network" (2015), and the
+    JSD that of Agarwal et al., "On-Policy Distillation of Language Models" (2024).
+
+    Args:
+      logits: `[..., K]` floats, the student's.
+      teacher_logits: the same, in any float dtype. They are differentiable too, at the cost of
+        plain JAX. With `num_classes` they may have another K.
+      labels: `[...]` integers. One outside `[0, K)` makes its row NaN.
+      divergence: `D`. `"forward_kl"` is `KL(p, q)`, `"reverse_kl"` is `KL(q, p)`, and `"jsd"` is
+        `s * KL(p, m) + (1 - s) * KL(q, m)` with `m = s * p + (1 - s) * q`.
+      teacher_share: `s`, strictly between 0 and 1.
+      temperature: a positive scalar, which may be traced.
+      label_weight: a scalar in [0, 1], which may be traced. Unless it is 0, `labels` are needed.
+      weights: broadcasts to `[...]`.
+      ignore_index: a label that drops its whole row. None ignores nothing.
+      softcap: bounds the student's logits, as `softcap * tanh(logits / softcap)`.
+      teacher_softcap: the same for the teacher's.
+      num_classes: the columns from this one on are padding on both sides, and are not read.
+      reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the kept rows' total of `weights`.
+      axis_name: inside `shard_map`, the mesh axis that splits both sides' classes.
+
+    Returns:
+      `[...]` losses or a scalar, in float32 (float64 for float64 `logits`).
+
+    >>> student, teacher = jnp.array([0.0, 0.0]), jnp.array([0.0, -jnp.inf])
+    >>> for name in "forward_kl", "reverse_kl", "jsd":
+    ...     print(f"{jax_ops.distillation_loss(student, teacher, divergence=name):.4f}")
+    0.6931
+    inf
+    0.2158
+    """
+    source, teacher = Logits.checked(logits), Logits.checked(teacher_logits, "teacher_logits")
+    shape = (*source.rows.shape, teacher.logits.shape[-1])
+    checks.shape("teacher_logits", teacher.logits, shape, "with the rows of logits")
+    driver = Driver.checked(
+        source,
+        NO_LABELS if labels is None else labels,
+        weights,
+        ignore_index,
+        softcap,
+        reduction,
+        axis_name,
+        temperature=temperature,
+        num_classes=num_classes,
+    )
+    options = divergence, teacher_share, label_weight, teacher_softcap, num_classes
+    return distillation(driver, teacher, "teacher_logits", *options)
+
+
+@standard_promotion
+def linear_distillation_loss(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_kernel: ArrayLike,
+    labels: ArrayLike | None = None,
+    *,
+    teacher_bias: ArrayLike | None = None,
+    teacher_transpose_kernel: bool | None = None,
+    divergence: str = "forward_kl",
+    teacher_share: float = 0.5,
+    temperature: ArrayLike = 1.0,
+    label_weight: ArrayLike = 0.0,
+    weights: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    num_classes: int | None = None,
+    reduction: str = "none",
+    axis_name: Hashable | None = None,
+    bias: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    transpose_kernel: bool = False,
+    compute_dtype: DTypeLike | None = None,
+    logits_dtype: DTypeLike | None = None,
+    vocabulary_axes: str | Sequence[str] | None = None,
+) -> Array:
+    """`distillation_loss` of two linear heads, in far less memory.
+
+    The logits are not rounded to 16 bits, and exist for one chunk of rows at a time. Rows that are
+    ignored or have weight 0 are skipped. With a `reduction`, the loss and the student's gradients
+    take three matrix products of the student's and one of the teacher's.
+
+    Args:
+      hidden: `[..., H]` floats.
+      kernel: `[H, K]` floats.
+      teacher_hidden: `[..., G]` floats, where G need not be H.
+      teacher_kernel: `[G, K]` floats.
+      teacher_bias: `[K]` floats. `bias` is the student's alone.
+      teacher_transpose_kernel: whether `teacher_kernel` is `[K, G]`. None is as for `kernel`.
+      The arguments from `bias` on are those of `linear_cross_entropy`, and apply to both heads. The
+      others are those of `distillation_loss`.
+
+    >>> student, teacher = (jnp.ones((6, 8)), jnp.zeros((8, 2))), (jnp.ones((6, 3)), jnp.eye(3, 2))
+    >>> print(jax_ops.linear_distillation_loss(*student, *teacher, reduction="mean"))
+    0.0
+    """
+    shared: dict = {
+        "compute_dtype": compute_dtype,
+        "logits_dtype": logits_dtype,
+        "vocabulary_axes": vocabulary_axes,
+    }
+    source = Projection.checked(
+        hidden, kernel, bias, chunk_size, transpose_kernel=transpose_kernel, **shared
+    )
+    own = teacher_transpose_kernel
+    teacher = Projection.checked(
+        teacher_hidden,
+        teacher_kernel,
+        teacher_bias,
+        None,
+        transpose_kernel=transpose_kernel if own is None else own,
+        prefix="teacher_",
+        **shared,
+    )
+    shape = (*source.rows.shape, teacher.hidden.shape[-1])
+    checks.shape("teacher_hidden", teacher.hidden, shape, "with the rows of hidden")
+    driver = Driver.checked(
+        source,
+        NO_LABELS if labels is None else labels,
+        weights,
+        ignore_index,
+        softcap,
+        reduction,
+        axis_name,
+        temperature=temperature,
+        num_classes=num_classes,
+    )
+    options = divergence, teacher_share, label_weight, teacher_softcap, num_classes
+    return distillation(driver, teacher, "teacher_kernel", *options)

@@ -1,0 +1,117 @@
+"""log_probs and linear_log_probs: the log-softmax at chosen classes, and the entropy."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from jax_ops._core import ArrayLike
+from jax_ops._core.promotion import standard_promotion
+from jax_ops._linear.projection import Projection
+from jax_ops._loss.driver import NO_LABELS, Driver
+from jax_ops._loss.log_probs import log_probs_of
+from jax_ops._loss.logits import Logits
+
+
+@standard_promotion
+def log_probs(
+    logits: ArrayLike,
+    ids: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    softcap: float | None = None,
+    num_classes: int | None = None,
+    ignore_index: int | None = -100,
+    return_entropy: bool = False,
+    axis_name: Hashable | None = None,
+) -> Any:  # A union would make typed callers test what `return_entropy` has settled.
+    """`log_softmax(x)` at `ids`, where `x = softcap * tanh(logits / softcap) / temperature`.
+
+    The value reads the logits once, and the gradient once more, with or without the entropy's.
+
+    These are the terms of policy losses such as those of Rafailov et al., "Direct Preference
+    Optimization" (2023), and Shao et al., "DeepSeekMath" (2024).
+
+    Args:
+      logits: `[..., K]` floats.
+      ids: `[...]` integers, or `[..., n]` for several a row. They may repeat. One outside `[0, K)`
+        gives NaN, and one whose logit is -inf gives -inf.
+      mask: booleans that broadcast to `[...]`. A row that is False is not read, and gives 0.
+      temperature: a positive scalar, which may be traced.
+      softcap: bounds the logits. None leaves them as they are.
+      num_classes: the columns from this one on are padding, and are not read.
+      ignore_index: an id that gives 0. A row with no other id is masked. None ignores nothing.
+      return_entropy: whether to return the `[...]` entropy of `softmax(x)` too, in nats.
+      axis_name: inside `shard_map`, the mesh axis that splits the classes. `ids` and `num_classes`
+        then count all shards' columns.
+
+    Returns:
+      An array with the shape of `ids`, in float32 (float64 for float64 logits); or that and the
+      entropy. Both are differentiable.
+
+    >>> found, entropy = jax_ops.log_probs([0.0, 0.0, -jnp.inf], [1, 2], return_entropy=True)
+    >>> print(found.round(3), entropy.round(3))
+    [-0.693   -inf] 0.693
+    """
+    options: dict = {"temperature": temperature, "num_classes": num_classes}
+    source = Logits.checked(logits)
+    driver = Driver.checked(
+        source, NO_LABELS, None, ignore_index, softcap, "none", axis_name, **options
+    )
+    return log_probs_of(driver, ids, mask, return_entropy)
+
+
+@standard_promotion
+def linear_log_probs(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    ids: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    softcap: float | None = None,
+    num_classes: int | None = None,
+    ignore_index: int | None = -100,
+    return_entropy: bool = False,
+    axis_name: Hashable | None = None,
+    bias: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    transpose_kernel: bool = False,
+    compute_dtype: DTypeLike | None = None,
+    logits_dtype: DTypeLike | None = None,
+    vocabulary_axes: str | Sequence[str] | None = None,
+) -> Any:
+    """`log_probs(hidden @ kernel + bias, ids, ...)`, in far less memory.
+
+    The logits are not rounded to 16 bits, and masked rows are skipped. The value takes one matrix
+    product. With the gradients it takes three if all rows fit in 4 GiB a device, and else four.
+
+    Args:
+      hidden: `[..., H]` floats.
+      kernel: `[H, K]` floats.
+      The arguments from `bias` on are those of `linear_cross_entropy`, and the others those of
+      `log_probs`.
+
+    >>> hidden, table = jnp.ones((2, 8)), jnp.zeros((4, 8))
+    >>> found = jax_ops.linear_log_probs(
+    ...     hidden, table, [0, 3], mask=[True, False], transpose_kernel=True
+    ... )
+    >>> print(found.round(3))
+    [-1.386  0.   ]
+    """
+    source = Projection.checked(
+        hidden,
+        kernel,
+        bias,
+        chunk_size,
+        transpose_kernel=transpose_kernel,
+        compute_dtype=compute_dtype,
+        logits_dtype=logits_dtype,
+        vocabulary_axes=vocabulary_axes,
+    )
+    options: dict = {"temperature": temperature, "num_classes": num_classes}
+    driver = Driver.checked(
+        source, NO_LABELS, None, ignore_index, softcap, "none", axis_name, **options
+    )
+    return log_probs_of(driver, ids, mask, return_entropy)
