@@ -17,7 +17,7 @@ import jax_ops
 _ASKED = {0: "value", 1: "+grad of hidden", 2: "+grad"}
 
 
-def _bare(gradients: int, hidden: Array, kernel: Array) -> Any:
+def bare(gradients: int, hidden: Array, kernel: Array) -> Any:
     logits = hidden @ kernel
     return (logits @ kernel.T, hidden.T @ logits)[:gradients] or logits
 
@@ -92,7 +92,7 @@ def linear(
         None,
         contenders,
         torch if with_torch and form == "mean" else dict,
-        (partial(_bare, gradients), aligned),
+        (partial(bare, gradients), aligned),
     )
 
 

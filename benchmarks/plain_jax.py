@@ -104,3 +104,27 @@ def usual_ctc(logits: Array, frames: Array, labels: Array, counts: Array) -> Arr
     return optax.ctc_loss(
         x, padding(frames, x.shape[1]), labels, padding(counts, labels.shape[1])
     ).sum()
+
+
+def usual_log_probs(logits: Array, ids: Array, temperature: float) -> tuple[Array, Array]:
+    log_p = jax.nn.log_softmax(logits.astype(jnp.float32) / temperature)
+    return jnp.take_along_axis(log_p, ids[:, None], -1)[:, 0], -(jnp.exp(log_p) * log_p).sum(-1)
+
+
+def best_log_probs(logits: Array, ids: Array, temperature: float) -> tuple[Array, Array]:
+    """Three sums in one reduction, with no gather whose gradient would be scattered."""
+    x = logits.astype(jnp.float32) / temperature
+    x -= jax.lax.stop_gradient(x.max(-1, keepdims=True))
+    own, e = jnp.where(ids[:, None] == jnp.arange(x.shape[-1]), x, 0).sum(-1), jnp.exp(x)
+    return own - jnp.log(e.sum(-1)), jnp.log(e.sum(-1)) - (e * x).sum(-1) / e.sum(-1)
+
+
+def usual_distillation(logits: Array, teacher_logits: Array, divergence: str) -> Array:
+    def kl(log_a: Array, log_b: Array) -> Array:
+        return (jnp.exp(log_a) * (log_a - log_b)).sum(-1).mean()
+
+    log_q, log_p = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (logits, teacher_logits))
+    if divergence == "jsd":
+        log_m = jnp.logaddexp(log_p, log_q) - jnp.log(2)
+        return (kl(log_p, log_m) + kl(log_q, log_m)) / 2
+    return kl(log_p, log_q) if divergence == "forward_kl" else kl(log_q, log_p)

@@ -16,6 +16,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")
 import jax
 import linear_workloads
 import measure
+import post_training_workloads
 import workloads
 
 HEADER = (
@@ -33,7 +34,7 @@ def run(workload: workloads.Workload, peers: str) -> dict[str, Any]:
     for name, f, time_it in contenders[: 1 if peers == "none" else None]:
         try:
             results[name] = dataclasses.asdict(time_it(f, args))
-        except RuntimeError as error:
+        except (RuntimeError, ImportError) as error:
             if name == "ours":
                 raise
             print(f"{workload.name}: {name} failed: {str(error)[:200]}", file=sys.stderr)
@@ -81,7 +82,7 @@ def main() -> None:
     options = parser.parse_args()
     available = [
         workload
-        for kind in (workloads, linear_workloads)
+        for kind in (workloads, linear_workloads, post_training_workloads)
         for workload in (kind.for_gpu() if measure.on_gpu() else kind.for_cpu())
     ]
     chosen = [workload for workload in available if re.search(options.filter, workload.name)]

@@ -34,6 +34,11 @@ def _has_liger() -> bool:
     return on_gpu() and installed("liger_kernel")
 
 
+def _as_tables() -> Callable[[Any], Any]:
+    """Gives each kernel in Liger's layout, [K, H], made once."""
+    return functools.cache(lambda kernel: kernel.T.contiguous())
+
+
 @_optional
 def dropout() -> Peers:
     return {"PyTorch": lambda key, x: F.dropout(x, 0.1)}
@@ -78,7 +83,7 @@ def linear(gradients: int, softcap: float | None, smoothing: float) -> Peers:
     if _has_liger():
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        own_layout = functools.cache(lambda kernel: kernel.T.contiguous())
+        own_layout = _as_tables()
 
         def liger(chunk_mem_const: int, hidden: Any, kernel: Any, y: Any) -> Any:
             def f(hidden: Any, table: Any, y: Any) -> Any:
@@ -97,6 +102,62 @@ def linear(gradients: int, softcap: float | None, smoothing: float) -> Peers:
         for setting in 1, 4, 8, 16, 32, 64, 128:
             peers[f"Liger ({setting})"] = functools.partial(liger, setting)
     return peers
+
+
+@_optional
+def linear_log_probs(gradient: bool, temperature: float, bonus: float) -> Peers:
+    if not _has_liger():
+        return {}
+    from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
+        LigerFusedLinearScaledCrossEntropyFunction as Fused,
+    )
+
+    def liger(tiles: int, hidden: Any, kernel: Any, ids: Any) -> Any:
+        def both(hidden: Any, table: Any) -> Any:
+            return Fused.apply(hidden, table, ids.long(), temperature, -100, tiles, True)
+
+        def objective(hidden: Any, table: Any) -> Any:
+            losses, entropy = both(hidden, table)
+            return losses.sum() + bonus * entropy.sum()
+
+        return (_with_gradient(objective, 2) if gradient else both)(hidden, own_layout(kernel))
+
+    own_layout = _as_tables()
+    return {f"Liger ({tiles})": functools.partial(liger, tiles) for tiles in (1, 2, 4)}
+
+
+@_optional
+def distillation(divergence: str) -> Peers:
+    if not _has_liger():
+        return {}
+    from liger_kernel.transformers.functional import liger_jsd
+
+    def loss(*logits: Any) -> Any:
+        beta = {"forward_kl": 0.0, "jsd": 0.5, "reverse_kl": 1.0}[divergence]
+        return liger_jsd(*(x.log_softmax(-1, dtype=torch.float32) for x in logits), beta=beta)
+
+    return {"Liger": _with_gradient(loss)}
+
+
+@_optional
+def linear_distillation() -> Peers:
+    """Liger has a Triton kernel, and a compiled loop with a choice of chunks."""
+    if not _has_liger():
+        return {}
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+    from liger_kernel.transformers.functional import liger_fused_linear_jsd
+
+    def peer(f: Callable[..., Any]) -> Callable[..., Any]:
+        run = _with_gradient(f, 2)
+        return lambda x, w, y, v: run(x, own_layout(w), y, own_layout(v))
+
+    def chunked(size: int, *arrays: Any) -> Any:
+        labels = torch.zeros(len(arrays[0]), dtype=torch.long, device=arrays[0].device)
+        return LigerFusedLinearJSDLoss(0.0, 1.0, beta=0.0, chunk_size=size)(*arrays, labels)
+
+    own_layout = _as_tables()
+    peers = {"Liger (Triton)": peer(functools.partial(liger_fused_linear_jsd, jsd_beta=0.0))}
+    return peers | {f"Liger ({n})": peer(functools.partial(chunked, n)) for n in (1024, 2048, 4096)}
 
 
 @_optional
