@@ -1,6 +1,7 @@
 """The examples in docstrings and in the manual run, and print what they say."""
 
 import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -39,6 +40,24 @@ def test_manual_examples(page):
         exec(block, names)
         assert np.isfinite(names.pop("loss"))
     assert blocks
+
+
+def test_recipes(rng):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    shapes = {"hidden": (4, 5, 3), "table": (9, 3), "old": (4, 5), "frozen": (4, 5)}
+    shapes |= {"reference": 4, "advantages": (4, 1), "top_logits": (4, 5, 2)}
+    given = {name: normal(rng, shape) for name, shape in shapes.items()}
+    given |= {"targets": rng.integers(0, 9, (4, 5)), "top_ids": rng.integers(0, 9, (4, 5, 2))}
+    given |= {"mask": rng.random((4, 5)) < 0.6, "old": given["old"] - 2}
+    exec(blocks[0], names := {})
+    for block in blocks[1:]:
+        exec(block, names)
+        args = [given[name] for name in inspect.signature(names["fused"]).parameters]
+        got, want = (
+            jax.jit(jax.value_and_grad(names.pop(n), (0, 1)))(*args) for n in ("fused", "plain")
+        )
+        assert_close(got, want, 1e-4)
+    assert len(blocks) == 6
 
 
 def test_example_of_a_row_loss(rng):

@@ -1,0 +1,79 @@
+"""Prompts with their completions: a user's file or a generated task, as batches of tokens."""
+
+import json
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from gpt2 import Model
+
+_WORDS = """apple bird boat book bread car cat chair city cloud coat cow desk dog door egg farm fire
+fish game gold hand hat hill horse house key king lake lamp leaf lion map milk moon nose park pen
+rain ring river road rock salt sand ship shoe snow song star stone sun tree wall water wind wolf"""
+
+
+class Pair(NamedTuple):
+    prompt: str
+    completion: str
+    place: str  # For messages.
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    completion: list[int]
+
+
+class Batch(NamedTuple):
+    tokens: np.ndarray  # [B, T]
+    is_completion: np.ndarray  # [B, T]
+
+
+def reversed_lists(count: int = 2000, length: int = 3) -> list[Pair]:
+    """Such as "Reverse: cat sun map =>" and " map sun cat". No two are equal."""
+    rng, lists = random.Random(0), {}
+    while len(lists) < count:
+        words = rng.sample(_WORDS.split(), length)
+        lists[f"Reverse: {' '.join(words)} =>"] = f" {' '.join(reversed(words))}"
+    return [Pair(*texts, "the generated task") for texts in lists.items()]
+
+
+def read_pairs(path: Path) -> list[Pair]:
+    pairs = []
+    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is not one JSON object: {error.msg}") from error
+        for key in "prompt", "completion":
+            if not isinstance(record, dict) or not isinstance(record.get(key), str):
+                raise ValueError(f'line {number} needs a "{key}" that is a string: {line[:80]}')
+        pairs.append(Pair(record["prompt"], record["completion"], f"line {number}"))
+    if len(pairs) < 2:
+        raise ValueError(
+            f"it has {len(pairs)} examples, and needs one to train on and one to hold out"
+        )
+    return pairs
+
+
+def tokenized(model: Model, pair: Pair, longest: int) -> Example:
+    """The end-of-text token comes before the prompt, and ends the completion."""
+    end = model.config.eos_token_id
+    prompt, completion = model.encode(pair.prompt), model.encode(pair.completion)
+    if (length := len(prompt) + len(completion) + 2) > longest:
+        raise ValueError(f"{pair.place} has {length} tokens, and the model takes {longest}")
+    return Example([end, *prompt], [*completion, end])
+
+
+def batch_of(examples: list[Example], longest: int) -> Batch:
+    """Padded to one of a few lengths, since each is compiled."""
+    length = max(len(prompt) + len(completion) for prompt, completion in examples)
+    step = max(4, 2 ** length.bit_length() // 4)
+    tokens = np.zeros((len(examples), min(-(-length // step) * step, longest)), np.int32)
+    is_completion = np.zeros(tokens.shape, bool)
+    for row, (prompt, completion) in enumerate(examples):
+        end = len(prompt) + len(completion)
+        tokens[row, :end], is_completion[row, len(prompt) : end] = prompt + completion, True
+    return Batch(tokens, is_completion)
