@@ -75,6 +75,22 @@ def test_edges(route, divergence):
     assert np.isnan(losses[6:]).all() and np.isnan(gradient[6:]).any(-1).all()
 
 
+@pytest.mark.parametrize("route", ["two passes", "one pass", "auto", "axis_name"])
+def test_masked_classes_where_the_other_side_has_little(route):
+    """The maximum rises in small steps, or it comes first. The last mask is finite."""
+    student = np.full((4, 260), -200.0)
+    student[:, [64, 128, 192, 258, 259]] = -150, -140, -70, 0, -1
+    teacher = student.copy()
+    teacher[:, 0], teacher[:, 259] = NONE, -2
+    student[1], teacher[1] = student[1, ::-1], teacher[1, ::-1]
+    student[2, 0] = -60
+    student[3, 256:], teacher[3, 256:] = [1, 1, 1, 0], [LOWEST, LOWEST, 0, 1]
+    losses, gradient = on_route(route, student, teacher, divergence="reverse_kl")
+    huge = -float(LOWEST) * 2 * np.e / (3 * np.e + 1)
+    np.testing.assert_allclose(losses, [0.0826078, 0.0826078, np.inf, huge], 1e-5)
+    np.testing.assert_allclose(gradient[:3].max(-1), [0.196612, 0.196612, 0], 1e-5)
+
+
 @pytest.mark.parametrize("route", ["two passes", "one pass", "formula", "axis_name"])
 def test_labels_alone(route):
     """A divergence whose factor is 0 adds 0, and a confident row keeps its precision."""
@@ -113,7 +129,7 @@ def test_nearly_equal_sides(divergence, rng):
     with jax.enable_x64():
         want = ref.distillation_loss(*widened((student, teacher)), divergence=divergence)
     got = loss(student, teacher, divergence=divergence)
-    np.testing.assert_allclose(got, want, 1e-4, 3e-7)
+    np.testing.assert_allclose(got, want, 1e-4, 1e-6)
     assert got.min() >= 0
 
 

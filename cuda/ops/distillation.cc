@@ -132,10 +132,11 @@ struct Distillation : Taught<T> {
     }
   };
 
-  // 1 + rest is the sum of exponentials. to_mixture is KL(q, m), for the JSD's gradient.
+  // As Statistics in distillation.py.
   struct Stored {
-    A max, rest, teacher_max, teacher_rest, divergence, to_mixture, label_max, others, own;
-    FIELDS(max, rest, teacher_max, teacher_rest, divergence, to_mixture, label_max, others, own)
+    A max, rest, teacher_max, teacher_rest, divergence, deficit, to_mixture, label_max, others, own;
+    FIELDS(max, rest, teacher_max, teacher_rest, divergence, deficit, to_mixture, label_max, others,
+           own)
   };
 
   // offset = log1p(rest) - log1p(teacher_rest)
@@ -183,7 +184,7 @@ struct Distillation : Taught<T> {
     // With no class on side b, cross is infinite.
     const Total<A> ratio = s.sum_b == 0 ? 1 : s.sum_b / s.sum_a;
     const A kl = s.sum_a == 0 ? 0 * s.sum_b : s.cross / s.sum_a + ::log(ratio);
-    Stored out{s.max_b, rest_b, s.max_a, rest_a, kl, 0, 0, A(s.others), s.own};
+    Stored out{s.max_b, rest_b, s.max_a, rest_a, kl, 0, 0, 0, A(s.others), s.own};
     if (with_labels) out.label_max = s.label_max;
     if (divergence == kReverseKl) {
       out.max = s.max_a, out.rest = rest_a, out.teacher_max = s.max_b, out.teacher_rest = rest_b;
@@ -192,22 +193,31 @@ struct Distillation : Taught<T> {
   }
   INLINE Stored stored(const Stored& s, bool) const { return s; }
 
-  template <class Passes>
-  INLINE Stored refined(const Passes& passes, Team& team, const Tempered& row,
-                        const Statistics& first) const {
+  template <class Again>
+  INLINE Stored refined(const Tempered& row, const Statistics& first, Again again) const {
     Stored s = stored(first, row.skipped);
-    if (divergence != kJsd) return s;
+    // `cross` may be infinite for a class that only the later maxima showed to have no probability.
+    if (divergence != kJsd && s.divergence != kInfinity<A>) return s;
     const A log_sum = ::log1p(s.rest), teacher_log_sum = ::log1p(s.teacher_rest);
     // A kernel reduces one type. While its maxima stay as they start, its sums are plain sums.
-    const Statistics sums = passes.template gather<true>(
-        team, row, [&](Statistics& sums, const auto& at, const V& x, const V& teacher) {
-          const V y = this->teacher_scores(row, at, teacher);
-          this->mix(sums.sum_a, sums.sum_b, x - finite(s.max) - log_sum,
-                    y - finite(s.teacher_max) - teacher_log_sum);
+    const Statistics sums =
+        again([&](Statistics& sums, const auto& at, const V& x, const V& teacher) {
+          const V log_q = x - finite(s.max) - log_sum;
+          const V log_p =
+              this->teacher_scores(row, at, teacher) - finite(s.teacher_max) - teacher_log_sum;
+          if (divergence == kJsd) return this->mix(sums.sum_a, sums.sum_b, log_q, log_p);
+          const bool reversed = divergence == kReverseKl;
+          const V log_a = reversed ? log_q : log_p, log_b = reversed ? log_p : log_q;
+          const V a = exponential(log_a), lost = select(log_b == -kInfinity<A>, a, A(0));
+          sums.sum_a += sum(times_or_zero(a - lost, log_a - log_b)), sums.sum_b += sum(lost);
         });
-    const A nan_or_zero = 0 * (s.rest + s.teacher_rest);
-    s.to_mixture = sums.sum_a;
-    s.divergence = this->student_share * sums.sum_a + this->share * sums.sum_b + nan_or_zero;
+    if (divergence == kJsd) {
+      const A nan_or_zero = 0 * (s.rest + s.teacher_rest);
+      s.to_mixture = sums.sum_a;
+      s.divergence = this->student_share * sums.sum_a + this->share * sums.sum_b + nan_or_zero;
+    } else {
+      s.divergence = sums.sum_a + 0 * (s.rest + s.teacher_rest), s.deficit = -sums.sum_b;
+    }
     return s;
   }
 
@@ -220,7 +230,7 @@ struct Distillation : Taught<T> {
       if (s.teacher_max > -kInfinity<A>) f.pull = f.tilt;
       f.tilt = d / (1 + s.teacher_rest);
     } else {
-      f.tilt *= divergence == kJsd ? this->student_share : s.divergence != kInfinity<A>;
+      f.tilt *= divergence == kJsd ? this->student_share : s.deficit == 0;
       f.pull = -times_or_zero(f.tilt, divergence == kJsd ? s.to_mixture : s.divergence);
     }
     const A total = s.others + exponential(s.own - finite(s.label_max));
@@ -250,7 +260,8 @@ struct Distillation : Taught<T> {
   }
 };
 
-#define STATISTICS "max rest teacher_max teacher_rest divergence to_mixture label_max others own"
+#define STATISTICS \
+  "max rest teacher_max teacher_rest divergence deficit to_mixture label_max others own"
 const RowTarget statistics("distillation_statistics", "logits label teacher label_weight",
                            STATISTICS, kForLoss<RowStatistics, Distillation>);
 const RowTarget gradient("distillation_gradient",

@@ -86,9 +86,10 @@ struct RowLoss : Functor {
   INLINE bool plain() const { return true; }
   // Runs once a part. What it returns, a Row or a struct derived from one, is every `row` argument.
   INLINE Row<VecOf<T>> start(const Row<VecOf<T>>& row) const { return row; }
-  // In RowSinglePass, the statistics after any more passes.gather<true> that need the first's.
-  template <class Passes, class AnyRow, class Statistics>
-  INLINE Statistics refined(const Passes&, Team&, const AnyRow&, const Statistics& first) const {
+  // The statistics, after any more passes that need the first's. again(add) makes one: see
+  // `gather`.
+  template <class AnyRow, class Statistics, class Again>
+  INLINE Statistics refined(const AnyRow&, const Statistics& first, Again) const {
     return first;
   }
   // What leaves the kernel, which may be another struct with FIELDS. A skipped row's must be
@@ -172,12 +173,14 @@ struct RowPasses : Functor {
     return statistics;
   }
 
-  template <class AnyRow>
-  INLINE Statistics measure(Team& team, const AnyRow& row) const {
-    return gather<false>(team, row,
-                         [&](Statistics& s, const auto& at, const V& x, const V& second) {
-                           loss.add(s, row, at, x, second);
-                         });
+  // kRevisited is as for `plan`.
+  template <bool kRevisited = false, class AnyRow>
+  INLINE auto measure(Team& team, const AnyRow& row) const {
+    const Statistics first =
+        gather<false>(team, row, [&](Statistics& s, const auto& at, const V& x, const V& second) {
+          loss.add(s, row, at, x, second);
+        });
+    return loss.refined(row, first, [&](auto add) { return gather<kRevisited>(team, row, add); });
   }
 
   template <bool kAgain, class AnyRow, class Factors>
@@ -279,7 +282,7 @@ struct RowSinglePass : RowPasses<Loss, 8> {
     const auto row = this->row(task);
     this->clear_padding(team, row, gradient);
     const A weight = weights.template get<A>(row.first);
-    const auto statistics = this->loss.refined(*this, team, row, this->measure(team, row));
+    const auto statistics = this->template measure<true>(team, row);
     if (team.thread == 0) out.set(task, this->loss.stored(statistics, row.skipped));
     const auto factors = this->loss.factors(row, statistics, weight);
     this->template differentiate<true>(team, row, factors, weight == 0, gradient);

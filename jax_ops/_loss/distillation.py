@@ -37,6 +37,9 @@ class Statistics(NamedTuple):
     teacher_max: Array
     teacher_rest: Array
     divergence: Array
+    # Minus the probability that a KL's first side has on classes that the other masks. The kernels
+    # leave those out of `divergence`, since only the whole row shows whether that is 0.
+    deficit: Array
     to_mixture: Array  # KL(q, m) for the JSD, and else 0. Only the gradient's kernel needs it.
     label_max: Array
     others: Array
@@ -65,7 +68,7 @@ class Distillation(RowLoss[Statistics]):
             label_max, own = lax.stop_gradient(z).max(-1), jnp.where(is_label, z, 0).sum(-1)
             others = jnp.where(is_label, 0, jnp.exp(z - finite(label_max)[..., None])).sum(-1)
         normalisers = top, rest, teacher_top, teacher_rest
-        return Statistics(*normalisers, divergence, zeros, label_max, others, own)
+        return Statistics(*normalisers, divergence, zeros, zeros, label_max, others, own)
 
     def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
         student = Merged.of(parts.max, parts.rest, reduce)
@@ -77,8 +80,10 @@ class Distillation(RowLoss[Statistics]):
         label_max = reduce("max", lax.stop_gradient(parts.label_max))
         others = total(parts.others * jnp.exp(finite(parts.label_max) - finite(label_max)))
         normalisers = student.max, student.rest, teacher.max, teacher.rest
-        zeros = jnp.zeros_like(divergence)
-        return Statistics(*normalisers, divergence, zeros, label_max, others, total(parts.own))
+        first = student if self.divergence == _REVERSE_KL else teacher
+        deficit = total(lax.stop_gradient(jnp.exp(first.log_share) * parts.deficit))
+        divergences = divergence, deficit, jnp.zeros_like(divergence)
+        return Statistics(*normalisers, *divergences, label_max, others, total(parts.own))
 
     def _kl(
         self,
@@ -120,11 +125,16 @@ class Distillation(RowLoss[Statistics]):
         student = terms.student - to_mixture * (terms.mass - lax.stop_gradient(terms.mass))
         divergence = self.student_share * student + self.teacher_share * terms.teacher
         divergence += guards.or_nan(sound, 0, divergence.dtype)
-        return s._replace(divergence=divergence, to_mixture=to_mixture)
+        return s._replace(divergence=divergence, deficit=0 * to_mixture, to_mixture=to_mixture)
 
     def losses(self, s: Statistics) -> Array:
         factor = (1 - self.label_weight) * self.temperature**2
-        loss = _weighted(factor, guards.not_negative(s.divergence))
+        infinite, divergence = s.deficit < 0, guards.not_negative(s.divergence)
+        if self.divergence == _REVERSE_KL:
+            divergence = jnp.where(infinite, lax.stop_gradient(divergence), divergence)
+        # Without an infinite constant, which would set off jax.debug_infs.
+        infinity_or_zero = -jnp.log((~infinite).astype(divergence.dtype))
+        loss = _weighted(factor, divergence + infinity_or_zero)
         if not self.with_labels:
             return loss
         gap = finite(s.label_max) - s.own
