@@ -29,7 +29,8 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
 
 test-all: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(WORKERS) -m 'not huge and not pretrained' $(ARGS)
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'not huge and not pretrained' \
+	  --hypothesis-profile=all $(ARGS)
 
 quick: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) -m quick $(ARGS)

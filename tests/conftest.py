@@ -16,7 +16,7 @@ import pytest
 # TensorFloat-32 would hide the kernels' own errors behind those of the matrix products.
 jax.config.update("jax_default_matmul_precision", "highest")
 
-for _profile, _examples in ("long", 100), ("quick", 8):
+for _profile, _examples in ("long", 100), ("all", 8), ("quick", 5):
     hypothesis.settings.register_profile(
         _profile,
         max_examples=_examples,
@@ -26,6 +26,11 @@ for _profile, _examples in ("long", 100), ("quick", 8):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """A worker's first tests are not stolen, so only one worker compiles the emulator."""
+    items.sort(key=lambda item: item.path.name != "test_tensor_cores.py")
 
 
 def pytest_runtest_setup(item):

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import references as ref
-from support import FLOATS, assert_close, check, normal, precision_of, with_gradients
+from support import FLOATS, assert_close, check, exhaustive, normal, precision_of, with_gradients
 
 from jax_ops import ctc_loss
 
@@ -69,7 +69,7 @@ def test_sizes(sizes, dtype, rng):
 
 
 @pytest.mark.parametrize(
-    ("frames", "labels", "spread"), [(50, 10, 1), (2000, 200, 1), (500, 50, 10)]
+    ("frames", "labels", "spread"), [(50, 10, 1), exhaustive(2000, 200, 1), (500, 50, 10)]
 )
 def test_float32_error_is_no_worse_than_optax(frames, labels, spread, rng):
     logits, lengths, symbols, counts = batch(rng, 4, frames, 30, labels)

@@ -17,7 +17,9 @@ NAMES += map(exhaustive, ["log_probs", "distillation_reverse_kl", "distillation_
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, jax.disable_jit], ids=["eager", "no jit"])
+@pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, exhaustive(jax.disable_jit)], ids=["eager", "no jit"]
+)
 def test_healthy_gradient_sets_off_no_alarm(name, mode):
     """The cases have ignored labels and padded frames."""
     f, args = with_gradients(BY_NAME[name].function), BY_NAME[name].draw()

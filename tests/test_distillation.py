@@ -245,7 +245,7 @@ def test_any_linear_heads(rng, rows, columns, dtype, chunk_size, more_columns):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, exhaustive(1)])
 def test_linear_heads_keep_a_split_vocabulary(kind, seed):
     rng = np.random.default_rng([seed, kind.value])
     ours, reference, arrays = draw_heads(rng, (8, 6), 400, "float32")

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from support import exhaustive
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -89,7 +90,7 @@ def test_language_model_has_a_default_text():
     assert after < before
 
 
-@pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["replicated", "fsdp"])
+@pytest.mark.parametrize("flags", [exhaustive([]), ["--fsdp"]], ids=["replicated", "fsdp"])
 def test_language_model_on_a_mesh_matches_one_device(flags, text_file, one_device_losses):
     result = language_model(text_file, "--steps", "20", "--mesh", "2x2", *flags)
     assert "{'data': 2, 'vocabulary': 2}" in result.stdout

@@ -9,7 +9,7 @@ import pytest
 from heads import check_head, draw, draw_with_options, ours
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close
+from support import assert_close, exhaustive
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 ROWS, FEATURES, COLUMNS = (8, 24), 32, 200
@@ -83,7 +83,7 @@ def test_in_shardings_alone(chunk_size, rng):
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, exhaustive(2)])
 def test_split_vocabulary_stays_split(kind, seed):
     rng, mesh = np.random.default_rng([seed, kind == AUTO]), mesh_of((2, 2), kind)
     args, options = draw_with_options(rng, ROWS, FEATURES, COLUMNS, "float32")

@@ -33,7 +33,7 @@ def output_of(process):
     return output
 
 
-@pytest.mark.parametrize("disable_avx2", ["", "1"], ids=["best", "baseline"])
+@pytest.mark.parametrize("disable_avx2", [exhaustive(""), "1"], ids=["best", "baseline"])
 def test_self_check_runs_every_operator(disable_avx2):
     output = output_of(start("-m", "jax_ops", JAX_OPS_DISABLE_AVX2=disable_avx2))
     operators = set(jax_ops.__all__) - {"SoftmaxAux", "export_checks", "sparse"}
@@ -114,4 +114,6 @@ def test_plans_for_99_kb_of_shared_memory(cluster):
     limits = {"JAX_OPS_MAX_SHARED_BYTES": str(99 * 1024), "JAX_OPS_MAX_CLUSTER_SIZE": cluster}
     files = HERE / "test_softmax_cross_entropy.py", HERE / "test_dropout_add.py"
     chosen = "(test_widths and sum) or (test_norm_widths and rms) or float64-float64"
-    assert " passed" in output_of(start("-m", "pytest", "-q", *files, "-k", chosen, **limits))
+    assert " passed" in output_of(
+        start("-m", "pytest", "-q", *files, "-m", "", "-k", chosen, **limits)
+    )

@@ -5,7 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references as ref
-from support import FLOATS, assert_close, check, custom_calls, normal, precision_of, uniform
+from support import (
+    FLOATS,
+    assert_close,
+    check,
+    custom_calls,
+    exhaustive,
+    normal,
+    precision_of,
+    uniform,
+)
 
 from jax_ops import softmax_cross_entropy as loss
 from jax_ops._loss.cross_entropy import CrossEntropy
@@ -52,7 +61,9 @@ def check_shape(rng, shape, dtype, reduction, soft=False):
 
 
 @both_routes
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(
+    "shape", [s if s[1] in (1, 7, 1000, 16385, 65537) else exhaustive(s) for s in SHAPES], ids=str
+)
 def test_widths(shape, reduction, rng):
     if shape[0] * shape[1] > 4e6 and jax.default_backend() == "cpu":
         pytest.skip("reaches no new path on the CPU")
@@ -86,6 +97,7 @@ def test_softcap_alone_in_bfloat16(shape, reduction, rng):
     check(ours, reference, normal(rng, shape, "bfloat16"))
 
 
+@pytest.mark.exhaustive
 def test_rows_wider_than_a_cluster(rng):
     check_shape(rng, (64, 300_001), "float32", "sum")
 

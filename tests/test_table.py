@@ -24,6 +24,9 @@ from support import (
 import jax_ops
 
 wrappers_too = pytest.mark.parametrize("case", EVERY_CASE, ids=lambda case: case.name)
+wrappers_if_exhaustive = pytest.mark.parametrize(
+    "case", [parameter(case, is_exhaustive=case.is_wrapper) for case in EVERY_CASE]
+)
 quick = pytest.mark.quick
 
 
@@ -40,10 +43,17 @@ def stack(trees, axis=0):
     return jax.tree.map(lambda *xs: np.stack(xs, min(axis, np.ndim(xs[0]))), *trees)
 
 
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(d, marks=[quick] * (d == "float32")) for d in FLOATS]
-)
-@wrappers_too
+def in_each_dtype(case):
+    for dtype in FLOATS:
+        if dtype in ("float16", "float64"):
+            yield parameter(case, dtype, is_exhaustive=case.is_wrapper)
+        else:
+            yield pytest.param(
+                case, dtype, id=f"{case.name}-{dtype}", marks=[quick] * (dtype == "float32")
+            )
+
+
+@pytest.mark.parametrize(("case", "dtype"), [p for case in EVERY_CASE for p in in_each_dtype(case)])
 def test_value_gradient_and_dtype(case, dtype):
     args = case.draw(dtype)
     slack = 2 * TOLERANCE[dtype] if case.rounds_between else 0
@@ -55,7 +65,7 @@ def test_value_gradient_and_dtype(case, dtype):
     assert first.dtype == (dtype if dtype == "float64" or not case.is_loss else "float32")
 
 
-@wrappers_too
+@wrappers_if_exhaustive
 def test_eager_and_pure_under_strict_promotion(case):
     originals = case.draw()
     args = list(map(jnp.asarray, originals))
@@ -192,7 +202,7 @@ def test_lowering_holds_our_custom_calls(case, platform):
     )
 
 
-@wrappers_too
+@wrappers_if_exhaustive
 def test_export_round_trip(case):
     args, f = case.draw(), jax.jit(with_gradients(case.function))
     stored = jax.export.export(f, disabled_checks=jax_ops.export_checks())(*args).serialize()

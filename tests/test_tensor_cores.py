@@ -126,7 +126,7 @@ def test_schedules(rows, features, columns, rng):
     check_on_route(draw(rng, (rows,), features, columns, "bfloat16"), {"reduction": "mean"})
 
 
-@pytest.mark.parametrize("level", [-100, 100])
+@pytest.mark.parametrize("level", [-100, exhaustive(100)])
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.125}], ids=["plain", "smoothed"])
 def test_logits_far_from_zero(level, options, rng):
     check_on_route(draw(rng, (100,), 512, 700, "bfloat16", level, spread=4), options)
