@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from cases import each_case
-from support import assert_same_bits, with_gradients
+from support import assert_same_bits, exhaustive, with_gradients
 
 GRAPHS_ON = {
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
@@ -17,7 +17,7 @@ GRAPHS_OFF = {"xla_gpu_enable_command_buffer": ""}
 
 @pytest.mark.parametrize(
     "options",
-    [GRAPHS_OFF, pytest.param(GRAPHS_ON, marks=pytest.mark.gpu)],
+    [exhaustive(GRAPHS_OFF), pytest.param(GRAPHS_ON, marks=pytest.mark.gpu)],
     ids=["graphs off", "graphs on"],
 )
 @each_case

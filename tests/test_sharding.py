@@ -74,6 +74,7 @@ def test_shard_map(case):
     assert_close(got, want, 3e-5)
 
 
+@pytest.mark.exhaustive
 @each_case
 def test_uneven_shards_stay_right(case):
     mesh, args = mesh_of(AUTO, AUTO), case.draw(b=7, k=45)
