@@ -141,45 +141,11 @@ def sparse_values(operation, data, scalar):
     return operation(matrix, scalar).data
 
 
-def add_reference(key, x, residual, bias):
-    return residual + ref.dropout(key, x + bias, 0.25)
-
-
-def add_norm_reference(key, x, residual, bias, scale, offset, norm):
-    total = add_reference(key, x, residual, bias)
-    return ref.norm(total, scale, offset, norm), total
-
-
-def projected(reference):
-    """The reference of a row loss's `linear_` form."""
-
-    def linear(hidden, kernel, *others, bias=0, chunk_size=None, transpose_kernel=False, **options):
-        return reference(
-            hidden @ (kernel.T if transpose_kernel else kernel) + bias, *others, **options
-        )
-
-    return linear
-
-
-def projected_distillation(
-    hidden,
-    kernel,
-    teacher_hidden,
-    table,
-    *others,
-    teacher_bias=0,
-    teacher_transpose_kernel,
-    **options,
-):
-    teacher = teacher_hidden @ (table.T if teacher_transpose_kernel else table) + teacher_bias
-    return projected(ref.distillation_loss)(hidden, kernel, teacher, *others, **options)
-
-
 X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
 BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
 SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
 SOFTMAX = partial(pair, jax_ops.softmax_cross_entropy, ref.softmax_cross_entropy)
-LINEAR = partial(pair, jax_ops.linear_cross_entropy, projected(ref.softmax_cross_entropy))
+LINEAR = partial(pair, jax_ops.linear_cross_entropy, ref.projected(ref.softmax_cross_entropy))
 DISTILLATION = partial(pair, jax_ops.distillation_loss, ref.distillation_loss)
 SCALE = ("scale",), ("scale",)
 TWO_PASSES = ("softmax_statistics",), ("softmax_gradient",)
@@ -268,7 +234,7 @@ EVERY_CASE = [
     Case(
         "dropout_add",
         keywords(jax_ops.dropout_add, "bias", rate=0.25),
-        add_reference,
+        partial(ref.dropout_add, rate=0.25),
         (KEY, X, X, ("k", values)),
         ("dropout_add",),
         ("dropout",),
@@ -277,7 +243,7 @@ EVERY_CASE = [
         Case(
             f"dropout_add_{norm}_norm",
             keywords(jax_ops.dropout_add_norm, "bias", "scale", "offset", rate=0.25, norm=norm),
-            partial(add_norm_reference, norm=norm),
+            partial(ref.dropout_add_norm, rate=0.25, kind=norm),
             (KEY, X, X, ("k", values), BY_CLASS, ("k", values)),
             ("dropout_add_norm",),
             ("dropout_add_norm_backward",),
@@ -397,7 +363,7 @@ EVERY_CASE = [
         "linear_log_probs",
         *pair(
             jax_ops.linear_log_probs,
-            projected(ref.log_probs),
+            ref.projected(ref.log_probs),
             "bias",
             chunk_size=9,
             return_entropy=True,
@@ -430,7 +396,7 @@ EVERY_CASE = [
         "linear_distillation",
         *pair(
             jax_ops.linear_distillation_loss,
-            projected_distillation,
+            ref.projected_distillation,
             "teacher_bias",
             teacher_transpose_kernel=True,
             temperature=2.0,

@@ -53,6 +53,15 @@ def norm(total, scale=1.0, offset=0.0, norm="layer", epsilon=1e-5):
     return total / jnp.sqrt((total**2).mean(-1, keepdims=True) + epsilon) * scale + offset
 
 
+def dropout_add(key, x, residual, bias, rate):
+    return residual + dropout(key, x + bias, rate)
+
+
+def dropout_add_norm(key, x, residual, bias, scale, offset, rate, kind):
+    total = dropout_add(key, x, residual, bias, rate)
+    return norm(total, scale, offset, kind), total
+
+
 def label_smooth(labels, epsilon=0.1, prior=None):
     return (1 - epsilon) * labels + epsilon * (1 / labels.shape[-1] if prior is None else prior)
 
@@ -190,6 +199,31 @@ def distillation_loss(
         losses -= label_weight * log_probs(logits, labels, **options)
         kept = _kept(labels, ignore_index)
     return _reduce(jnp.where(kept, weights * losses, 0), reduction, (kept * weights).sum())
+
+
+def projected(reference):
+    """The reference of a row loss's `linear_` form."""
+
+    def linear(hidden, kernel, *others, bias=0, chunk_size=None, transpose_kernel=False, **options):
+        return reference(
+            hidden @ (kernel.T if transpose_kernel else kernel) + bias, *others, **options
+        )
+
+    return linear
+
+
+def projected_distillation(
+    hidden,
+    kernel,
+    teacher_hidden,
+    table,
+    *others,
+    teacher_bias=0,
+    teacher_transpose_kernel,
+    **options,
+):
+    teacher = teacher_hidden @ (table.T if teacher_transpose_kernel else table) + teacher_bias
+    return projected(distillation_loss)(hidden, kernel, teacher, *others, **options)
 
 
 def ctc_loss(logits, logit_lengths, labels, label_lengths, blank=0, reduction="none"):

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import references as ref
 import safetensors.numpy
-from cases import projected
 
 FOLDER = Path(__file__).parents[1] / "examples" / "post_training"
 RECORDED = json.loads((Path(__file__).parent / "recorded" / "gpt2.json").read_text())
@@ -164,12 +163,12 @@ def test_sampling_with_a_cache_draws_what_whole_passes_would(example, tiny):
 
 def plain_distillation(hidden, table, teacher_hidden, teacher_table, labels, **options):
     teacher = teacher_hidden @ teacher_table.T
-    return projected(ref.distillation_loss)(hidden, table, teacher, labels, **options)
+    return ref.projected(ref.distillation_loss)(hidden, table, teacher, labels, **options)
 
 
 PLAIN = SimpleNamespace(
-    linear_cross_entropy=projected(ref.softmax_cross_entropy),
-    linear_log_probs=projected(ref.log_probs),
+    linear_cross_entropy=ref.projected(ref.softmax_cross_entropy),
+    linear_log_probs=ref.projected(ref.log_probs),
     linear_distillation_loss=plain_distillation,
 )
 
