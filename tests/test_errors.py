@@ -26,7 +26,7 @@ SOFTMAX = {
     "weights": [np.ones(3), X],
     "ignore_index": [1.5],
     "z_loss": [-1, np.nan, jnp.ones(())],
-    "temperature": [0, -1.0, np.nan, np.inf, [1.0, 2.0], None, 1e-50],
+    "temperature": [0, -1.0, np.nan, np.inf, [1.0, 2.0], None, 1e-50, True],
     "num_classes": [0, 4, 2.0, True],
     "softcap": [0, 1e39, np.inf, "30"],
     "reduction": ["max", None],

@@ -59,3 +59,10 @@ def test_symbolic_sizes_on_a_mesh(kind):
     rows = NamedSharding(Mesh(jax.devices("cpu"), "x", axis_types=(kind,)), P("x"))
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4 * b, s, 5"), x.dtype, sharding=rows)
     assert_close(jax.jit(exported(f, [spec], ["cpu"]).call)(jax.device_put(x, rows)), f(x))
+
+
+def test_a_symbolic_number_of_ids_is_refused():
+    args = np.zeros((4, 9), np.float32), np.zeros((4, 3), np.int32)
+    specs = jax.export.symbolic_args_specs(args, ["b, _", "b, n"])
+    with pytest.raises(ValueError, match="ids must have a fixed number a row"):
+        exported(jax_ops.log_probs, specs)

@@ -133,6 +133,8 @@ def fraction(name: str, value: object, dtype: DTypeLike) -> Values:
 def invertible(name: str, value: object, dtype: DTypeLike) -> Values:
     """A positive scalar with a finite reciprocal. A JAX array that is none becomes NaN."""
     x, least = scalar(name, value), float(np.finfo(dtype).tiny)
+    if x.dtype == bool:
+        raise TypeError(f"{name} must be a number, got a boolean")
     if isinstance(x, jax.Array):
         x = x.astype(dtype)
         return x + or_nan((x >= least) & (x <= 1 / least), 0, dtype)

@@ -106,6 +106,8 @@ def log_probs_of(
             f"ids must have shape {rows}, one for each row, or that and one more dimension, "
             f"got {given.shape}"
         )
+    if given.shape != rows and jax.export.is_symbolic_dim(given.shape[-1]):
+        raise ValueError(f"ids must have a fixed number a row, got symbolic shape {given.shape}")
     given, ignored = for_device(given, driver.ignore_index)
     kept = None if mask is None else checks.mask("mask", mask, rows)
     with_entropy = checks.flag("return_entropy", return_entropy)
