@@ -55,7 +55,7 @@ def emulate(request, monkeypatch):
 def route(request):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(tensor_cores, "LEAST_LOGITS", 0)
-        monkeypatch.setenv("JAX_OPS_TENSOR_CORES", "1")
+        monkeypatch.delenv("JAX_OPS_TENSOR_CORES", raising=False)
         on_hopper = hopper.platform()
         if not on_hopper:
             emulate(request, monkeypatch)
@@ -126,6 +126,15 @@ def test_schedules(rows, features, columns, rng):
     check_on_route(draw(rng, (rows,), features, columns, "bfloat16"), {"reduction": "mean"})
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("chunk_size", [None, 30])
+def test_the_kernels_gradient_in_each_layout(transposed, chunk_size, rng):
+    """Its last tiles are ragged both ways. Chunks add in float32."""
+    hidden, kernel, _, labels = draw(rng, (70,), 264, 296, "bfloat16")
+    options = {"transpose_kernel": transposed, "chunk_size": chunk_size, "reduction": "mean"}
+    check_on_route((hidden, kernel.T if transposed else kernel, None, labels), options, wrt=[1])
+
+
 @pytest.mark.parametrize("level", [-100, exhaustive(100)])
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.125}], ids=["plain", "smoothed"])
 def test_logits_far_from_zero(level, options, rng):
@@ -177,10 +186,10 @@ def test_weights_of_any_size(weight, rng):
     check_on_route((hidden, kernel, bias, labels), options)
 
 
-@reductions
-def test_every_row_ignored(reduction):
+@pytest.mark.parametrize("options", [{}, {"reduction": "mean"}, {"chunk_size": 2}], ids=str)
+def test_every_row_ignored(options):
     def f(hidden, kernel):
-        return heads.ours(hidden, kernel, None, [-100] * 5, reduction=reduction).sum()
+        return heads.ours(hidden, kernel, None, [-100] * 5, **options).sum()
 
     got = jax.value_and_grad(f, (0, 1))(
         jnp.full((5, 2), np.nan, "bfloat16"), jnp.eye(2, dtype="bfloat16")

@@ -64,13 +64,13 @@ INLINE void wait_past(uint32_t barrier, int parity) {
       : "memory");
 }
 
-// The copy engine moves boxes of a matrix of 16-bit values, 64 columns wide. In shared memory a
-// box's 16-byte groups are swizzled: group g of row r is at place g ^ r % 8. What lies outside the
+// The copy engine moves boxes of a matrix of bfloat16 or float values. A box's rows have 32, 64 or
+// 128 bytes, which lie in shared memory as `swizzled` in outlet.cuh says. What lies outside the
 // matrix loads as 0 and is not stored.
 using TensorMap = CUtensorMap;
 
-inline TensorMap tensor_map(void* data, uint64_t rows, uint64_t columns, uint64_t stride,
-                            uint32_t box_rows) {
+inline TensorMap tensor_map(void* data, uint32_t value_bytes, uint64_t rows, uint64_t columns,
+                            uint64_t stride, uint32_t box_rows, uint32_t box_columns) {
   // Asking the runtime spares linking to the driver, which a machine without a GPU lacks.
   static const auto encode = [] {
     void* address = nullptr;
@@ -82,13 +82,18 @@ inline TensorMap tensor_map(void* data, uint64_t rows, uint64_t columns, uint64_
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
   }();
-  const uint64_t extents[] = {columns, rows}, stride_bytes = 2 * stride;
-  const uint32_t box[] = {64, box_rows}, steps[] = {1, 1};
+  const uint64_t extents[] = {columns, rows}, stride_bytes = value_bytes * stride;
+  const uint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
+  const uint32_t row_bytes = value_bytes * box_columns;
+  const auto type =
+      value_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  const auto swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                       : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                         : CU_TENSOR_MAP_SWIZZLE_128B;
   TensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, data, extents, &stride_bytes, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, type, 2, data, extents, &stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled gave error " + std::to_string(status));
   }
@@ -118,6 +123,14 @@ INLINE void store_box(uint32_t from, const TensorMap& map, int row, int column) 
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
+INLINE void add_box(uint32_t from, const TensorMap& map, int row, int column) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::
+          "l"(&map),
+      "r"(column), "r"(row), "r"(from)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
 // Until all but this thread's last few stores have read their boxes.
 template <int Pending>
 INLINE void wait_for_stores() {
@@ -125,16 +138,29 @@ INLINE void wait_for_stores() {
 }
 INLINE void show_writes_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+INLINE void store_word(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
 // Lane l gives the address of row l % 8 of matrix l / 8. Its words[i] goes to row l / 4 of matrix
-// i, as that row's word l % 4.
+// i, as that row's word l % 4, or to the mirror image of that place.
+template <bool kTransposed>
 INLINE void store_four_matrices(uint32_t row_address, const uint32_t* words) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-      : "memory");
+#define STORE(how)                                                        \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how                        \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),  \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
+               : "memory")
+  if constexpr (kTransposed) {
+    STORE(".trans");
+  } else {
+    STORE("");
+  }
+#undef STORE
 }
 INLINE uint32_t bfloat_pair(float low, float high) { return round_pair<BFloat>(low, high); }
-INLINE void add_to(float* address, float x) { atomicAdd(address, x); }
+INLINE void prefetch_into_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
 // Four warps hold 64 x 256 sums. Lane l of warp w has, as sums[4 j + 2 r + c], that of row
 // 16 w + 8 r + l / 4 and column 8 j + 2 (l % 4) + c.

@@ -35,6 +35,49 @@ struct Tile {
   int m, n, split, first_step, steps;
 };
 
+// A block's tiles. Pairs that run together go down a band before they go across, to share the L2.
+class Tiles {
+ public:
+  INLINE Tiles(const Shape& shape, int count) : shape_(shape) {
+    const auto size = [&](Dimension which, int most) {
+      return shape.counted == which ? clamp(count, 0, most) : most;
+    };
+    down_ = blocks_of(size(kM, shape.m), kTileM << shape.pairs_along_m);
+    across_ = blocks_of(size(kN, shape.n), kTileN << !shape.pairs_along_m);
+    steps_ = blocks_of(size(kDepth, shape.depth), kBox);
+    share_ = blocks_of(steps_, shape.splits);
+  }
+
+  // False when there is no more. The tensor cores may be waiting, so this seldom divides.
+  template <class Epilogue>
+  INLINE bool next(const Epilogue& epilogue, Tile& tile) {
+    while (split_ < shape_.splits) {
+      const int rows = smaller(kBand, down_ - top_), rank = block_index() % 2;
+      if (inside_ >= rows * across_) {
+        inside_ -= rows * across_, top_ += kBand;
+        if (top_ >= down_) top_ = 0, ++split_;
+        continue;
+      }
+      int n = rows == kBand ? inside_ / kBand : inside_ / rows, m = top_ + inside_ - n * rows;
+      shape_.pairs_along_m ? m = 2 * m + rank : n = 2 * n + rank;
+      const int first_step = split_ * share_;
+      tile = {m * kTileM, n * kTileN, split_, first_step, clamp(steps_ - first_step, 0, share_)};
+      inside_ += block_count() / 2;
+      if (epilogue.wants(tile)) return true;
+    }
+    return false;
+  }
+
+ private:
+  static constexpr int kBand = 8;
+  static INLINE int blocks_of(int size, int block) { return (size + block - 1) / block; }
+
+  const Shape& shape_;
+  int down_, across_, steps_, share_;
+  int split_ = 0, top_ = 0;         // The band,
+  int inside_ = block_index() / 2;  // and the next tile's number from its start.
+};
+
 // Which of a tile's sums a thread has: sums[i] is at row(i) and first_column() + offset(i). Code
 // that keeps the constant offset apart spares the compiler a register for each column.
 struct Seat {
@@ -54,7 +97,7 @@ struct Product {
   static constexpr int kBoxesA = kTileM / kBox, kBoxesB = kTileN / kBox;
   static constexpr int kStageBytes = (kBoxesA + kBoxesB) * kBoxBytes;
   static constexpr int kBarriers = kStages * kStageBytes + kWarps * kScratchBytes;
-  static constexpr int kSharedBytes = kBarriers + 16 * kStages + 1024;
+  static constexpr int kSharedBytes = kBarriers + 16 * (kStages + 1) + 1024;
   static_assert(kSharedBytes <= 227 * 1024, "a block has no more shared memory");
 
   TensorMap a, b;  // With boxes of kBox rows.
@@ -76,23 +119,31 @@ struct Product {
         make_barrier(stage.filled(), 1);
         make_barrier(stage.emptied(), 2 * kWarps);
       }
+      make_barrier(ring.first_group_done(), kWarps / 2);
     }
     sync_pair();
-    const int count = uniform(*shape.count);
+    Tiles tiles(shape, uniform(*shape.count));
     if (warp < 4) {
       shrink_registers<40>();
-      if (thread_index() == 0) each_tile(count, [&](const Tile& tile) { load(tile, ring); });
+      if (thread_index() == 0) {
+        for (Tile tile; tiles.next(epilogue, tile);) load(tile, ring);
+      }
       sync_warp();
     } else {
       grow_registers<232>();
       const Seat seat{warp - 4, lane,
                       ring.base + kStages * kStageBytes + (warp - 4) * kScratchBytes};
-      each_tile(count, [&](const Tile& tile) {
+      Tile next;
+      for (bool more = tiles.next(epilogue, next); more;) {
+        const Tile tile = next;
         Sums sums = {};
         const auto state = epilogue.start(tile, seat);
-        accumulate(tile, seat, ring, sums);
+        start_products(tile, seat, ring, sums);
+        more = tiles.next(epilogue, next);
+        wait_for_sums(sums);
+        if (tile.steps > 0) free_last_stage(seat, ring);
         epilogue.finish(tile, seat, state, sums);
-      });
+      }
       wait_for_stores<0>();
       sync_warp();
     }
@@ -102,39 +153,14 @@ struct Product {
 
  private:
   struct Ring {
-    uint32_t base, turn = 0;
+    uint32_t base, turn = 0, staggered_tiles = 0;
 
     INLINE uint32_t box(int i) const { return base + turn % kStages * kStageBytes + i * kBoxBytes; }
     INLINE uint32_t filled() const { return base + kBarriers + turn % kStages * 16; }
     INLINE uint32_t emptied() const { return filled() + 8; }
+    INLINE uint32_t first_group_done() const { return base + kBarriers + kStages * 16; }
     INLINE int parity() const { return turn / kStages % 2; }
   };
-
-  static INLINE int blocks_of(int size, int block) { return (size + block - 1) / block; }
-
-  // Pairs that run together go down a band of tiles before they go across, so they share the L2.
-  template <class F>
-  INLINE void each_tile(int count, F f) const {
-    constexpr int kBand = 8;
-    const auto size = [&](Dimension which, int most) {
-      return shape.counted == which ? clamp(count, 0, most) : most;
-    };
-    const int rank = block_index() % 2, tall = shape.pairs_along_m;
-    const int height = kTileM << tall, width = kTileN << !tall;
-    const int down = blocks_of(size(kM, shape.m), height);
-    const int across = blocks_of(size(kN, shape.n), width);
-    const int steps = blocks_of(size(kDepth, shape.depth), kBox);
-    const int share = blocks_of(steps, shape.splits), tiles = down * across;
-    for (int task = block_index() / 2; task < tiles * shape.splits; task += block_count() / 2) {
-      const int split = task / tiles, band = task % tiles / (kBand * across);
-      const int inside = task % tiles % (kBand * across),
-                rows = smaller(kBand, down - band * kBand);
-      const Tile tile{(band * kBand + inside % rows) * height + (tall ? rank * kTileM : 0),
-                      inside / rows * width + (tall ? 0 : rank * kTileN), split, split * share,
-                      clamp(steps - split * share, 0, share)};
-      if (epilogue.wants(tile)) f(tile);
-    }
-  }
 
   template <bool kTransposed, int kBoxes>
   static INLINE void load_factor(const TensorMap& map, int first, int depth, bool shared,
@@ -170,25 +196,34 @@ struct Product {
     return (kLayout | (box & 0x3ffff) / 16) + slice * (kTransposed ? 2048 : 32) / 16;
   }
 
-  INLINE void accumulate(const Tile& tile, const Seat& seat, Ring& ring, Sums& sums) const {
-    // A stage is free once the warps of both blocks are done with it.
-    const auto free_last_stage = [&] {
-      if (seat.lane < 2) arrive_in_block(Ring{ring.base, ring.turn - 1}.emptied(), seat.lane);
-    };
+  // A stage is free once the warps of both blocks are done with it.
+  static INLINE void free_last_stage(const Seat& seat, const Ring& ring) {
+    if (seat.lane < 2) arrive_in_block(Ring{ring.base, ring.turn - 1}.emptied(), seat.lane);
+  }
+
+  // The second group holds its last steps back until the first has started all of its own. Each
+  // group's epilogue then runs beside the other's products. With fewer steps than stages, the first
+  // could get a whole tile ahead.
+  INLINE void start_products(const Tile& tile, const Seat& seat, Ring& ring, Sums& sums) const {
+    const bool staggered = tile.steps >= kStages, second = seat.warp >= kWarps / 2;
+    const int held_back = staggered && second ? tile.steps - (kStages - 1) : -1;
     for (int step = 0; step < tile.steps; ++step, ++ring.turn) {
+      if (step == held_back) wait_past(ring.first_group_done(), ring.staggered_tiles % 2);
       wait_past(ring.filled(), ring.parity());
       open_products();
       UNROLL for (int slice = 0; slice < kBox / 16; ++slice) {
-        multiply<kTransposedA, kTransposedB>(
-            sums, descriptor<kTransposedA>(ring.box(seat.warp / 4), slice),
-            descriptor<kTransposedB>(ring.box(kBoxesA), slice));
+        multiply<kTransposedA, kTransposedB>(sums,
+                                             descriptor<kTransposedA>(ring.box(second), slice),
+                                             descriptor<kTransposedB>(ring.box(kBoxesA), slice));
       }
       close_products();
+      if (step == tile.steps - 1 && staggered && !second && seat.lane == 0) {
+        arrive_in_block(ring.first_group_done(), block_index() % 2);
+      }
       wait_for_earlier_products();
-      if (step > 0) free_last_stage();
+      if (step > 0) free_last_stage(seat, ring);
     }
-    wait_for_sums(sums);
-    if (tile.steps > 0) free_last_stage();
+    ring.staggered_tiles += staggered;
   }
 };
 

@@ -6,7 +6,7 @@
 // and the label's score. For the gradient it stores, as bfloat16 and with 0 for the label,
 //   exp(x_k - reference) * (the cap's slope),
 // or with the attribute stores_tanh, tanh(logit / softcap) in fixed point.
-#include "gemm/matrix.cuh"
+#include "gemm/outlet.cuh"
 
 namespace jax_ops::hopper {
 namespace {
@@ -30,10 +30,12 @@ INLINE float row_sum(float x) {
 
 template <bool kCapped>
 struct Exponentials {
-  TensorMap stored;
+  using Out = Outlet<BFloat, false>;
+  Out stored;
   int rows, columns;
   float softcap;
   bool stores_tanh;
+  bool same_off;  // For every class but the padding.
   const int32_t *label, *classes;
   const int32_t* wanted;  // For each pair's 256 rows. Null means all.
   const float* inverse_temperature;
@@ -51,21 +53,28 @@ struct Exponentials {
   INLINE bool wants(const Tile& tile) const { return !wanted || wanted[tile.m / (2 * kTileM)]; }
 
   INLINE State start(const Tile& tile, const Seat& seat) const {
-    State state{{kSkipRow, kSkipRow}, smaller(*classes, columns), {}, *inverse_temperature};
+    State state{{kSkipRow, kSkipRow}, *classes, {}, *inverse_temperature};
     EACH_SIDE(r) {
       const int row = tile.m + seat.row(2 * r);
       if (row < rows) state.label[r] = label[row];
       if (row < rows && reference) state.reference[r] = reference[row];
     }
+    if (const int ahead = tile.n + 32 * seat.lane; seat.lane < kTileN / 32) {
+      if (bias) prefetch_into_l1(bias + ahead);
+      if (distance) prefetch_into_l1(off + ahead);
+    }
     return state;
   }
 
   INLINE void finish(const Tile& tile, const Seat& seat, const State& state, Sums& x) const {
-    make_scores(tile, seat, state, x);
-    float tops[2] = {-kInfinity<float>, -kInfinity<float>}, finite[2];
-    EACH_SUM(i) tops[side(i)] = larger(tops[side(i)], x[i]);
+    const bool padded = make_scores(tile, seat, state, x);
+    // Four chains, or each step would wait for the one before.
+    float chains[4], tops[2], finite[2];
+    UNROLL for (float& chain : chains) chain = -kInfinity<float>;
+    EACH_SUM(i) chains[i % 4] = larger(chains[i % 4], x[i]);
     EACH_SIDE(r) {
-      tops[r] = across_row(tops[r], [](float a, float b) { return larger(a, b); });
+      const float own = larger(chains[2 * r], chains[2 * r + 1]);
+      tops[r] = across_row(own, [](float a, float b) { return larger(a, b); });
       finite[r] = larger(tops[r], kLowest<float>);
     }
     const auto write = [&](auto* out, int r, auto value) {
@@ -74,18 +83,25 @@ struct Exponentials {
         out[int64_t{tile.n / kTileN} * rows + row] = value;
     };
 
-    Sums& gap = x;
-    EACH_SUM(i) gap[i] = finite[side(i)] - x[i];
     if (distance) {
       const float* masses = off + tile.n + seat.first_column();
       float sums[2] = {};
-      EACH_SUM(i) sums[side(i)] += times_or_zero(masses[Seat::offset(i)], gap[i]);
+      if (same_off && !padded) {
+        const float mass = *masses;
+        EACH_SUM(i) sums[side(i)] += mass * (finite[side(i)] - x[i]);
+        if (mass == 0) sums[0] = sums[1] = 0;
+      } else {
+        EACH_SUM(i) {
+          const float mass = masses[Seat::offset(i)];
+          if (mass != 0) sums[side(i)] += mass * (finite[side(i)] - x[i]);
+        }
+      }
       EACH_SIDE(r) write(distance, r, row_sum(sums[r]));
     }
     if (argmax) {
       int offsets[2] = {kTileN, kTileN};
       EACH_SUM(i) {
-        if (gap[127 - i] == 0) offsets[side(127 - i)] = Seat::offset(127 - i);
+        if (x[127 - i] == finite[side(127 - i)]) offsets[side(127 - i)] = Seat::offset(127 - i);
       }
       EACH_SIDE(r) {
         const int found =
@@ -94,8 +110,18 @@ struct Exponentials {
       }
     }
     Shares shares[2];
-    EACH_SIDE(r) shares[r] = take_out_label(tile, seat, state.label[r], r, finite[r], gap);
-    add_and_store(tile, seat, state, finite, gap, shares);
+    EACH_SIDE(r) shares[r] = take_out_label(tile, seat, state.label[r], r, finite[r], x);
+    // With no branch inside, the other instructions fill the waits for the exponentials.
+    if (!reference) {
+      spread ? add_and_store<kNothing, true>(tile, seat, state, finite, x, shares)
+             : add_and_store<kNothing, false>(tile, seat, state, finite, x, shares);
+    } else if constexpr (kCapped) {
+      stores_tanh ? add_and_store<kTanh, false>(tile, seat, state, finite, x, shares)
+                  : add_and_store<kTerms, false>(tile, seat, state, finite, x, shares);
+    } else {
+      spread ? add_and_store<kTerms, true>(tile, seat, state, finite, x, shares)
+             : add_and_store<kTerms, false>(tile, seat, state, finite, x, shares);
+    }
     EACH_SIDE(r) {
       write(max, r, tops[r]);
       write(rest, r, row_sum(shares[r].rest) + (tops[r] == -kInfinity<float>));
@@ -104,20 +130,22 @@ struct Exponentials {
   }
 
  private:
+  enum Stores { kNothing, kTerms, kTanh };
   // One thread's, of a row's sums.
   struct Shares {
     float rest, spread;
   };
 
-  INLINE void make_scores(const Tile& tile, const Seat& seat, const State& state, Sums& x) const {
+  // Returns whether this thread has any padding.
+  INLINE bool make_scores(const Tile& tile, const Seat& seat, const State& state, Sums& x) const {
     const int first = tile.n + seat.first_column();
     if (bias) EACH_SUM(i) x[i] += (bias + first)[Seat::offset(i)];
     if constexpr (kCapped) {
-      using V = Vec<float, 8>;
-      const float inverse = 1 / softcap;
-      UNROLL for (int i = 0; i < 128; i += V::kSize) {
-        const SoftCap<V> capped(V::generate([&](int j) { return x[i + j]; }), softcap, inverse);
-        UNROLL for (int j = 0; j < V::kSize; ++j) x[i + j] = capped.value[j];
+      // Off by up to 2e-7 * softcap, so the route takes no large cap.
+      const float rate = float(2 * kLog2E) * reciprocal(softcap);
+      EACH_SUM(i) {
+        const float capped = softcap - 2 * softcap * reciprocal(1 + power_of_two(rate * x[i]));
+        x[i] = x[i] == -kInfinity<float> ? x[i] : capped;
       }
     }
     if (state.inverse_temperature != 1) {
@@ -125,80 +153,56 @@ struct Exponentials {
     }
     // A skipped row is all padding, so that its junk is never stored.
     int ends[2];
-    EACH_SIDE(r) ends[r] = state.label[r] == kSkipRow ? 0 : larger(state.classes, 0) - first;
-    if (smaller(ends[0], ends[1]) <= Seat::offset(127)) {
-      EACH_SUM(i) x[i] = Seat::offset(i) < ends[side(i)] ? x[i] : -kInfinity<float>;
-    }
+    EACH_SIDE(r)
+    ends[r] = state.label[r] == kSkipRow ? 0 : clamp(state.classes, 0, columns) - first;
+    const bool padded = smaller(ends[0], ends[1]) <= Seat::offset(127);
+    if (padded) EACH_SUM(i) x[i] = Seat::offset(i) < ends[side(i)] ? x[i] : -kInfinity<float>;
+    return padded;
   }
 
   // Returns this thread's share of the label's terms, less the top's 1. The other terms of a
   // confident row are then added to an exact 0.
   INLINE Shares take_out_label(const Tile& tile, const Seat& seat, int label, int r, float top,
-                               Sums& gap) const {
+                               Sums& x) const {
     const int column = label - tile.n;
     if (column < 0 || column >= kTileN) return {seat.lane % 4 == 0 ? -1.f : 0, 0};
     const int offset = column - seat.first_column();
     if (offset < 0 || offset % 8 > 1) return {};
     float found = 0;
     EACH_SUM(i) {
-      if (side(i) == r && Seat::offset(i) == offset) found = gap[i], gap[i] = kInfinity<float>;
+      if (side(i) == r && Seat::offset(i) == offset) found = x[i], x[i] = -kInfinity<float>;
     }
-    own[tile.m + seat.row(2 * r)] = top - found;
-    const float term = exponential(-found);
-    return {term - 1, term * smaller(found, kFar<float>)};
+    own[tile.m + seat.row(2 * r)] = found;
+    const float term = exponential(found - top);
+    return {term - 1, term * smaller(top - found, kFar<float>)};
   }
 
-  // A warp stores 16 x 64 values at a time, through two boxes that take turns.
+  template <Stores kStores, bool kSpread>
   INLINE void add_and_store(const Tile& tile, const Seat& seat, const State& state,
-                            const float (&tops)[2], const Sums& gap, Shares (&shares)[2]) const {
-    constexpr int kBoxScratch = kScratchBytes / 2;
+                            const float (&tops)[2], const Sums& x, Shares (&shares)[2]) const {
     const float to_tanh = kCapped ? 1 / (softcap * state.inverse_temperature) : 0;
     float lifts[2];
     EACH_SIDE(r) {
       lifts[r] = state.label[r] == kSkipRow ? 0 : exponential(tops[r] - state.reference[r]);
     }
-    UNROLL for (int box = 0; box < kTileN / kBox; ++box) {
-      float terms[32];
-      UNROLL for (int i = 0; i < 32; ++i) {
-        terms[i] = exponential(-gap[32 * box + i]);
-        shares[side(i)].rest += terms[i];
-      }
-      if (spread) {
-        UNROLL for (int i = 0; i < 32; ++i) {
-          shares[side(i)].spread -= terms[i] * larger(-gap[32 * box + i], -kFar<float>);
-        }
-      }
-      if (!reference) continue;
-      const auto tanh = [&](int i) {
-        return larger((tops[side(i)] - gap[32 * box + i]) * to_tanh, -1.f);
-      };
-      const auto lifted = [&](int i) {
-        const float term = terms[i] * lifts[side(i)];
-        return kCapped ? term * (1 - tanh(i) * tanh(i)) : term;
-      };
+    const auto term = [&](int i) {
+      const float below = x[i] - tops[side(i)], e = exponential(below);
+      shares[side(i)].rest += e;
+      if (kSpread) shares[side(i)].spread -= e * larger(below, -kFar<float>);
+      const float tanh = larger(x[i] * to_tanh, -1.f);
       // Adding this leaves a rounded integer in the low bits.
-      const auto fixed = [&](int i) {
-        return bit_cast<uint32_t>(tanh(i) * kTanhUnit + (0x1.8p23f + kTanhUnit));
-      };
-      uint32_t words[16];
-      if (kCapped && stores_tanh) {
-        UNROLL for (int i = 0; i < 16; ++i) words[i] = (fixed(2 * i) & 0xffff) | fixed(2 * i + 1)
-                                                                                     << 16;
-      } else {
-        UNROLL for (int i = 0; i < 16; ++i) words[i] =
-            bfloat_pair(lifted(2 * i), lifted(2 * i + 1));
+      if (kStores == kTanh) return tanh * kTanhUnit + (0x1.8p23f + kTanhUnit);
+      return kCapped ? e * lifts[side(i)] * (1 - tanh * tanh) : e * lifts[side(i)];
+    };
+    UNROLL for (int box = 0; box < Out::kBoxes; ++box) {
+      uint32_t words[Out::kWords];
+      UNROLL for (int i = 0; i < Out::kWords; ++i) {
+        const float low = term(Out::kSums * box + 2 * i), high = term(Out::kSums * box + 2 * i + 1);
+        words[i] = kStores == kTanh
+                       ? (bit_cast<uint32_t>(low) & 0xffff) | bit_cast<uint32_t>(high) << 16
+                       : bfloat_pair(low, high);
       }
-
-      const uint32_t scratch = seat.scratch + box % 2 * kBoxScratch;
-      if (seat.lane == 0) wait_for_stores<1>();
-      sync_warp();
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int row = seat.lane % 16, group = 2 * i + seat.lane / 16;
-        store_four_matrices(scratch + 128 * row + 16 * (group ^ row % 8), words + 4 * i);
-      }
-      show_writes_to_copies();
-      sync_warp();
-      if (seat.lane == 0) store_box(scratch, stored, tile.m + 16 * seat.warp, tile.n + kBox * box);
+      if (kStores != kNothing) stored.send(seat, tile.m, tile.n, box, words);
     }
   }
 };
@@ -211,6 +215,7 @@ void run(const Call& call) {
   Exponentials<kCapped> e{};
   e.rows = rows, e.columns = columns;
   e.softcap = call.real("softcap"), e.stores_tanh = call.integer("stores_tanh");
+  e.same_off = call.integer("same_off");
   e.label = data_of<int32_t>(call.operand("label").sized(rows));
   e.classes = scalar_data<int32_t>(call.operand("classes"));
   e.wanted = optional_data<int32_t>(call.operand("wanted"), ceil_div(rows, 2 * kTileM));
@@ -225,7 +230,9 @@ void run(const Call& call) {
   e.spread = optional_data<float>(call.result("spread"), tiles * rows);
   e.argmax = optional_data<int32_t>(call.result("argmax"), tiles * rows);
   call.operand("off").require(e.off || !e.distance, "is needed for the distance");
-  if (e.reference) e.stored = Matrix{call.result("stored")}.map(rows, columns, 16);
+  call.result("spread").require(!(kCapped && e.spread && e.reference),
+                                "cannot go with a cap's gradient");
+  if (e.reference) e.stored = e.stored.to({call.result("stored")}, rows, columns);
   const Shape shape{rows, columns, features, kM, scalar_data<int32_t>(call.operand("count"))};
   const TensorMap a = hidden.factor(false, rows, features);
   const TensorMap b = matrix.factor(kTransposedB, columns, features);

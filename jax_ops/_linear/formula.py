@@ -87,7 +87,7 @@ def run(job: Job) -> Done:
 
     # Differentiating the statistics' formula must not keep every chunk's logits.
     loop = body if job.moving else jax.checkpoint(body)
-    start = job.empty_sums() if chunks.number > 1 else {}
+    start = job.zero_sums() if chunks.number > 1 else {}
     sums, (s, by_row) = chunks.scan(loop, start, job.row_arrays(), {"measure.label": SKIP_ROW})
     return Done(s, by_row, {n: x.astype(dict(job.dtypes)[n]) for n, x in sums.items()})
 

@@ -26,9 +26,6 @@ from jax_ops._loss.log_probs import ELSEWHERE, LogProbs
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, Statistics
 from jax_ops._loss.row_loss import RowLoss
 
-# Up to this cap, a 16-bit tanh gives the exponentials as precisely as bfloat16 holds them.
-_LARGEST_STORED_CAP = 128
-
 
 class Stored(NamedTuple):
     """What the first product leaves for the gradient."""
@@ -57,6 +54,10 @@ class Fused(hopper.Products):
     @property
     def off(self) -> Array | None:
         return None
+
+    @property
+    def same_off(self) -> bool:
+        return False
 
     @property
     def stores_tanh(self) -> bool:
@@ -107,8 +108,8 @@ class _CrossEntropy(Fused):
     @staticmethod
     def suits(measure: Measure) -> bool:
         scoring = measure.scoring
-        fits = scoring.softcap <= _LARGEST_STORED_CAP and scoring.inverse_temperature is None
-        return fits or not scoring.softcap or cast(CrossEntropy, measure.loss).off is None
+        stores_tanh = scoring.softcap and cast(CrossEntropy, measure.loss).off is not None
+        return not stores_tanh or scoring.inverse_temperature is None
 
     @property
     def loss(self) -> CrossEntropy:
@@ -125,6 +126,10 @@ class _CrossEntropy(Fused):
             return None
         by_class = jnp.broadcast_to(self.loss.off, self.job.head.logits_type()[1:])
         return self.job.measure.scoring.cleared(by_class)
+
+    @property
+    def same_off(self) -> bool:
+        return self.loss.off is not None and self.loss.off.size == 1
 
     def statistics(self, tiles: Named, own: Array) -> Statistics:
         zeros = jnp.zeros_like(tiles["max"])

@@ -19,7 +19,7 @@ _NO_FLOATS, _NO_INTEGERS = np.float32(0), np.int32(0)
 def platform() -> str | None:
     """The platform on which these targets can run here, if any."""
     if (
-        os.environ.get("JAX_OPS_TENSOR_CORES") != "1"
+        os.environ.get("JAX_OPS_TENSOR_CORES") == "0"
         or "head_exponentials" not in backend.SIGNATURES
     ):
         return None
@@ -51,13 +51,15 @@ class Products(Record):
         *,
         columns: int | None = None,
         off: Array | None = None,
+        same_off: bool = False,
         reference: Array | None = None,
         stores_tanh: bool = False,
         again: tuple[Array, Array] | None = None,
     ) -> Named:
         """`own`, the `statistics` of each tile of classes, and with a `reference`, `stored`.
 
-        `again` has an earlier `stored`, and which of its rows to overwrite.
+        `again` has an earlier `stored`, and which of its rows to overwrite. `same_off` promises one
+        value for every class but the padding.
         """
         measure, head, columns = self.job.measure, self.job.head, columns or self.columns
         rows, float32 = len(head.hidden), np.dtype(np.float32)
@@ -86,6 +88,7 @@ class Products(Record):
             columns=columns,
             softcap=measure.scoring.softcap,
             stores_tanh=stores_tanh,
+            same_off=same_off,
             row_for_each_class=head.transposed,
         )
 
@@ -107,10 +110,10 @@ class Products(Record):
     def times_matrix(self, dlogits: Array) -> Array:
         """`[rows, H]`, in float32."""
         head, (rows, features) = self.job.head, self.job.head.hidden.shape
-        shape = _splits(rows, features, self.columns), rows, features
+        shape = _splits(rows, features, self.columns), -(-rows // TILE) * TILE, features
         operands = {"dlogits": dlogits, "matrix": head.matrix, "count": self.count}
         results = {"parts": (shape, np.float32)}
-        return self._call("head_hidden_gradient", operands, results)["parts"].sum(0)
+        return self._call("head_hidden_gradient", operands, results)["parts"][:, :rows].sum(0)
 
     def times_hidden(
         self,
@@ -120,11 +123,15 @@ class Products(Record):
         outer: tuple[Array, Array] | None,
         so_far: Array | None,
     ) -> Array:
-        """`so_far + scale * hidden.T @ dlogits + jnp.outer(*outer)`, in the matrix's layout."""
+        """`so_far + scale * hidden.T @ dlogits + jnp.outer(*outer)`, in the matrix's layout.
+
+        The first chunk does not read `so_far`.
+        """
         narrow = so_far is None and dict(self.job.dtypes)["matrix"] == jnp.bfloat16
         operands: dict = {"dlogits": dlogits, "hidden": hidden, "count": self.count, "scale": scale}
         operands["by_feature"], operands["by_class"] = outer or (_NO_FLOATS, _NO_FLOATS)
         operands["sum"] = _NO_FLOATS if so_far is None else so_far
+        operands["adds"] = _NO_INTEGERS if so_far is None else jnp.int32(self.job.follows_another)
         results = {"out": (self.job.head.matrix.shape, jnp.bfloat16 if narrow else np.float32)}
         in_place = None if so_far is None else ("sum", "out")
         return self._call("head_matrix_gradient", operands, results, in_place)["out"]

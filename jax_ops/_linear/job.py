@@ -40,7 +40,8 @@ class Job(Record):
     dtypes: Static[tuple[tuple[str, np.dtype], ...]] = ()  # Of the gradients.
     class_axes: Static[tuple[Hashable, ...]] = ()  # The manual axes that split the classes,
     first_class: Array | None = None  # and the first of this device's.
-    order: Array | None = None  # In a chunk, where each row is among the device's.
+    order: Array | None = None  # In a chunk, where each row is among the device's,
+    follows_another: Array | None = None  # and whether a chunk has run before it.
 
     @property
     def head(self) -> Head:
@@ -155,6 +156,6 @@ class Job(Record):
         by_row = {"hidden": terms.pop("hidden")} if "hidden" in terms else {}
         return by_row, terms | {name: x + terms[name] for name, x in sums.items()}
 
-    def empty_sums(self) -> Named:
+    def zero_sums(self) -> Named:
         wide = jnp.promote_types(self.head.rows.dtype, self.head.compute_dtype)
         return {name: jnp.zeros_like(getattr(self.head, name), wide) for name in self.summed}

@@ -11,6 +11,8 @@ from jax_ops._linear.job import Done, Job
 _LEAST_CHUNK_BYTES = {"cpu": 2**20, "cuda": 2**27}
 # With fewer rows a product waits for the matrix to be read.
 _LEAST_ROWS = {"cpu": 64, "cuda": 512}
+# With fewer rows a product waits for the matrix's sum to be read and written.
+_LEAST_SUMMED_ROWS = {"cpu": 64, "cuda": 2048}
 # The last chunk's masked rows still cost their products.
 _CHUNKS = 8
 
@@ -43,7 +45,7 @@ def _run_aligned(job: Job, platform: str) -> Done:
 
     if size == rows or (shared and not job.moving):
         return step(job, None, {})
-    done = sweep.over_needed_rows(job, job.needed(), size, step, now.empty_sums())
+    done = sweep.over_needed_rows(job, job.needed(), size, step, now.zero_sums())
     if not deferred:
         return done
     _, sums = job.replace(moving=deferred).taken_back(done.by_row.pop("dlogits"), {})
@@ -69,10 +71,14 @@ def _chunk_rows(job: Job, platform: str) -> int:
         return rows
     row_bytes = job.row_bytes(bool(job.moving))
     # With no sum to carry from chunk to chunk, small ones cost nothing.
-    room = sweep.CHUNK_BYTES // 2
+    room, least = sweep.CHUNK_BYTES // 2, _LEAST_ROWS[platform]
     if "matrix" in job.moving and not _holds_less_than_a_sum(job):
-        room = max(sweep.CHUNK_BYTES, head.matrix.size * head.rows.dtype.itemsize)
-    least = max(_LEAST_CHUNK_BYTES[platform] // row_bytes, _LEAST_ROWS[platform])
+        sum_bytes = head.matrix.size * head.rows.dtype.itemsize
+        room = max(sweep.CHUNK_BYTES * len(job.heads), sum_bytes)
+        # From 4 H rows on, a third of them and the sum take less than half of what all would.
+        third = rows if rows < 4 * head.hidden.shape[1] else -(-rows // 24) * 8
+        least = max(least, min(_LEAST_SUMMED_ROWS[platform], third))
+    least = max(_LEAST_CHUNK_BYTES[platform] // row_bytes, least)
     multiple = 64 if rows >= 512 * _CHUNKS else 8
     share = -(-rows // (_CHUNKS * multiple)) * multiple
     return sweep.even_chunk(rows, max(min(max(share, least), room // row_bytes), 1), multiple)

@@ -21,11 +21,12 @@ Step = Callable[[Job, Array, Named], Done]
 def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named) -> Done:
     """Runs `step` on chunks of `size` rows, with the `needed` ones first, until it has done those.
 
-    The other rows' results are 0.
+    The other rows' results are 0. At least one chunk runs.
     """
     rows, jitted = len(needed), jax.jit(step, inline=True)
     index, so_far = jnp.arange(rows, dtype=np.int32), jnp.cumsum(needed, dtype=np.int32)
     count = so_far[-1]
+    chunks = jnp.maximum(-(-count // size), 1)
     place = jnp.where(needed, so_far - 1, count + index - so_far)
     order = _with_rows(jnp.zeros_like(place), place, index)
 
@@ -33,7 +34,8 @@ def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named
         # The last chunk may overlap the one before, which runs later and overwrites those rows.
         start = jnp.minimum(number * size, rows - size).astype(np.int32)
         places, taken = start + index[:size], lax.dynamic_slice_in_dim(order, start, size)
-        chunk = job.map_rows(lambda x: rows_of(x, taken)).replace(order=taken)
+        chunk = job.map_rows(lambda x: rows_of(x, taken))
+        chunk = chunk.replace(order=taken, follows_another=number < chunks - 1)
         own = (places >= number * size) & (places < count)
         label = jnp.where(own, chunk.measure.label, SKIP_ROW)
         return chunk.with_label(label), jnp.minimum(count - start, size)
@@ -62,7 +64,7 @@ def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named
     return lax.while_loop(
         lambda state: state[0] > 0,
         lambda state: (state[0] - 1, after(state[0] - 1, state[1])),
-        (-(-count // size), Done(s, by_row, sums)),
+        (chunks, Done(s, by_row, sums)),
     )[1]
 
 

@@ -8,7 +8,7 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_ops._core import Named
 from jax_ops._linear import hopper, sweep
@@ -17,16 +17,21 @@ from jax_ops._linear.job import Done, Job
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Statistics
 
 # With fewer logits a device, launching this route's many small kernels costs more than it saves.
-LEAST_LOGITS = 2**23
+LEAST_LOGITS = 20_000_000
 # The reference must be known before the product. It is this far above the first tile's top score.
 _HEADROOM = 30
 # A row whose max is further from it than this is made again, to keep E and its factor in range.
 _REACH = 40
+# Up to this cap, a 16-bit tanh gives the exponentials as precisely as bfloat16 holds them, and the
+# kernel's tanh puts a logit off by at most 3e-5.
+_LARGEST_CAP = 128
 
 
 def suits(job: Job) -> bool:
     head, fused = job.head, FUSED.get(type(job.measure.loss))
     if (head.compute_dtype, head.logits_dtype) != (jnp.bfloat16, np.float32) or fused is None:
+        return False
+    if job.measure.scoring.softcap > _LARGEST_CAP:
         return False
     return head.rows.size * head.logits_type()[1] >= LEAST_LOGITS and fused.suits(job.measure)
 
@@ -43,7 +48,9 @@ def run(job: Job) -> Done:
         size, needed = _chunk_rows(job), job.needed()
 
     def aligned(job: Job) -> Done:
-        sums = job.empty_sums() if size < rows else {}
+        sums = job.zero_sums() if size < rows else {}
+        if "matrix" in sums:  # The first chunk overwrites it.
+            sums["matrix"] = lax.empty(sums["matrix"].shape, np.float32)
         return sweep.over_needed_rows(job, needed, size, functools.partial(_step, shared), sums)
 
     more = 0 if head.transposed or classes % 8 == 0 else hopper.stride_for(classes) - classes
@@ -54,14 +61,14 @@ def _chunk_rows(job: Job) -> int:
     head, rows = job.head, len(job.head.hidden)
     if head.chunk_size is not None:
         return sweep.even_chunk(rows, head.chunk_size, hopper.TILE)
-    row_bytes, room = 2 * head.logits_type()[1], sweep.CHUNK_BYTES // 2
+    row_bytes, room = 2 * head.logits_type()[1], sweep.CHUNK_BYTES
     if "matrix" in job.moving:
         sum_bytes = 4 * head.matrix.size
         room = max(sweep.CHUNK_BYTES, sum_bytes)
         if job.fits_at_once(row_bytes) or rows * row_bytes <= sum_bytes + room:
             return rows
     elif not job.moving:
-        row_bytes //= 16  # A tile of 256 classes leaves four statistics.
+        row_bytes //= 8  # A tile of 256 classes leaves a few statistics.
     most = max(room // max(row_bytes, 1) // hopper.TILE, 1) * hopper.TILE
     return sweep.even_chunk(rows, most, hopper.TILE)
 
@@ -84,9 +91,8 @@ def _measured(fused: Fused, stores: bool) -> tuple[Statistics, Stored | None]:
     elif stores:
         [first] = fused.exponentials(("max",), columns=min(fused.columns, hopper.TILE))["max"]
         reference = jnp.where(jnp.isfinite(first), first + _HEADROOM, 0)
-    out = fused.exponentials(
-        fused.wanted, off=fused.off, reference=reference, stores_tanh=fused.stores_tanh
-    )
+    options: dict = {"same_off": fused.same_off, "stores_tanh": fused.stores_tanh}
+    out = fused.exponentials(fused.wanted, off=fused.off, reference=reference, **options)
     own = jnp.where(job.measure.label >= 0, out["own"], 0)
     s = job.whole(job.measure.loss, fused.statistics({n: out[n] for n in fused.wanted}, own))
     return s, None if reference is None else Stored(out["stored"], reference, own)

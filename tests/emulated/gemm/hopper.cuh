@@ -20,7 +20,8 @@ namespace jax_ops::hopper {
 
 struct TensorMap {
   uint16_t* data;
-  int64_t rows, columns, stride, box_rows;
+  int value_bytes;
+  int64_t rows, columns, stride, box_rows, box_columns;  // Columns of 16 bits.
 };
 using Sums = float[128];
 
@@ -48,7 +49,9 @@ struct Block {
   Warp warps[32];
 
   uint16_t& at(uint32_t address) { return shared.at(address / 2); }
-  uint16_t& swizzled(uint32_t address) { return at(address ^ (address >> 7 & 7) << 4); }
+  uint16_t& swizzled(uint32_t address, int row_bytes = 128) {
+    return at(address ^ (address >> 7) % (row_bytes / 16) << 4);
+  }
 };
 struct Thread {
   ucontext_t context;
@@ -104,8 +107,9 @@ inline void finish_all_but(std::deque<Work>& queue, size_t pending) {
 template <class F>
 void each_in_box(uint32_t address, const TensorMap& map, int row, int column, F f) {
   require(address % 1024 == 0, "a box is not aligned to its swizzle");
-  for (int64_t i = 0; i < map.box_rows * 64; ++i) {
-    const int64_t r = row + i / 64, c = column + i % 64;
+  for (int64_t i = 0; i < map.box_rows * map.box_columns; ++i) {
+    const int64_t r = row + i / map.box_columns,
+                  c = column * map.value_bytes / 2 + i % map.box_columns;
     f(address + 2 * i, r < map.rows && c < map.columns ? map.data + r * map.stride + c : nullptr);
   }
 }
@@ -117,6 +121,21 @@ inline void load(Block& into, uint32_t to, const TensorMap& map, int row, int co
   });
   into.barriers.at(barrier).bytes -= map.box_rows * 128;
   into.barriers.at(barrier).settle();
+}
+
+inline void store(uint32_t from, const TensorMap& map, int row, int column, bool adds) {
+  require(!thread().unshown_writes, "a copy may not see the writes before it");
+  require(!adds || map.value_bytes == 4, "only sums of floats are emulated");
+  thread().stores.push_back([=] {
+    each_in_box(from, map, row, column, [&](uint32_t address, uint16_t* value) {
+      const uint16_t* own = &block().swizzled(address, 2 * map.box_columns);
+      if (value && !adds) *value = *own;
+      if (value && adds && address % 4 == 0) {
+        float term;
+        memcpy(&term, own, 4), *reinterpret_cast<float*>(value) += term;
+      }
+    });
+  });
 }
 
 // The canonical layouts for a swizzle of 128 bytes.
@@ -207,11 +226,14 @@ inline void wait_past(uint32_t address, int parity) {
   machine::wait_until([&barrier, parity] { return barrier.phase % 2 != parity; });
 }
 
-inline TensorMap tensor_map(void* data, int64_t rows, int64_t columns, int64_t stride,
-                            int box_rows) {
-  const bool aligned = reinterpret_cast<uintptr_t>(data) % 16 == 0 && stride % 8 == 0;
+inline TensorMap tensor_map(void* data, int value_bytes, int64_t rows, int64_t columns,
+                            int64_t stride, int box_rows, int box_columns) {
+  const int halves = value_bytes / 2;
+  const bool aligned = reinterpret_cast<uintptr_t>(data) % 16 == 0 && halves * stride % 8 == 0;
   machine::require(aligned && rows > 0 && columns > 0, "the driver would refuse this matrix");
-  return {static_cast<uint16_t*>(data), rows, columns, stride, box_rows};
+  return {
+      static_cast<uint16_t*>(data), value_bytes, rows, halves * columns, halves * stride, box_rows,
+      halves * box_columns};
 }
 inline void load_box(uint32_t to, const TensorMap& map, int row, int column, uint32_t barrier) {
   machine::load(machine::block(), to, map, row, column, barrier);
@@ -221,12 +243,10 @@ inline void load_box_for_pair(uint32_t to, const TensorMap& map, int row, int co
   for (auto& block : machine::pair->blocks) machine::load(block, to, map, row, column, barrier);
 }
 inline void store_box(uint32_t from, const TensorMap& map, int row, int column) {
-  machine::require(!machine::thread().unshown_writes, "a copy may not see the writes before it");
-  machine::thread().stores.push_back([=] {
-    machine::each_in_box(from, map, row, column, [](uint32_t address, uint16_t* value) {
-      if (value) *value = machine::block().swizzled(address);
-    });
-  });
+  machine::store(from, map, row, column, false);
+}
+inline void add_box(uint32_t from, const TensorMap& map, int row, int column) {
+  machine::store(from, map, row, column, true);
 }
 template <int Pending>
 void wait_for_stores() {
@@ -234,19 +254,25 @@ void wait_for_stores() {
 }
 inline void show_writes_to_copies() { machine::thread().unshown_writes = false; }
 
-inline void store_four_matrices(uint32_t row_address, const uint32_t* words) {
+inline void store_word(uint32_t address, uint32_t word) {
+  machine::block().at(address) = word, machine::block().at(address + 2) = word >> 16;
+  machine::thread().unshown_writes = true;
+}
+template <bool kTransposed>
+void store_four_matrices(uint32_t row_address, const uint32_t* words) {
   const uint32_t* rows = machine::gather(row_address);
   const int lane = thread_index() % 32;
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t address = rows[8 * i + lane / 4] + 4 * (lane % 4);
-    machine::block().at(address) = words[i], machine::block().at(address + 2) = words[i] >> 16;
+  for (int i = 0; i < 8; ++i) {
+    int row = lane / 4, column = lane % 4 * 2 + i % 2;
+    if (kTransposed) std::swap(row, column);
+    machine::block().at(rows[i / 2 * 8 + row] + 2 * column) = words[i / 2] >> i % 2 * 16;
   }
   machine::thread().unshown_writes = true;
 }
 inline uint32_t bfloat_pair(float low, float high) {
   return from_float<BFloat>(low).bits | uint32_t{from_float<BFloat>(high).bits} << 16;
 }
-inline void add_to(float* address, float x) { *address += x; }
+inline void prefetch_into_l1(const void*) {}
 
 template <bool kTransposedA, bool kTransposedB>
 void multiply(Sums& sums, uint64_t a, uint64_t b) {
