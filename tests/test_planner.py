@@ -62,7 +62,7 @@ def test_every_plan_can_be_launched_and_keeps_the_contracts(device, plan):
         why = problem, p
         assert p.shared_bytes + REDUCE_BYTES <= device.shared_bytes, why
         assert p.block % 32 == 0 and 32 <= p.block <= 256, why
-        assert p.cluster in (1, 2, 4, 8) and p.cluster <= device.max_cluster, why
+        assert 1 <= p.cluster <= device.max_cluster, why
         if p.size <= 32:
             assert p.size in (1, 2, 4, 8, 16, 32) and p.cluster == 1, why
         else:
@@ -74,6 +74,7 @@ def test_every_plan_can_be_launched_and_keeps_the_contracts(device, plan):
         assert p.slot_bytes >= planes * p.block * 16, why
         assert p.shared_bytes >= slots * p.slot_bytes, why
         assert problem.revisited or not p.resident, why
+        assert p.plain or p.cluster == 1, why
         if p.resident and problem.summed:
             assert p.first_sum >= problem.staged * p.block * 16, why
         else:
@@ -94,6 +95,15 @@ def test_every_plan_can_be_launched_and_keeps_the_contracts(device, plan):
 def test_widest_bfloat16_row_that_is_read_once(name, most, plan):
     rows = (Problem(8192, packs, 1, 0, 1, 8) for packs in (most // 8, most // 8 + 1))
     assert [p.resident for p in plan(DEVICES[name], *rows)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("classes", "arrays", "blocks"),
+    [(32768, 1, 1), (50257, 1, 2), (50257, 2, 3), (262144, 1, 8), (151936, 2, 6)],
+)
+def test_a_row_takes_the_fewest_blocks_that_leave_room_for_others(classes, arrays, blocks, plan):
+    [p] = plan(DEVICES["sm_90"], Problem(8192, classes // 8 + 1, arrays, 0, 1, 8))
+    assert (p.cluster, p.resident) == (blocks, True)
 
 
 @every_device

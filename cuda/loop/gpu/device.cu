@@ -53,7 +53,7 @@ Device query(int ordinal) {
                 kMaxCluster};
   const int largest =
       lowered_by("JAX_OPS_MAX_CLUSTER_SIZE", largest_cluster(ordinal, device.shared_bytes), 1);
-  while (device.max_cluster > std::max(largest, 1)) device.max_cluster /= 2;
+  device.max_cluster = std::clamp(largest, 1, kMaxCluster);
   return device;
 }
 

@@ -49,9 +49,11 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int stage
     const auto planes_with = [&](int cluster) {
       return ceil_div(packs, int64_t{plan.size} * cluster) * planes;
     };
-    while (plan.cluster < device.max_cluster && planes_with(plan.cluster) > usual_planes) {
-      plan.cluster *= 2;
-    }
+    // A reduce orders no memory across blocks, as sums outside shared memory would need.
+    const int max_cluster = work.column_sums && !summed ? 1 : device.max_cluster;
+    // The fewer blocks, the less of their time goes into starting and merging.
+    const int wanted = planes_with(max_cluster) <= usual_planes ? usual_planes : shared_planes;
+    while (plan.cluster < max_cluster && planes_with(plan.cluster) > wanted) ++plan.cluster;
     // A GPU with little shared memory gives up that overlap before it reads such a row twice.
     const int allowed =
         summed ? most_planes : std::clamp(kResidentPlanes, shared_planes, most_planes);

@@ -7,13 +7,13 @@ namespace jax_ops {
 
 constexpr int kWarp = 32, kBlock = 256, kLargestBlock = 1024, kMaxCluster = 8;
 
-// A block's shared memory that Team::reduce takes, and that with the driver's.
+// A block's shared memory for the states of Team::reduce, and that with a margin for its barriers.
 constexpr int kReduceBytes = 2048, kSharedOverhead = kReduceBytes + 1024;
 
 struct Device {
   int multiprocessors;
   int shared_bytes;  // That a block may ask for, less kSharedOverhead.
-  int max_cluster;   // A power of two: 1 without clusters.
+  int max_cluster;   // 1 without clusters.
 };
 
 // Shared memory is cut into planes of 16 bytes a thread. A thread touches only its own 16 bytes, so

@@ -1,6 +1,7 @@
 // A team on the GPU: up to a warp, a block, or a cluster of blocks.
 #pragma once
 
+#include "loop/gpu/mailbox.cuh"
 #include "loop/gpu/planner.h"
 
 namespace jax_ops {
@@ -75,14 +76,12 @@ class Team {
       thread = threadIdx.x & (size - 1);
       task = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> shift;
     } else {
-      thread = (blockIdx.x & (plan.cluster - 1)) * blockDim.x + threadIdx.x;
-      task = blockIdx.x >> (__ffs(plan.cluster) - 1);
+      thread = threadIdx.x, task = blockIdx.x;
     }
 #if __CUDA_ARCH__ >= 900
-    // A block's shared memory may be written only once the block has started.
     if (plan.cluster > 1) {
-      __cluster_barrier_arrive_relaxed();
-      __cluster_barrier_wait();
+      thread += __clusterRelativeBlockRank() * blockDim.x, task = __clusterIdx().x;
+      Mailbox::open_both();
     }
 #endif
   }
@@ -102,7 +101,7 @@ class Team {
     static_assert(kMaxCluster <= kSpan, "a cluster's blocks are merged like a block's warps");
     static_assert(2 * 2 * kSpan * kMaxStateBytes <= kReduceBytes, "plans leave room for storage");
     __shared__ __align__(16) char storage[2][2 * kSpan * sizeof(State)];
-    State* by_warp = reinterpret_cast<State*>(storage[parity_ ^= 1]);
+    State* by_warp = reinterpret_cast<State*>(storage[++turn_ % 2]);
     const int entry = threadIdx.x % kSpan;
     if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = state;
     __syncthreads();  // Every warp's state is written.
@@ -111,12 +110,7 @@ class Team {
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster > 1) {
       State* by_block = by_warp + kSpan;
-      if (threadIdx.x < plan.cluster) {
-        State* own = by_block + (blockIdx.x & (plan.cluster - 1));
-        *static_cast<State*>(__cluster_map_shared_rank(own, threadIdx.x)) = state;
-      }
-      __cluster_barrier_arrive();
-      __cluster_barrier_wait();  // Every block has handed its state to every other.
+      Mailbox(turn_).exchange(state, by_block, plan.cluster);
       state = entry < plan.cluster ? by_block[entry] : State();
       state.combine(Peers<kSpan>());
     }
@@ -135,7 +129,7 @@ class Team {
   INLINE uint32_t members() const { return low_bits(size) << (threadIdx.x % kWarp - thread); }
   INLINE void sync() const { size <= kWarp ? __syncwarp(members()) : __syncthreads(); }
 
-  int parity_ = 0;
+  uint32_t turn_ = ~0u;
 };
 
 }  // namespace jax_ops
