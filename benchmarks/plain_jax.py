@@ -119,11 +119,15 @@ def best_log_probs(logits: Array, ids: Array, temperature: float) -> tuple[Array
     return own - jnp.log(e.sum(-1)), jnp.log(e.sum(-1)) - (e * x).sum(-1) / e.sum(-1)
 
 
-def usual_distillation(logits: Array, teacher_logits: Array, divergence: str) -> Array:
+def usual_distillation(
+    logits: Array, teacher_logits: Array, divergence: str, temperature: float = 1.0
+) -> Array:
     def kl(log_a: Array, log_b: Array) -> Array:
-        return (jnp.exp(log_a) * (log_a - log_b)).sum(-1).mean()
+        return temperature**2 * (jnp.exp(log_a) * (log_a - log_b)).sum(-1).mean()
 
-    log_q, log_p = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (logits, teacher_logits))
+    log_q, log_p = (
+        jax.nn.log_softmax(x.astype(jnp.float32) / temperature) for x in (logits, teacher_logits)
+    )
     if divergence == "jsd":
         log_m = jnp.logaddexp(log_p, log_q) - jnp.log(2)
         return (kl(log_p, log_m) + kl(log_q, log_m)) / 2

@@ -73,35 +73,45 @@ def linear_log_probs(rows: int, width: int, classes: int, dtype: str, gradient: 
     )
 
 
-def distillation(rows: int, classes: int, dtype: str, divergence: str) -> Workload:
-    ours = partial(jax_ops.distillation_loss, reduction="mean")
-    forms = {"ours": ours, "usual": plain.usual_distillation}
+def distillation(
+    rows: int, classes: int, dtype: str, divergence: str, temperature: float = 1.0
+) -> Workload:
+    options = {"divergence": divergence, "temperature": temperature}
+    forms = {
+        "ours": partial(jax_ops.distillation_loss, reduction="mean"),
+        "usual": plain.usual_distillation,
+    }
+    note = ", temperature" * (temperature != 1)
     return Workload(
-        f"distillation {divergence} mean +grad, {rows} x {classes} {dtype}",
+        f"distillation {divergence} mean +grad{note}, {rows} x {classes} {dtype}",
         lambda: [normal((rows, classes), dtype, seed) for seed in range(2)],
         3,
-        {n: jax.value_and_grad(partial(f, divergence=divergence)) for n, f in forms.items()},
-        partial(torch_peers.distillation, divergence),
+        {n: jax.value_and_grad(partial(f, **options)) for n, f in forms.items()},
+        dict if note else partial(torch_peers.distillation, divergence),
     )
 
 
-def linear_distillation(rows: int, widths: tuple[int, int], classes: int, dtype: str) -> Workload:
+def linear_distillation(
+    rows: int, widths: tuple[int, int], classes: int, dtype: str, rounded: bool = False
+) -> Workload:
     def inputs() -> list[Array]:
         return [x for i in range(2) for x in _head(rows, widths[i], classes, dtype, 2 * i)]
 
     def usual(project: Callable[..., Array], *arrays: Array) -> Array:
         return plain.usual_distillation(project(*arrays[:2]), project(*arrays[2:]), "forward_kl")
 
-    ours = partial(jax_ops.linear_distillation_loss, reduction="mean")
+    logits_dtype, note = (dtype, f", {dtype} logits") if rounded else (None, "")
+    ours = partial(jax_ops.linear_distillation_loss, reduction="mean", logits_dtype=logits_dtype)
     return Workload(
-        f"linear_distillation +grad, {rows} x {widths[0]} and {widths[1]} x {classes} {dtype}",
+        f"linear_distillation +grad{note}, "
+        f"{rows} x {widths[0]} and {widths[1]} x {classes} {dtype}",
         inputs,
         None,
         {
             n: jax.value_and_grad(f, (0, 1))
             for n, f in ({"ours": ours} | _projecting(usual, dtype)).items()
         },
-        torch_peers.linear_distillation,
+        dict if rounded else torch_peers.linear_distillation,
         (lambda *arrays: (bare(2, *arrays[:2]), bare(0, *arrays[2:])), inputs),
     )
 
@@ -118,6 +128,10 @@ def _each(rows: int, widths: tuple[int, int], classes: int, dtype: str) -> Itera
 
 def for_gpu() -> Iterator[Workload]:
     yield from _each(8192, (1024, 4096), 151936, "bfloat16")
+    yield linear_distillation(8192, (1024, 4096), 151936, "bfloat16", rounded=True)
+    yield distillation(8192, 151936, "bfloat16", "forward_kl", temperature=2.0)
+    for classes in 50257, 128256, 262144:
+        yield distillation(8192, classes, "bfloat16", "forward_kl")
     for gradient in False, True:
         yield linear_log_probs(8192, 4096, 131072, "bfloat16", gradient)
 

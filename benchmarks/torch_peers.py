@@ -106,7 +106,8 @@ def linear(gradients: int, softcap: float | None, smoothing: float) -> Peers:
 
 @_optional
 def linear_log_probs(gradient: bool, temperature: float, bonus: float) -> Peers:
-    if not _has_liger():
+    # On Hopper, Liger's kernel is written in NVIDIA's CuTe DSL.
+    if not (_has_liger() and installed("cutlass")):
         return {}
     from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
         LigerFusedLinearScaledCrossEntropyFunction as Fused,

@@ -61,6 +61,16 @@ def test_distillation_labels(width, reduction, rng):
     assert_close(f(*logits, labels)[1], want)
 
 
+@pytest.mark.gpu
+@widths
+def test_a_nan_teacher(width, rng):
+    f = with_pullback(partial(jax_ops.distillation_loss, reduction="sum"))
+    logits = normal(rng, (2, 15, width), "bfloat16")
+    _, want = f(*logits)
+    logits[1, 1::2, -1] = want[1::2] = np.nan
+    assert_close(f(*logits)[1], want)
+
+
 @pytest.mark.parametrize("chunk_size", [None, 4], ids=["whole", "looped"])
 def test_linear_labels(chunk_size, rng):
     def loss(hidden, labels):

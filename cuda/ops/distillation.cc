@@ -20,40 +20,41 @@ INLINE A finite(A max) {
   return larger(max, kLowest<A>);
 }
 
-// What the losses here share: the teacher's scores, and the terms of the JSD.
-template <class T>
+// A weight of 0 wins over an infinite or NaN x, which is rare.
+template <class A, int N>
+INLINE A weighted_sum(const Vec<A, N>& weights, const Vec<A, N>& x) {
+  const A quick = sum(weights * x);
+  return quick == quick ? quick : sum(weights * select(weights == A(0), A(0), x));
+}
+
+// What the losses here share: the teacher's scores, and the terms of the JSD. A lean one has no
+// cap, temperature, padding or labels, and logits of one type.
+template <class T, bool kLean = false>
 struct Taught : RowLoss<T> {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  using Teacher = LogitArray<T, std::conditional_t<std::is_same_v<T, float>, BFloat, A>>;
+  using Other = std::conditional_t<std::is_same_v<T, float>, BFloat, A>;
+  using Teacher = LogitArray<T, std::conditional_t<kLean, T, Other>>;
 
   static constexpr int kRegisters = 80;
-
-  // log(q / m) and log(p / m).
-  struct Ratios {
-    V student, teacher;
-  };
+  static constexpr Has kCap = kLean ? Has::kNo : Has::kRarely;
+  static constexpr Has kTempered = kLean ? Has::kNo : Has::kIfAsked;
 
   Teacher second = this->operand("teacher");
   A softcap = this->call.real("teacher_softcap"), inverse_softcap = softcap ? 1 / softcap : 0;
   A student_share = this->call.real("student_share"), share = this->call.real("teacher_share");
 
   // The CPU and float64 gain too little from a second copy of these long loops.
-  INLINE bool plain() const { return kOnGpu && std::is_same_v<A, float>; }
+  INLINE bool plain() const {
+    return kLean || (kOnGpu && std::is_same_v<A, float> && softcap == 0);
+  }
 
   template <class At>
   INLINE V teacher_scores(const Row<V>& row, const At& at, const V& logit) const {
-    const V capped = softcap != 0 ? SoftCap<V>(logit, softcap, inverse_softcap).value : logit;
+    if (kLean) return inside(at, logit, -kInfinity<A>);
+    const V capped =
+        !At::kPlain && softcap != 0 ? SoftCap<V>(logit, softcap, inverse_softcap).value : logit;
     return inside(at, product_alone(capped, row.inverse_temperature), -kInfinity<A>);
-  }
-
-  // From log(p / q), and decay = exp(-|that|).
-  INLINE Ratios to_mixture(const V& lead, const V& decay) const {
-    const auto student_leads = lead < A(0);
-    const V of_larger = -logarithm(
-        select(student_leads, student_share + share * decay, share + student_share * decay));
-    return {select(student_leads, of_larger, of_larger - lead),
-            select(student_leads, of_larger + lead, of_larger)};
   }
 
   // Adds a pack's terms of KL(q, m) and KL(p, m).
@@ -62,9 +63,26 @@ struct Taught : RowLoss<T> {
     const V lead = log_p - log_q, decay = exponential(-abs(lead));
     const auto student_leads = lead < A(0);
     const V high = exponential(select(student_leads, log_q, log_p)), low = high * decay;
-    const Ratios ratios = to_mixture(lead, decay);
-    student += sum(select(student_leads, high, low) * ratios.student);
-    teacher += sum(select(student_leads, low, high) * ratios.teacher);
+    // log(max(q, p) / m). The other side's ratio is less by |lead|.
+    const V ratio = -log_of(
+        select(student_leads, student_share + share * decay, share + student_share * decay));
+    const V of_high = high * ratio, of_low = low * (ratio - abs(lead));
+    student += sum(select(student_leads, of_high, of_low));
+    teacher += sum(select(student_leads, of_low, of_high));
+  }
+
+  // log(m / q) from log(p / q). It is a factor of q, which is too small to count past the limit.
+  INLINE V to_mixture(const V& lead) const {
+    return log_of(student_share + share * exponential(-at_least(-lead, A(-60))));
+  }
+
+  // The GPU's quick logarithm is too coarse for a float32 gradient.
+  static INLINE V log_of(const V& x) {
+    if constexpr (kOnGpu && std::is_same_v<T, float>) {
+      return x.map([](auto value) { return ::logf(value); });
+    } else {
+      return logarithm(x);
+    }
   }
 };
 
@@ -102,8 +120,8 @@ struct Mixture : Taught<T> {
   }
 };
 
-template <class T>
-struct Distillation : Taught<T> {
+template <class T, bool kLean = false>
+struct Distillation : Taught<T, kLean> {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
 
@@ -126,8 +144,9 @@ struct Distillation : Taught<T> {
     template <class Peers>
     INLINE void combine(const Peers& peers) {
       raise(peers.max(max_a), peers.max(max_b));
-      raise_label(peers.max(label_max));
       sum_a = peers.sum(sum_a), sum_b = peers.sum(sum_b), cross = peers.sum(cross);
+      if (kLean) return;
+      raise_label(peers.max(label_max));
       others = peers.sum(others), own = peers.sum(own);
     }
   };
@@ -150,9 +169,10 @@ struct Distillation : Taught<T> {
   };
 
   int divergence = int(this->call.integer("divergence"));
-  bool with_labels = this->call.integer("with_labels");
+  bool has_labels = this->call.integer("with_labels");
   Broadcast<A> label_weight = this->operand("label_weight");
 
+  INLINE bool with_labels() const { return !kLean && has_labels; }
   INLINE Tempered start(const Row<V>& row) const { return {row, 1 / row.inverse_temperature}; }
 
   template <class At>
@@ -160,15 +180,19 @@ struct Distillation : Taught<T> {
                   const V& teacher) const {
     const V y = this->teacher_scores(row, at, teacher);
     const bool reversed = divergence == kReverseKl;
-    const V a = reversed ? x : y, b = reversed ? y : x;
-    const A top_a = largest(a), top_b = largest(b);
+    const A top_x = largest(x), top_y = largest(y);
+    const A top_a = reversed ? top_x : top_y, top_b = reversed ? top_y : top_x;
     if (top_a > s.max_a || top_b > s.max_b) s.raise(larger(top_a, s.max_a), larger(top_b, s.max_b));
-    const V gap_a = finite(s.max_a) - a, gap_b = finite(s.max_b) - b, e = exponential(-gap_a);
-    s.sum_a += sum(e), s.sum_b += sum(exponential(-gap_b));
-    if (divergence != kJsd) s.cross += sum(times_or_zero(e, gap_b - gap_a));
-    if (!with_labels) return;
+    // Choosing among the sums, and not among the scores, saves two instructions an element.
+    const V below_x = x - finite(reversed ? s.max_a : s.max_b), e_x = exponential(below_x);
+    const V below_y = y - finite(reversed ? s.max_b : s.max_a), e_y = exponential(below_y);
+    const A sum_x = sum(e_x), sum_y = sum(e_y);
+    s.sum_a += reversed ? sum_x : sum_y, s.sum_b += reversed ? sum_y : sum_x;
+    if (divergence == kForwardKl) s.cross += weighted_sum(e_y, below_y - below_x);
+    if (reversed) s.cross += weighted_sum(e_x, below_x - below_y);
+    if (!with_labels()) return;
 
-    const A top = product_alone(reversed ? top_a : top_b, row.temperature);
+    const A top = product_alone(top_x, row.temperature);
     if (top > s.label_max) s.raise_label(top);
     V z = product_alone(x, row.temperature);
     if (row.has_label(at)) {
@@ -185,7 +209,7 @@ struct Distillation : Taught<T> {
     const Total<A> ratio = s.sum_b == 0 ? 1 : s.sum_b / s.sum_a;
     const A kl = s.sum_a == 0 ? 0 * s.sum_b : s.cross / s.sum_a + ::log(ratio);
     Stored out{s.max_b, rest_b, s.max_a, rest_a, kl, 0, 0, 0, A(s.others), s.own};
-    if (with_labels) out.label_max = s.label_max;
+    if (with_labels()) out.label_max = s.label_max;
     if (divergence == kReverseKl) {
       out.max = s.max_a, out.rest = rest_a, out.teacher_max = s.max_b, out.teacher_rest = rest_b;
     }
@@ -222,17 +246,18 @@ struct Distillation : Taught<T> {
   }
 
   INLINE Factors factors(const Tempered& row, const Stored& s, A weight) const {
-    const A to_label = label_weight.template get<A>(row.first);
+    const A to_label = kLean ? A(0) : label_weight.template get<A>(row.first);
     const A d = weight * (1 - to_label) * row.temperature * row.temperature + 0 * s.teacher_rest;
-    const A offset = A(::log1p(s.rest)) - A(::log1p(s.teacher_rest));
-    Factors f{s.max, s.teacher_max, offset, 0, d / (1 + s.rest), s.label_max};
+    Factors f{s.max, s.teacher_max, 0, 0, d * reciprocal(1 + s.rest), s.label_max};
     if (divergence == kForwardKl) {
       if (s.teacher_max > -kInfinity<A>) f.pull = f.tilt;
-      f.tilt = d / (1 + s.teacher_rest);
+      f.tilt = d * reciprocal(1 + s.teacher_rest);
     } else {
+      f.offset = A(::log1p(s.rest)) - A(::log1p(s.teacher_rest));
       f.tilt *= divergence == kJsd ? this->student_share : s.deficit == 0;
       f.pull = -times_or_zero(f.tilt, divergence == kJsd ? s.to_mixture : s.divergence);
     }
+    if (!with_labels()) return f;
     const A total = s.others + exponential(s.own - finite(s.label_max));
     f.dothers = total == 0 ? A(0) : weight * to_label / total;
     f.down = total == 0 ? -weight * to_label : -f.dothers * s.others;
@@ -250,27 +275,42 @@ struct Distillation : Taught<T> {
     } else if (divergence == kReverseKl) {
       dx = e * f.pull + times_or_zero(e * f.tilt, below - teacher_below - f.offset);
     } else {
-      const V lead = at_least(teacher_below, -kFar<A>) - at_least(below, -kFar<A>) + f.offset;
-      dx = e * (f.pull + f.tilt * this->to_mixture(lead, exponential(-abs(lead))).student);
+      dx = e * (f.pull - f.tilt * this->to_mixture(teacher_below - below + f.offset));
     }
-    if (!with_labels) return dx;
+    if (!with_labels()) return dx;
     V dz = f.dothers * exponential(product_alone(x, row.temperature) - finite(f.label_max));
     if (row.has_label(at)) dz = select(row.label_lane(at), f.down, dz);
     return dx + dz * row.temperature;
   }
 };
 
+template <class T>
+using General = Distillation<T>;
+
+// The single pass is bound by its instructions, and the options are a fifth of them.
+void run_single_pass(const Call& call) {
+#ifdef __CUDACC__
+  const auto is_bfloat = [&](const char* name) { return call.operand(name).dtype == DType::kBF16; };
+  const bool capped = call.real("softcap") != 0 || call.real("teacher_softcap") != 0;
+  const bool options = capped || !call.lacks("classes") || call.integer("with_labels");
+  if (is_bfloat("logits") && is_bfloat("teacher") && !options) {
+    return RowSinglePass<Distillation<BFloat, true>>::run(call);
+  }
+#endif
+  kForLoss<RowSinglePass, General>(call);
+}
+
 #define STATISTICS \
   "max rest teacher_max teacher_rest divergence deficit to_mixture label_max others own"
 const RowTarget statistics("distillation_statistics", "logits label teacher label_weight",
-                           STATISTICS, kForLoss<RowStatistics, Distillation>);
+                           STATISTICS, kForLoss<RowStatistics, General>);
 const RowTarget gradient("distillation_gradient",
                          "logits label teacher label_weight "
                          "max teacher_max offset pull tilt label_max dothers down",
-                         "gradient", kForLoss<RowGradient, Distillation>);
+                         "gradient", kForLoss<RowGradient, General>);
 const RowTarget both("distillation_statistics_and_gradient",
                      "logits label teacher label_weight weights", STATISTICS " gradient",
-                     kForLoss<RowSinglePass, Distillation>);
+                     run_single_pass);
 const RowTarget mixture("mixture_statistics",
                         "logits label teacher max log_sum teacher_max teacher_log_sum",
                         "student teacher", kForLoss<RowStatistics, Mixture>);

@@ -70,7 +70,8 @@ struct Row {
 };
 
 // Whether a kernel has an option. Knowing it when compiling saves a test in every pack.
-enum class Has { kNo, kYes, kIfAsked };
+// A row that has an option of kind kRarely is not plain.
+enum class Has { kNo, kYes, kIfAsked, kRarely };
 
 // What a loss has unless it declares its own. Its operands and attributes are members, such as
 //   Broadcast<A> margin = this->operand("margin");
@@ -154,8 +155,10 @@ struct RowPasses : Functor {
   struct Scored {
     V value, slope;
   };
+  template <bool kPlain = false>
   INLINE Scored scored(const Row<V>& row, const V& logit) const {
-    if (!has_cap()) return {tempered(row, logit), tempered(row, A(1))};
+    if ((kPlain && Loss::kCap == Has::kRarely) || !has_cap())
+      return {tempered(row, logit), tempered(row, A(1))};
     const SoftCap<V> x(logit, softcap, inverse_softcap);
     return {tempered(row, x.value), tempered(row, x.slope())};
   }
@@ -165,8 +168,8 @@ struct RowPasses : Functor {
   INLINE Statistics gather(Team& team, const Row<V>& row, Add add) const {
     Statistics statistics;
     if (!row.skipped) {
-      pass<kAgain>(team, row, [&](const auto& at, const V& logit, const V& second) {
-        add(statistics, at, inside(at, scored(row, logit).value, -kInfinity<A>), second);
+      pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) {
+        add(statistics, at, inside(at, scored<at.kPlain>(row, logit).value, -kInfinity<A>), second);
       });
       statistics = team.reduce(statistics);
     }
@@ -187,8 +190,8 @@ struct RowPasses : Functor {
   INLINE void differentiate(const Team& team, const AnyRow& row, const Factors& factors, bool zero,
                             const Gradient& out) const {
     if (zero || row.skipped || loss.vanishes(factors)) return clear(range(team, row), out);
-    pass<kAgain>(team, row, [&](const auto& at, const V& logit, const V& second) {
-      const Scored x = scored(row, logit);
+    pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) {
+      const Scored x = scored<at.kPlain>(row, logit);
       out.store(at, loss.gradient(factors, row, at, x.value, second) * x.slope);
     });
   }
@@ -211,14 +214,15 @@ struct RowPasses : Functor {
     range.each([&](const auto& at) { out.store(at, V(0)); });
   }
   INLINE Range<V, Lookahead> range(const Team& team, const Row<V>& row) const {
-    return {team, row.part.begin, row.part.length, loss.plain()};
+    const bool rare = Loss::kCap == Has::kRarely && has_cap();
+    return {team, row.part.begin, row.part.length, loss.plain() && !rare};
   }
   template <class Value>
   Broadcast<Value> if_given(const char* name) const {
     return call.lacks(name) ? Broadcast<Value>() : operand(name);
   }
   INLINE bool has_cap() const {
-    return Loss::kCap == Has::kIfAsked ? softcap != 0 : Loss::kCap == Has::kYes;
+    return Loss::kCap >= Has::kIfAsked ? softcap != 0 : Loss::kCap == Has::kYes;
   }
   INLINE bool is_tempered() const {
     return Loss::kTempered != Has::kNo && classes.values.data != nullptr;
