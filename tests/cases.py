@@ -391,6 +391,7 @@ EVERY_CASE = [
         BOTH,
         is_loss=True,
         rounds_between=True,
+        terms=1e-4,
     ),
     Case(
         "linear_distillation",
