@@ -169,13 +169,15 @@ def test_widths(shape, divergence, reduction, rng):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize("tempered", [False, True])
 @pytest.mark.parametrize("shape", [(300, 9), (99, 1001), (64, 50257), (64, 151936)], ids=str)
-def test_bfloat16_with_no_options(shape, divergence, rng):
-    """It has a kernel of its own. Both sides mask some classes, and the first row's are equal."""
+def test_bfloat16_without_caps_or_labels(shape, tempered, divergence, rng):
+    """It has kernels of its own. Both sides mask some classes, and the first row's are equal."""
     x, y = normal(rng, shape, "bfloat16", 3), normal(rng, shape, "bfloat16", 2)
     x[:, 3::7] = y[:, 3::7] = -np.inf
     y[0] = x[0]
     options = {"divergence": divergence, "reduction": "sum"}
+    options |= {"temperature": 1.5, "num_classes": shape[1] - 2} if tempered else {}
     pair = (partial(f, **options) for f in (loss, ref.distillation_loss))
     check(*pair, x, y, wrt=[0], terms=10 / shape[1])
     assert not np.any(jax.grad(loss)(x, y, **options)[0])

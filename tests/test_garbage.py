@@ -63,8 +63,9 @@ def test_distillation_labels(width, reduction, rng):
 
 @pytest.mark.gpu
 @widths
-def test_a_nan_teacher(width, rng):
-    f = with_pullback(partial(jax_ops.distillation_loss, reduction="sum"))
+@pytest.mark.parametrize("options", [{}, {"divergence": "jsd"}, {"temperature": 2.0}], ids=str)
+def test_a_nan_teacher(width, options, rng):
+    f = with_pullback(partial(jax_ops.distillation_loss, reduction="sum", **options))
     logits = normal(rng, (2, 15, width), "bfloat16")
     _, want = f(*logits)
     logits[1, 1::2, -1] = want[1::2] = np.nan

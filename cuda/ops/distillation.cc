@@ -27,10 +27,14 @@ INLINE A weighted_sum(const Vec<A, N>& weights, const Vec<A, N>& x) {
   return quick == quick ? quick : sum(weights * select(weights == A(0), A(0), x));
 }
 
-// What the losses here share: the teacher's scores, and the terms of the JSD. A lean one has no
-// cap, temperature, padding or labels, and logits of one type.
-template <class T, bool kLean = false>
+// What a kernel is compiled for. All but kAny are lean: they have no cap or labels, and logits of
+// one type. Of those, only kAnyTempered has a temperature and padding.
+enum Kind { kAny, kAnyTempered, kOnlyKl, kOnlyJsd };
+
+// What the losses here share: the teacher's scores, and the terms of the JSD.
+template <class T, Kind kKind = kAny>
 struct Taught : RowLoss<T> {
+  static constexpr bool kLean = kKind != kAny;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   using Other = std::conditional_t<std::is_same_v<T, float>, BFloat, A>;
@@ -38,7 +42,7 @@ struct Taught : RowLoss<T> {
 
   static constexpr int kRegisters = 80;
   static constexpr Has kCap = kLean ? Has::kNo : Has::kRarely;
-  static constexpr Has kTempered = kLean ? Has::kNo : Has::kIfAsked;
+  static constexpr Has kTempered = kKind >= kOnlyKl ? Has::kNo : Has::kIfAsked;
 
   Teacher second = this->operand("teacher");
   A softcap = this->call.real("teacher_softcap"), inverse_softcap = softcap ? 1 / softcap : 0;
@@ -51,9 +55,10 @@ struct Taught : RowLoss<T> {
 
   template <class At>
   INLINE V teacher_scores(const Row<V>& row, const At& at, const V& logit) const {
-    if (kLean) return inside(at, logit, -kInfinity<A>);
-    const V capped =
-        !At::kPlain && softcap != 0 ? SoftCap<V>(logit, softcap, inverse_softcap).value : logit;
+    if (kTempered == Has::kNo) return inside(at, logit, -kInfinity<A>);
+    const V capped = !kLean && !At::kPlain && softcap != 0
+                         ? SoftCap<V>(logit, softcap, inverse_softcap).value
+                         : logit;
     return inside(at, product_alone(capped, row.inverse_temperature), -kInfinity<A>);
   }
 
@@ -64,7 +69,7 @@ struct Taught : RowLoss<T> {
     const auto student_leads = lead < A(0);
     const V high = exponential(select(student_leads, log_q, log_p)), low = high * decay;
     // log(max(q, p) / m). The other side's ratio is less by |lead|.
-    const V ratio = -log_of(
+    const V ratio = -logarithm(
         select(student_leads, student_share + share * decay, share + student_share * decay));
     const V of_high = high * ratio, of_low = low * (ratio - abs(lead));
     student += sum(select(student_leads, of_high, of_low));
@@ -73,16 +78,7 @@ struct Taught : RowLoss<T> {
 
   // log(m / q) from log(p / q). It is a factor of q, which is too small to count past the limit.
   INLINE V to_mixture(const V& lead) const {
-    return log_of(student_share + share * exponential(-at_least(-lead, A(-60))));
-  }
-
-  // The GPU's quick logarithm is too coarse for a float32 gradient.
-  static INLINE V log_of(const V& x) {
-    if constexpr (kOnGpu && std::is_same_v<T, float>) {
-      return x.map([](auto value) { return ::logf(value); });
-    } else {
-      return logarithm(x);
-    }
+    return logarithm(student_share + share * exponential(-at_least(-lead, A(-60))));
   }
 };
 
@@ -120,8 +116,9 @@ struct Mixture : Taught<T> {
   }
 };
 
-template <class T, bool kLean = false>
-struct Distillation : Taught<T, kLean> {
+template <class T, Kind kKind = kAny>
+struct Distillation : Taught<T, kKind> {
+  using Taught<T, kKind>::kLean;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
 
@@ -168,10 +165,14 @@ struct Distillation : Taught<T, kLean> {
     A temperature;
   };
 
-  int divergence = int(this->call.integer("divergence"));
+  int chosen = int(this->call.integer("divergence"));
   bool has_labels = this->call.integer("with_labels");
   Broadcast<A> label_weight = this->operand("label_weight");
 
+  INLINE int divergence() const {
+    if (kKind == kOnlyKl) return chosen == kReverseKl ? kReverseKl : kForwardKl;
+    return kKind == kOnlyJsd ? kJsd : chosen;
+  }
   INLINE bool with_labels() const { return !kLean && has_labels; }
   INLINE Tempered start(const Row<V>& row) const { return {row, 1 / row.inverse_temperature}; }
 
@@ -179,7 +180,7 @@ struct Distillation : Taught<T, kLean> {
   INLINE void add(Statistics& s, const Tempered& row, const At& at, const V& x,
                   const V& teacher) const {
     const V y = this->teacher_scores(row, at, teacher);
-    const bool reversed = divergence == kReverseKl;
+    const bool reversed = divergence() == kReverseKl;
     const A top_x = largest(x), top_y = largest(y);
     const A top_a = reversed ? top_x : top_y, top_b = reversed ? top_y : top_x;
     if (top_a > s.max_a || top_b > s.max_b) s.raise(larger(top_a, s.max_a), larger(top_b, s.max_b));
@@ -188,7 +189,7 @@ struct Distillation : Taught<T, kLean> {
     const V below_y = y - finite(reversed ? s.max_b : s.max_a), e_y = exponential(below_y);
     const A sum_x = sum(e_x), sum_y = sum(e_y);
     s.sum_a += reversed ? sum_x : sum_y, s.sum_b += reversed ? sum_y : sum_x;
-    if (divergence == kForwardKl) s.cross += weighted_sum(e_y, below_y - below_x);
+    if (divergence() == kForwardKl) s.cross += weighted_sum(e_y, below_y - below_x);
     if (reversed) s.cross += weighted_sum(e_x, below_x - below_y);
     if (!with_labels()) return;
 
@@ -210,7 +211,7 @@ struct Distillation : Taught<T, kLean> {
     const A kl = s.sum_a == 0 ? 0 * s.sum_b : s.cross / s.sum_a + ::log(ratio);
     Stored out{s.max_b, rest_b, s.max_a, rest_a, kl, 0, 0, 0, A(s.others), s.own};
     if (with_labels()) out.label_max = s.label_max;
-    if (divergence == kReverseKl) {
+    if (divergence() == kReverseKl) {
       out.max = s.max_a, out.rest = rest_a, out.teacher_max = s.max_b, out.teacher_rest = rest_b;
     }
     return out;
@@ -221,7 +222,7 @@ struct Distillation : Taught<T, kLean> {
   INLINE Stored refined(const Tempered& row, const Statistics& first, Again again) const {
     Stored s = stored(first, row.skipped);
     // `cross` may be infinite for a class that only the later maxima showed to have no probability.
-    if (divergence != kJsd && s.divergence != kInfinity<A>) return s;
+    if (divergence() != kJsd && s.divergence != kInfinity<A>) return s;
     const A log_sum = ::log1p(s.rest), teacher_log_sum = ::log1p(s.teacher_rest);
     // A kernel reduces one type. While its maxima stay as they start, its sums are plain sums.
     const Statistics sums =
@@ -229,13 +230,13 @@ struct Distillation : Taught<T, kLean> {
           const V log_q = x - finite(s.max) - log_sum;
           const V log_p =
               this->teacher_scores(row, at, teacher) - finite(s.teacher_max) - teacher_log_sum;
-          if (divergence == kJsd) return this->mix(sums.sum_a, sums.sum_b, log_q, log_p);
-          const bool reversed = divergence == kReverseKl;
+          if (divergence() == kJsd) return this->mix(sums.sum_a, sums.sum_b, log_q, log_p);
+          const bool reversed = divergence() == kReverseKl;
           const V log_a = reversed ? log_q : log_p, log_b = reversed ? log_p : log_q;
           const V a = exponential(log_a), lost = select(log_b == -kInfinity<A>, a, A(0));
           sums.sum_a += sum(times_or_zero(a - lost, log_a - log_b)), sums.sum_b += sum(lost);
         });
-    if (divergence == kJsd) {
+    if (divergence() == kJsd) {
       const A nan_or_zero = 0 * (s.rest + s.teacher_rest);
       s.to_mixture = sums.sum_a;
       s.divergence = this->student_share * sums.sum_a + this->share * sums.sum_b + nan_or_zero;
@@ -249,13 +250,13 @@ struct Distillation : Taught<T, kLean> {
     const A to_label = kLean ? A(0) : label_weight.template get<A>(row.first);
     const A d = weight * (1 - to_label) * row.temperature * row.temperature + 0 * s.teacher_rest;
     Factors f{s.max, s.teacher_max, 0, 0, d * reciprocal(1 + s.rest), s.label_max};
-    if (divergence == kForwardKl) {
+    if (divergence() == kForwardKl) {
       if (s.teacher_max > -kInfinity<A>) f.pull = f.tilt;
       f.tilt = d * reciprocal(1 + s.teacher_rest);
     } else {
       f.offset = A(::log1p(s.rest)) - A(::log1p(s.teacher_rest));
-      f.tilt *= divergence == kJsd ? this->student_share : s.deficit == 0;
-      f.pull = -times_or_zero(f.tilt, divergence == kJsd ? s.to_mixture : s.divergence);
+      f.tilt *= divergence() == kJsd ? this->student_share : s.deficit == 0;
+      f.pull = -times_or_zero(f.tilt, divergence() == kJsd ? s.to_mixture : s.divergence);
     }
     if (!with_labels()) return f;
     const A total = s.others + exponential(s.own - finite(s.label_max));
@@ -270,9 +271,9 @@ struct Distillation : Taught<T, kLean> {
     const V below = x - finite(f.max), e = exponential(below);
     const V teacher_below = this->teacher_scores(row, at, teacher) - finite(f.teacher_max);
     V dx;
-    if (divergence == kForwardKl) {
+    if (divergence() == kForwardKl) {
       dx = product_alone(e, f.pull) - product_alone(exponential(teacher_below), f.tilt);
-    } else if (divergence == kReverseKl) {
+    } else if (divergence() == kReverseKl) {
       dx = e * f.pull + times_or_zero(e * f.tilt, below - teacher_below - f.offset);
     } else {
       dx = e * (f.pull - f.tilt * this->to_mixture(teacher_below - below + f.offset));
@@ -292,9 +293,11 @@ void run_single_pass(const Call& call) {
 #ifdef __CUDACC__
   const auto is_bfloat = [&](const char* name) { return call.operand(name).dtype == DType::kBF16; };
   const bool capped = call.real("softcap") != 0 || call.real("teacher_softcap") != 0;
-  const bool options = capped || !call.lacks("classes") || call.integer("with_labels");
-  if (is_bfloat("logits") && is_bfloat("teacher") && !options) {
-    return RowSinglePass<Distillation<BFloat, true>>::run(call);
+  if (is_bfloat("logits") && is_bfloat("teacher") && !capped && !call.integer("with_labels")) {
+    if (!call.lacks("classes")) return RowSinglePass<Distillation<BFloat, kAnyTempered>>::run(call);
+    if (call.integer("divergence") == kJsd)
+      return RowSinglePass<Distillation<BFloat, kOnlyJsd>>::run(call);
+    return RowSinglePass<Distillation<BFloat, kOnlyKl>>::run(call);
   }
 #endif
   kForLoss<RowSinglePass, General>(call);
