@@ -44,7 +44,8 @@ struct Peers {
 };
 
 INLINE char* dynamic_shared() {
-  extern __shared__ __align__(16) char bytes[];
+  // A warp's packs then fill whole lines of shared memory, whatever static storage comes before.
+  extern __shared__ __align__(128) char bytes[];
   return bytes;
 }
 
