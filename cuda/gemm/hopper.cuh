@@ -1,5 +1,5 @@
 // Hopper's instructions for matrix products, one function each. Addresses of type uint32_t are in
-// shared memory. tests/emulated/gemm/hopper.cuh has the same functions for a CPU.
+// shared memory. tests/emulated/gemm/hopper.cuh has these and barrier.cuh's for a CPU.
 #pragma once
 
 #include <cuda.h>
@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "ffi/call.h"
+#include "loop/gpu/barrier.cuh"
 #include "loop/gpu/device.h"
 #include "simd/pack.h"
 
@@ -38,30 +39,6 @@ INLINE void shrink_registers() {
 template <int Count>
 INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
-}
-
-// A barrier's phase ends when all of its arrivals and expected bytes are in.
-INLINE void make_barrier(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-INLINE void arrive_expecting(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-INLINE void arrive_in_block(uint32_t barrier, int block) {
-  uint32_t remote;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(barrier), "r"(block));
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
-}
-// Returns once the current phase is not of this parity.
-INLINE void wait_past(uint32_t barrier, int parity) {
-  asm volatile(
-      "{\n.reg .pred over;\nagain:\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-      "@!over bra again;\n}" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
 }
 
 // The copy engine moves boxes of a matrix of bfloat16 or float values. A box's rows have 32, 64 or

@@ -28,9 +28,9 @@
 //      order of merging depends on the plan alone.
 //   2. State() is the identity, and State::combine(peers) merges states by peers.sum, .max, .first
 //      and .is_first. Every peer must make the same calls. The CPU never calls combine.
-//   3. reduce is a barrier: what the team wrote before it, the team can read after it. The next
-//      reduce may follow at once. That does not hold between the blocks of a cluster, which a
-//      plan has only for Work::revisited, and only with any ColumnSums in shared memory.
+//   3. The next reduce may follow at once. Within a block, reduce is a barrier: what the team wrote
+//      before it, the team can read after it. A team spans blocks only for Work::revisited, and
+//      only with any ColumnSums in shared memory.
 //   4. A kernel reduces one type of State, which is trivially copyable and at most kMaxStateBytes.
 //
 // For long tasks that are no loop over packs, plan_blocks gives op(block, task) a Block of up to

@@ -2,6 +2,7 @@
 // for a fence on all of the GPU's memory.
 #pragma once
 
+#include "loop/gpu/barrier.cuh"
 #include "simd/math.h"
 
 namespace jax_ops {
@@ -12,11 +13,7 @@ class Mailbox {
  public:
   // Every thread of the cluster calls this first.
   static INLINE void open_both() {
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Mailbox(threadIdx.x).barrier_)
-                   : "memory");
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
+    if (threadIdx.x < 2) make_barrier(Mailbox(threadIdx.x).barrier_, 1);
     __cluster_barrier_arrive_relaxed();
     __cluster_barrier_wait();
   }
@@ -33,11 +30,7 @@ class Mailbox {
     if (threadIdx.x < blocks) {
       constexpr int kWords = sizeof(T) / 4;
       static_assert(std::is_empty_v<T> || sizeof(T) % 4 == 0, "values are sent in words");
-      if (threadIdx.x == 0) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier_),
-                     "r"(blocks * 4 * kWords)
-                     : "memory");
-      }
+      if (threadIdx.x == 0) arrive_expecting(barrier_, blocks * 4 * kWords);
       const uint32_t place = __cvta_generic_to_shared(by_block + __clusterRelativeBlockRank());
       const uint32_t to = in_block(place, threadIdx.x), barrier = in_block(barrier_, threadIdx.x);
       UNROLL for (int i = 0; i < kWords; ++i) {
@@ -50,20 +43,10 @@ class Mailbox {
             : "memory");
       }
     }
-    asm volatile(
-        "{\n.reg .pred over;\nagain:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-        "@!over bra again;\n}" ::"r"(barrier_),
-        "r"(parity_)
-        : "memory");
+    wait_past(barrier_, parity_);
   }
 
  private:
-  static INLINE uint32_t in_block(uint32_t address, uint32_t block) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
-    return address;
-  }
-
   uint32_t barrier_, parity_;
 };
 #endif
