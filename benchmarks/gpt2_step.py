@@ -86,7 +86,7 @@ def loss(
 ) -> Array:
     keys = iter(jax.random.split(key, 2 * size.layers))
     stream = params["tokens"][tokens[:, :-1]] + params["positions"]
-    x = plain.layer_norm(stream, *params["first_norm"])
+    x = plain.layer_norm(stream, *params["first_norm"]).astype(stream.dtype)
     attention = "cudnn" if measure.on_gpu() else None
     for layer in params["layers"]:
         qkv = x @ layer["qkv"][0] + layer["qkv"][1]

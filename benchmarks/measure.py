@@ -1,17 +1,22 @@
 """Timing: compiled ahead, the median of 5 batches of back-to-back calls, one wait a batch."""
 
+import bisect
+import collections
 import dataclasses
 import functools
 import importlib.util
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 BATCH_SECONDS = 0.04
+PROFILED_CALLS = 20
 
 
 @dataclasses.dataclass
@@ -28,7 +33,9 @@ def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+def milliseconds(
+    call: Callable[[], Any], wait: Callable[[Any], Any], seconds: float = BATCH_SECONDS
+) -> float:
     def batch(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
@@ -38,19 +45,55 @@ def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
         return (time.perf_counter() - start) / calls
 
     batch(2)
-    calls = max(3, min(int(BATCH_SECONDS / batch(2)), 500))
+    calls = max(3, min(int(seconds / batch(2)), 500))
     return 1e3 * statistics.median(batch(calls) for _ in range(5))
+
+
+def jax_milliseconds(call: Callable[[], Any], seconds: float = BATCH_SECONDS) -> float:
+    # The CPU backend would run queued calls side by side.
+    queued = call if on_gpu() else lambda: jax.block_until_ready(call())
+    return milliseconds(queued, jax.block_until_ready, seconds)
+
+
+def kernel_milliseconds(
+    calls: Iterable[tuple[str, Callable[[], Any]]],
+) -> dict[str, dict[str, float]]:
+    """For each labelled call, the time of each of its GPU kernels, from the profiler."""
+    options, labels = jax.profiler.ProfileOptions(), []
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    with tempfile.TemporaryDirectory() as directory:
+        with jax.profiler.trace(directory, profiler_options=options):
+            for label, call in calls:
+                jax.block_until_ready(call())
+                # The pauses allow for the skew between the host's clock and the GPU's.
+                time.sleep(0.001)
+                with jax.profiler.TraceAnnotation(f"call {len(labels)}"):
+                    time.sleep(0.001)
+                    for _ in range(PROFILED_CALLS - 1):
+                        call()
+                    jax.block_until_ready(call())
+                    time.sleep(0.001)
+                time.sleep(0.001)
+                labels.append(label)
+        trace = jax.profiler.ProfileData.from_file(str(next(Path(directory).rglob("*.xplane.pb"))))
+    lines = [line for plane in trace.planes for line in plane.lines]
+    spans = {e.name: e for line in lines for e in line.events if e.name.startswith("call ")}
+    on_streams = (e for line in lines if line.name.startswith("Stream") for e in line.events)
+    kernels = sorted((e.start_ns, e.name, e.duration_ns) for e in on_streams)
+    times = {}
+    for index, label in enumerate(labels):
+        span, own = spans[f"call {index}"], collections.Counter()
+        first, last = (bisect.bisect(kernels, (time,)) for time in (span.start_ns, span.end_ns))
+        for _, name, nanoseconds in kernels[first:last]:
+            own[name] += nanoseconds / 1e6 / PROFILED_CALLS
+        times[label] = dict(own)
+    return times
 
 
 def measure_jax(f: Callable[..., Any], args: Sequence[Any]) -> Measurement:
     compiled = jax.jit(f).lower(*args).compile()
     temporary = compiled.memory_analysis().temp_size_in_bytes / 2**20
-
-    def call() -> Any:
-        # The CPU backend would run queued calls side by side.
-        return compiled(*args) if on_gpu() else jax.block_until_ready(compiled(*args))
-
-    return Measurement(milliseconds(call, jax.block_until_ready), temporary)
+    return Measurement(jax_milliseconds(lambda: compiled(*args)), temporary)
 
 
 def measure_torch(f: Callable[..., Any], args: Sequence[Any]) -> Measurement:

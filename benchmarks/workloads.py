@@ -39,7 +39,7 @@ def integers(shape: tuple[int, ...], low: int, high: int) -> Array:
     return jnp.asarray(np.random.default_rng(0).integers(low, high, shape, np.int32))
 
 
-def _backward(f: Callable[..., Any], *wrt: int) -> Callable[..., Any]:
+def with_backward(f: Callable[..., Any], *wrt: int) -> Callable[..., Any]:
     """Takes the cotangents after the arguments, and gives the outputs and the gradients."""
 
     def run(*args: Any) -> Any:
@@ -53,7 +53,7 @@ def _backward(f: Callable[..., Any], *wrt: int) -> Callable[..., Any]:
     return run
 
 
-def _each(transform: Callable[[Any], Any], contenders: Contenders) -> Contenders:
+def each(transform: Callable[[Any], Any], contenders: Contenders) -> Contenders:
     return {name: transform(f) for name, f in contenders.items()}
 
 
@@ -84,7 +84,7 @@ def sequences(rows: int, dtype: str) -> Iterator[Workload]:
         return [normal((rows, 1024), dtype), offsets, normal((count,), "float32")]
 
     forward = {"ours": jax_ops.sequence_scale, "usual": plain.sequence_scale}
-    backward = _each(lambda f: lambda *args: _backward(f, 0, 2)(*args)[1], forward)
+    backward = each(lambda f: lambda *args: with_backward(f, 0, 2)(*args)[1], forward)
     for note, share in ("", 0.0), (", one long sequence", 0.9):
         size = f"{note}, {rows} x 1024 {dtype}"
         yield Workload(f"sequence_scale{size}", partial(inputs, share), 2, forward)
@@ -100,12 +100,12 @@ def dropouts(rows: int, width: int, dtype: str) -> Iterator[Workload]:
     def inputs() -> list[Array]:
         return [jax.random.PRNGKey(0), normal((rows, width), dtype)]
 
-    forward = _each(
+    forward = each(
         lambda f: partial(f, rate=0.1),
         {"ours": jax_ops.dropout, "usual": plain.usual_dropout, "best JAX": plain.best_dropout},
     )
     yield Workload(f"dropout, {rows} x {width} {dtype}", inputs, 2, forward, torch_peers.dropout)
-    backward = _each(lambda f: lambda key, x: _backward(f, 1)(key, x, x)[1], forward)
+    backward = each(lambda f: lambda key, x: with_backward(f, 1)(key, x, x)[1], forward)
     yield Workload(f"dropout backward, {rows} x {width} {dtype}", inputs, 2, backward)
 
 
@@ -132,7 +132,7 @@ def norms(rows: int, width: int, dtype: str) -> Iterator[Workload]:
         f"dropout_add_norm +grad, {size}",
         lambda: [*inputs(), tuple(normal((rows, width), dtype, seed) for seed in (2, 3))],
         9,
-        _each(lambda f: _backward(f, 1, 2, 3, 4, 5), forward),
+        each(lambda f: with_backward(f, 1, 2, 3, 4, 5), forward),
     )
 
 
@@ -147,7 +147,7 @@ def sigmoids(rows: int, width: int, dtype: str) -> Iterator[Workload]:
         "ours": partial(jax_ops.sigmoid_cross_entropy, reduction="mean"),
         "usual": plain.usual_sigmoid,
     }
-    size, both = f"{rows} x {width} {dtype}", _each(jax.value_and_grad, value)
+    size, both = f"{rows} x {width} {dtype}", each(jax.value_and_grad, value)
     yield Workload(f"sigmoid mean, {size}", inputs, 2, value)
     with_best = {**both, "best JAX": plain.best_sigmoid}
     yield Workload(f"sigmoid mean +grad, {size}", inputs, 3, with_best, torch_peers.sigmoid)
@@ -185,13 +185,13 @@ def other_softmaxes(rows: int, classes: int, dtype: str) -> Iterator[Workload]:
         f"softmax unreduced then weighted +grad, {size}",
         lambda: [*inputs(), normal((rows,), "float32")],
         3,
-        _each(lambda f: jax.value_and_grad(lambda x, y, w: (f(x, y) * w).sum()), unreduced),
+        each(lambda f: jax.value_and_grad(lambda x, y, w: (f(x, y) * w).sum()), unreduced),
     )
     yield Workload(
         f"softmax soft labels mean +grad, {size}",
         lambda: [inputs()[0], abs(normal((rows, classes), dtype, 1, 1 / classes))],
         3,
-        _each(
+        each(
             jax.value_and_grad, {"ours": mean, "usual": lambda *a: plain.usual_softmax(*a).mean()}
         ),
     )
@@ -199,7 +199,7 @@ def other_softmaxes(rows: int, classes: int, dtype: str) -> Iterator[Workload]:
         f"softmax z-loss and softcap mean +grad, {size}",
         inputs,
         2,
-        _each(
+        each(
             lambda f: jax.value_and_grad(partial(f, softcap=30.0, z_loss=1e-4)),
             {"ours": mean, "usual": plain.usual_capped_softmax},
         ),
@@ -220,7 +220,7 @@ def ctc(batch: int, frames: int, classes: int, labels: int, dtype: str) -> Workl
         f"ctc +grad, B {batch} T {frames} K {classes} L {labels} {dtype}",
         inputs,
         None,
-        _each(jax.value_and_grad, losses),
+        each(jax.value_and_grad, losses),
         torch_peers.ctc,
     )
 

@@ -14,6 +14,7 @@ from jax_ops._ops.log_probs import linear_log_probs, log_probs
 from jax_ops._ops.scale import scale
 from jax_ops._ops.sequence_scale import sequence_scale
 from jax_ops._ops.sigmoid_cross_entropy import sigmoid_cross_entropy
+from jax_ops._ops.sigmoid_focal_loss import sigmoid_focal_loss
 from jax_ops._ops.softmax_cross_entropy import softmax_cross_entropy
 
 __version__ = "0.2.0"
@@ -35,6 +36,7 @@ __all__ = [
     "scale",
     "sequence_scale",
     "sigmoid_cross_entropy",
+    "sigmoid_focal_loss",
     "softmax_cross_entropy",
     "sparse",
 ]

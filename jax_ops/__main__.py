@@ -39,6 +39,7 @@ _RUNS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "dropout_add": lambda x: jax_ops.dropout_add(_KEY, x, x, bias=x[0]),
     "dropout_add_norm": lambda x: jax_ops.dropout_add_norm(_KEY, x, x, scale=x[0])[0],
     "sigmoid_cross_entropy": lambda x: jax_ops.sigmoid_cross_entropy(x, x > 1, reduction="mean"),
+    "sigmoid_focal_loss": lambda x: jax_ops.sigmoid_focal_loss(x, x > 1, alpha=0.25),
     "softmax_cross_entropy": lambda x: jax_ops.softmax_cross_entropy(x, _LABELS, reduction="mean"),
     "linear_cross_entropy": lambda x: jax_ops.linear_cross_entropy(x[:, :4], x, _LABELS),
     "log_probs": lambda x: jnp.add(*jax_ops.log_probs(x, _LABELS, return_entropy=True)),

@@ -34,6 +34,8 @@ class Case:
     is_wrapper: bool = False
     # As for assert_close: the size of terms that may cancel in an entry of a gradient.
     terms: float = 0.0
+    # Sizes without which it would take another kernel.
+    fixed_sizes: tuple[tuple[str, int], ...] = ()
 
     @property
     def is_row_loss(self):
@@ -44,7 +46,7 @@ class Case:
         return self.name.startswith("linear")
 
     def draw(self, dtype="float32", seed=0, **sizes):
-        rng, sizes = np.random.default_rng(seed), {**SIZES, **sizes}
+        rng, sizes = np.random.default_rng(seed), SIZES | sizes | dict(self.fixed_sizes)
         sizes["o"] = sizes["n"] + 1
         return [
             make(rng, tuple(sizes[letter] for letter in dims), dtype, sizes)
@@ -144,6 +146,7 @@ def sparse_values(operation, data, scalar):
 X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
 BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
 SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
+FOCAL = partial(pair, jax_ops.sigmoid_focal_loss, ref.sigmoid_focal_loss)
 SOFTMAX = partial(pair, jax_ops.softmax_cross_entropy, ref.softmax_cross_entropy)
 LINEAR = partial(pair, jax_ops.linear_cross_entropy, ref.projected(ref.softmax_cross_entropy))
 DISTILLATION = partial(pair, jax_ops.distillation_loss, ref.distillation_loss)
@@ -212,8 +215,8 @@ EVERY_CASE = [
             jax_ops.dropout, ref.dropout, rate=0.3, mode="downscale_in_infer", broadcast_dims=(1,)
         ),
         (KEY, X),
-        ("dropout",),
-        ("dropout",),
+        ("dropout_mask",),
+        ("dropout_mask",),
     ),
     Case(
         "dropout_inference",
@@ -251,6 +254,47 @@ EVERY_CASE = [
             rounds_between=True,
         )
         for norm in ("layer", "rms")
+    ),
+    Case(
+        "dropout_add_shared_mask",
+        keywords(jax_ops.dropout_add, "bias", rate=0.25, broadcast_dims=(1,)),
+        partial(ref.dropout_add, rate=0.25, broadcast_dims=(1,)),
+        (KEY, X, X, ("k", values)),
+        ("dropout_mask",),
+        ("dropout_mask",),
+    ),
+    *(
+        Case(
+            name,
+            keywords(jax_ops.dropout_add_norm, "bias", "scale", "offset", norm="rms", **options),
+            partial(ref.dropout_add_norm, kind="rms", **options),
+            (KEY, X, X, ("k", values), BY_CLASS, ("k", values)),
+            ("dropout_add_norm",),
+            ("dropout_add_norm_backward",),
+            splits="bs",
+            rounds_between=True,
+        )
+        for name, options in [
+            ("add_norm", {"rate": 0.0}),
+            ("stochastic_depth_norm", {"rate": 0.5, "broadcast_dims": (1, 2)}),
+        ]
+    ),
+    Case(
+        "focal",
+        *FOCAL("weights", alpha=0.25, gamma=1.5),
+        (X, ("bsk", share), BY_CLASS),
+        ("focal_loss",),
+        ("focal_gradient",),
+        is_loss=True,
+    ),
+    Case(
+        "focal_mean",
+        *FOCAL(reduction="mean"),
+        (X, ("bsk", binary)),
+        ("focal_sum",),
+        ("focal_sum_and_gradient",),
+        is_loss=True,
+        is_wrapper=True,
     ),
     Case(
         "sigmoid",
@@ -413,6 +457,32 @@ EVERY_CASE = [
     ),
     *(
         Case(
+            f"short_{name}",
+            *functions,
+            arguments,
+            *[(f"short_{name}",)] * 2,
+            splits="bs",
+            is_loss=True,
+            rounds_between=name == "softmax",
+            terms=0.05 if name == "log_probs" else 0,
+            fixed_sizes=(("s", 96), ("k", 3)),
+        )
+        for name, functions, arguments in [
+            (
+                "softmax",
+                SOFTMAX("label_smoothing", "class_weights", "weights", reduction="mean"),
+                (X, LABELS, SHARE, BY_CLASS, BY_ROW),
+            ),
+            (
+                "log_probs",
+                pair(jax_ops.log_probs, ref.log_probs, "mask", "temperature", return_entropy=True),
+                (X, LABELS, ("bs", flags), ("", positive)),
+            ),
+            ("distillation", DISTILLATION(temperature=2.0, label_weight=0.25), (X, X, LABELS)),
+        ]
+    ),
+    *(
+        Case(
             f"ctc_{reduction}",
             *pair(jax_ops.ctc_loss, ref.ctc_loss, reduction=reduction),
             (X, ("b", frame_counts), ("bl", symbols), ("b", symbol_counts)),
@@ -430,6 +500,8 @@ BY_NAME = {case.name: case for case in EVERY_CASE}
 # Other cases reach most of these ones' rules, so their slower transforms are exhaustive tests.
 VARIANTS = {"label_smooth_prior", "dropout_shared_mask", "dropout_add_rms_norm", "sigmoid"}
 VARIANTS |= {"softmax_soft", "softmax_soft_sum", "distillation_reverse_kl"}
+VARIANTS |= {"dropout_add_shared_mask", "add_norm", "stochastic_depth_norm", "focal"}
+VARIANTS |= {"short_log_probs", "short_distillation"}
 VARIANTS |= {"linear_tied", "linear_log_probs", "linear_distillation"}
 
 

@@ -53,12 +53,12 @@ def norm(total, scale=1.0, offset=0.0, norm="layer", epsilon=1e-5):
     return total / jnp.sqrt((total**2).mean(-1, keepdims=True) + epsilon) * scale + offset
 
 
-def dropout_add(key, x, residual, bias, rate):
-    return residual + dropout(key, x + bias, rate)
+def dropout_add(key, x, residual, bias, rate, broadcast_dims=()):
+    return residual + dropout(key, x + bias, rate, broadcast_dims=broadcast_dims)
 
 
-def dropout_add_norm(key, x, residual, bias, scale, offset, rate, kind):
-    total = dropout_add(key, x, residual, bias, rate)
+def dropout_add_norm(key, x, residual, bias, scale, offset, rate, kind, broadcast_dims=()):
+    total = dropout_add(key, x, residual, bias, rate, broadcast_dims)
     return norm(total, scale, offset, kind), total
 
 
@@ -104,6 +104,17 @@ def sigmoid_cross_entropy(
     losses = pos_weight * y * jax.nn.softplus(-logits) + (1 - y) * jax.nn.softplus(logits)
     losses = jnp.where(kept, weights * losses, 0) / (jnp.maximum(kept.sum(), 1) if normalize else 1)
     return _reduce(losses, reduction, (kept * weights).sum())
+
+
+def sigmoid_focal_loss(
+    logits, labels, alpha=None, gamma=2.0, weights=1.0, ignore_index=-100, reduction="none"
+):
+    kept = _kept(labels, ignore_index)
+    y = jnp.where(kept, labels, 0) * 1.0
+    missed = y * jax.nn.sigmoid(-logits) + (1 - y) * jax.nn.sigmoid(logits)
+    balance = 1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)
+    losses = balance * missed**gamma * sigmoid_cross_entropy(logits, y)
+    return _reduce(jnp.where(kept, weights * losses, 0), reduction, (kept * weights).sum())
 
 
 def softmax_cross_entropy(

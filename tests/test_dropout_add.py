@@ -11,6 +11,7 @@ from support import (
     assert_same_bits,
     check,
     custom_calls,
+    exhaustive,
     normal,
     with_gradients,
 )
@@ -38,14 +39,15 @@ def inputs(rng, shape, dtype, residual_dtype):
     return *streams, *(normal(rng, shape[-1], residual_dtype) for _ in range(3))
 
 
-def check_norm(rng, shape, dtype, residual_dtype, norm):
+def check_norm(rng, shape, dtype, residual_dtype, norm, rate=0.5, shared=()):
     def ours(x, residual, bias, scale, offset):
+        options = {"bias": bias, "scale": scale, "offset": offset, "broadcast_dims": shared}
         return jax_ops.dropout_add_norm(
-            KEY, x, residual, 0.5, bias=bias, scale=scale, offset=offset, norm=norm
+            KEY if rate else None, x, residual, rate, norm=norm, **options
         )
 
     def reference(x, residual, bias, scale, offset):
-        total = ref.rounded(residual + ref.dropout(KEY, x + bias, 0.5), residual_dtype)
+        total = ref.rounded(ref.dropout_add(KEY, x, residual, bias, rate, shared), residual_dtype)
         return ref.norm(total, scale, offset, norm), total
 
     # The gradient passes through the total, so it is no finer than a narrower residual.
@@ -64,6 +66,66 @@ def check_norm(rng, shape, dtype, residual_dtype, norm):
 )
 def test_norm_widths(shape, dtype, residual_dtype, norm, rng):
     check_norm(rng, shape, dtype, residual_dtype, norm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "residual_dtype", "norm", "rate"),
+    [
+        ("bfloat16", "bfloat16", "rms", 0),
+        ("bfloat16", "float32", "layer", 0),
+        ("float32", "float32", "layer", 0.5),
+    ],
+)
+def test_norm_widths_with_one_entry_a_row(shape, dtype, residual_dtype, norm, rate, rng):
+    check_norm(rng, shape, dtype, residual_dtype, norm, rate, (-1,))
+
+
+@pytest.mark.parametrize(
+    ("shape", "shared", "dtype"),
+    [
+        ((9, 5, 64), (1, 2), "bfloat16"),
+        ((3, 7, 33), (2,), "float16"),
+        ((3, 7, 64), (1,), "float32"),
+        exhaustive((3, 7, 1), (1,), "float32"),
+        exhaustive((3, 7, 30), (0,), "bfloat16"),
+        exhaustive((3, 7, 768), (1,), "bfloat16"),
+        exhaustive((6, 7, 64), (0, 2), "float64"),
+    ],
+    ids=str,
+)
+def test_norm_with_a_shared_mask(shape, shared, dtype, rng):
+    check_norm(rng, shape, dtype, dtype, "layer", 0.5, shared)
+
+
+def test_without_dropout_both_inputs_have_one_gradient(rng):
+    def f(x, residual):
+        return jax_ops.dropout_add_norm(None, x, residual, 0.0, norm="rms")
+
+    x = normal(rng, (8, 16), "bfloat16")
+    text = jax.jit(with_gradients(f)).lower(x, x).as_text()
+    [backward] = [line for line in text.splitlines() if "dropout_add_norm_backward" in line]
+    assert backward.rpartition("->")[2].count("8x16xbf16") == 1
+
+
+@pytest.mark.parametrize("shared", [(), (1,), (1, 2)])
+def test_a_dropped_row_loses_its_nan_and_a_bad_rate_gives_nan(shared):
+    x, residual = np.full((8, 3, 32), np.nan, np.float32), np.ones((8, 3, 32), np.float32)
+    f = jax.jit(partial(jax_ops.dropout_add_norm, KEY, broadcast_dims=shared))
+    kept = ref.mask(KEY, x.shape, 0.5, shared)
+    np.testing.assert_array_equal(f(x, residual, 0.5)[1], np.where(kept, np.nan, 1))
+    np.testing.assert_array_equal(f(x, residual, 1.0)[1], residual)
+    assert np.isnan(f(residual, residual, 1.5)[1]).all()
+
+
+@pytest.mark.parametrize("f", [jax_ops.dropout_add, jax_ops.dropout_add_norm, jax_ops.dropout])
+def test_a_key_of_none_needs_a_known_rate_of_0(f):
+    streams = [np.float32([1, 3])] * (1 if f is jax_ops.dropout else 2)
+    assert_same_bits(f(None, *streams, 0), f(None, *streams, deterministic=True))
+    for rate in 0.1, jnp.zeros(()):
+        with pytest.raises(TypeError, match="key must be a JAX random key"):
+            f(None, *streams, rate)
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def recorded(adapter, tolerance):
         *recorded(sparse_divide_scalar, 1e-7),
         *recorded(jax_ops.sequence_scale, 1e-10),
         *recorded(sigmoid_cross_entropy, 1e-10),
+        *recorded(jax_ops.sigmoid_focal_loss, 1e-10),
         *recorded(softmax_cross_entropy, 1e-10),
         *recorded(ctc_loss, 1e-10),
     ],

@@ -27,17 +27,20 @@ struct RowSchedule {
   INLINE int64_t group_begin(int64_t task) const {
     return teams_per_group.divide(task) * rows_per_group * width;
   }
-  // Calls f(row, range), with the next row of `arrays` on its way into the cache.
-  template <class V, int Lookahead, class F, class... Arrays>
-  INLINE void each_row(const Team& team, int64_t task, bool plain, F f,
-                       const Arrays&... arrays) const {
+  template <class V, int Lookahead>
+  INLINE Range<V, Lookahead> range(const Team& team, int64_t row, bool plain) const {
+    return {team, row * width, width, plain && width % V::kSize == 0};
+  }
+  // Calls f(row), with the next row of `arrays` on its way into the cache.
+  template <class V, class F, class... Arrays>
+  INLINE void each_row(const Team& team, int64_t task, F f, const Arrays&... arrays) const {
     const int64_t group = teams_per_group.divide(task), turn = task - group * teams_per_group.value;
     const int64_t end = turn < working_teams ? (group + 1) * rows_per_group : 0;
     NO_UNROLL for (int64_t row = group * rows_per_group + turn; row < end; row += working_teams) {
       if (sizeof...(arrays) > 0 && row + working_teams < end) {
         Range<V>(team, (row + working_teams) * width, width).prefetch(arrays...);
       }
-      f(row, Range<V, Lookahead>(team, row * width, width, plain && width % V::kSize == 0));
+      f(row);
     }
   }
 };

@@ -12,12 +12,14 @@ namespace {
 
 enum Norm : int64_t { kNone, kLayer, kRms };
 
-// Philox's round keys take 20 registers.
-using Roomy = Budget<128>;
+// A kByRow kernel is for masks that each row shares, which is how a call without dropout comes too.
+enum Kind { kAny, kLean, kByRow };
 
 // In a kLean kernel each parameter is a vector of T, or a scalar that T holds exactly.
-template <class T, class R, bool kLean>
+template <class T, class R, Kind kKind>
 struct DropoutAddNorm : Functor {
+  // Philox's round keys take 20 registers.
+  using Limits = Budget<kKind == kByRow ? 64 : 128>;
   static constexpr const char* kStream = "residual";
   using A = Arithmetic<T>;
   using V = VecOf<T>;
@@ -25,7 +27,7 @@ struct DropoutAddNorm : Functor {
   Array<T> x = operand("x"), normed = result("normed");
   Array<R> residual = operand("residual"), total = result("total");
   Broadcast<T, A> bias = operand("bias"), scale = operand("scale"), offset = operand("offset");
-  DropoutMask<A> mask{call};
+  DropoutMask<A, kKind == kByRow> mask{call};
   A* means = data_of<A>(call.result("mean").sized(schedule.rows()));
   A* rstds = data_of<A>(call.result("rstd").sized(schedule.rows()));
   A epsilon = call.real("epsilon");
@@ -36,7 +38,7 @@ struct DropoutAddNorm : Functor {
     const Run run = parameter.along_row(begin, schedule.width);
     const A scalar = parameter.values.template get<A>(run.start);
     return [&parameter, run, scalar](const auto& at) {
-      if constexpr (kLean) {
+      if constexpr (kKind == kLean) {
         const T* vector = static_cast<const T*>(parameter.values.data) + run.start;
         auto raw = Raw<T, V::kSize>::narrow(V(scalar));
         if (run.step) raw = raw.read(vector + at.offset, at.count);
@@ -49,11 +51,13 @@ struct DropoutAddNorm : Functor {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const int64_t begin = schedule.group_begin(task);
-    const auto draw = mask.draw_over(begin, schedule.rows_per_group * schedule.width);
-    const A factor = draw.factor(true);
+    const auto whole = mask.draw_over(begin, schedule.rows_per_group * schedule.width);
+    const A factor = whole.factor(true);
     const auto biases = reader(bias, begin), scales = reader(scale, begin),
                offsets = reader(offset, begin);
-    const auto normalise = [&](int64_t row, const auto& range) {
+    const auto normalise = [&](int64_t row) {
+      const auto draw = mask.for_row(whole, row * schedule.width, schedule.width);
+      const auto range = schedule.range<V, kUsualLookahead>(team, row, draw.plain);
       Moments<A> moments;
       range.each(
           [&](const auto& at, const V& value, const V& stream) {
@@ -77,9 +81,10 @@ struct DropoutAddNorm : Functor {
           },
           total);
     };
-    schedule.each_row<V, kUsualLookahead>(team, task, draw.plain, normalise);
+    schedule.each_row<V>(team, task, normalise);
   }
 
+  static const Buffer& main_of(const Call& call) { return call.operand("x"); }
   static bool is_lean(const Call& call) {
     const auto fits = [&](const char* name) {
       const Buffer& parameter = call.operand(name);
@@ -96,31 +101,33 @@ struct DropoutAddNorm : Functor {
     work.revisited = true;
     const Plan plan = plan_teams<V>(work, op.x, op.residual);
     op.total.plane = op.residual.plane;
-    launch<Roomy>(call, plan, op);
+    launch<Limits>(call, plan, op);
   }
 };
 
 // Each team leaves one row of partial sums for each parameter gradient in the attribute `sums`.
-// Without a norm, dresidual is dtotal and is not written.
+// Without a norm, dresidual is dtotal and is not written. Nor is dx, with the attribute
+// one_gradient, which says that it equals dresidual.
 // A kLean kernel has a norm and both cotangents.
-template <class T, class R, bool kLean>
+template <class T, class R, Kind kKind>
 struct Backward : Functor {
+  using Limits = Budget<kKind == kByRow ? 80 : 128>;
   static constexpr const char* kStream = "dtotal";
   // With column sums beside them, a thread has only two packs.
   static constexpr int kLookahead = 2;
   template <class S>
-  using Input = std::conditional_t<kLean, Array<S>, Optional<Array<S>>>;
+  using Input = std::conditional_t<kKind == kLean, Array<S>, Optional<Array<S>>>;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   enum Sum { kBias, kScale, kOffset, kSumCount };
   int64_t norm = call.integer("norm");
   RowSchedule schedule{call, main};
   Input<T> dnormed = operand("dnormed");
-  Array<T> dx = result("dx");
+  Array<T> dx = call.has("one_gradient") ? Array<T>() : result("dx");
   Input<R> total = operand("total"), dtotal = operand("dtotal");
   Array<R> dresidual = norm ? result("dresidual") : Array<R>();
   Broadcast<T, A> scale = operand("scale");
-  DropoutMask<A> mask{{call, main}};
+  DropoutMask<A, kKind == kByRow> mask{{call, main}};
   const A* means = norm ? data_of<A>(call.operand("mean").sized(schedule.rows())) : nullptr;
   const A* rstds = norm ? data_of<A>(call.operand("rstd").sized(schedule.rows())) : nullptr;
   A* partials[kSumCount];
@@ -128,7 +135,7 @@ struct Backward : Functor {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const int width = schedule.width;
-    const bool normed = kLean || norm != kNone;
+    const bool normed = kKind == kLean || norm != kNone;
     const auto column_sums = [&](Sum which) {
       A* row = partials[which] ? partials[which] + task * width : nullptr;
       return ColumnSums<V>(team, place[which], row, width);
@@ -136,11 +143,13 @@ struct Backward : Functor {
     const auto dbias = column_sums(kBias), dscale = column_sums(kScale),
                doffset = column_sums(kOffset);
     const int64_t begin = schedule.group_begin(task);
-    const auto draw = mask.draw_over(begin, schedule.rows_per_group * width);
-    const A factor = draw.factor(true), per_column = A(1) / width;
+    const auto whole = mask.draw_over(begin, schedule.rows_per_group * width);
+    const A factor = whole.factor(true), per_column = A(1) / width;
     const Run scales = scale.along_row(begin, width);
 
-    const auto backpropagate = [&](int64_t row, const auto& range) {
+    const auto backpropagate = [&](int64_t row) {
+      const auto draw = mask.for_row(whole, row * width, width);
+      const auto range = schedule.range<V, kLookahead>(team, row, draw.plain);
       const A mean = normed ? means[row] : A(0), rstd = normed ? rstds[row] : A(0);
       Sums<A, 2> sums;
       range.each(
@@ -166,22 +175,25 @@ struct Backward : Functor {
               doffset.add(at, upstream);
             }
             const V dbranch = mask.template apply<!kOnGpu>(draw, at, dstream * factor);
-            dx.store(at, dbranch);
+            if (dx.data) dx.store(at, dbranch);
             dbias.add(at, dbranch);
           },
           dnormed, total, dtotal);
     };
-    schedule.each_row<V, kLookahead>(team, task, draw.plain, backpropagate, dnormed, total, dtotal);
+    schedule.each_row<V>(team, task, backpropagate, dnormed, total, dtotal);
     dbias.finish(), dscale.finish(), doffset.finish();
   }
 
+  static const Buffer& main_of(const Call& call) {
+    return call.result(call.has("one_gradient") ? "dresidual" : "dx");
+  }
   static bool is_lean(const Call& call) {
     return call.integer("norm") != kNone && call.operand("dnormed").rank > 0 &&
            call.operand("dtotal").rank > 0;
   }
 
   static void run(const Call& call) {
-    Backward op{{call, call.result("dx")}};
+    Backward op{{call, main_of(call)}};
     RowSchedule& schedule = op.schedule;
     Work work = Rows<V>(op.main, op.main.rank - 1).work();
     const char* const names[kSumCount] = {"dbias", "dscale", "doffset"};
@@ -197,33 +209,39 @@ struct Backward : Functor {
     work.tasks = schedule.tasks();
     work.revisited = true;
     work.lookahead = kLookahead;
-    work.threads_to_fill = 65536 / Roomy::kRegisters;
+    work.threads_to_fill = 65536 / Limits::kRegisters;
     const Plan plan = plan_teams<V>(work, op.dnormed, op.total, op.dtotal);
     if (work.column_sums) {
       // Teams that had to wait for others to finish would double the time.
-      const int64_t room = concurrent_teams<Roomy, Backward>(plan) / schedule.groups;
+      const int64_t room = concurrent_teams<Limits, Backward>(plan) / schedule.groups;
       schedule.working_teams = std::clamp<int64_t>(room, 1, schedule.working_teams);
     }
-    launch<Roomy>(call, plan, op);
+    launch<Limits>(call, plan, op);
   }
 };
 
 // The operand kStream has the residual's type R: that of x, or its arithmetic type.
-// Only bfloat16 on the GPU gains enough from a kLean kernel to compile one.
-template <template <class, class, bool> class Op>
+// Only the GPU's common types gain enough from the other kinds to compile them.
+template <template <class, class, Kind> class Op>
 struct Variants {
   template <class T>
   struct For {
     static void run(const Call& call) {
-      const DType stream = call.operand(Op<T, T, false>::kStream).dtype;
+      const DType stream = call.operand(Op<T, T, kAny>::kStream).dtype;
       stream == kDType<T> ? run_with<T>(call) : run_with<Arithmetic<T>>(call);
     }
     template <class R>
     static void run_with(const Call& call) {
-      if constexpr (kOnGpu && std::is_same_v<T, BFloat>) {
-        if (Op<T, R, true>::is_lean(call)) return Op<T, R, true>::run(call);
+      using Any = Op<T, R, kAny>;
+      if constexpr (kOnGpu && (std::is_same_v<T, BFloat> || std::is_same_v<T, float>)) {
+        const Buffer& main = Any::main_of(call);
+        const IndexMap numbering(main, mask_strides(call, main));
+        if (numbering.constant_over(main.extent(1))) return Op<T, R, kByRow>::run(call);
       }
-      Op<T, R, false>::run(call);
+      if constexpr (kOnGpu && std::is_same_v<T, BFloat>) {
+        if (Any::is_lean(call)) return Op<T, R, kLean>::run(call);
+      }
+      Any::run(call);
     }
   };
 };

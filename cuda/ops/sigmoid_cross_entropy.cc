@@ -26,11 +26,10 @@ struct Terms {
 };
 
 template <class T>
-struct Sigmoid : Functor {
-  using Logit = T;
+struct Sigmoid : ElementLoss<T> {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  Broadcast<A> pos_weight = operand("pos_weight"), smoothing = operand("smoothing");
+  Broadcast<A> pos_weight = this->operand("pos_weight"), smoothing = this->operand("smoothing");
 
   bool uniform(int64_t width) const { return pos_weight.map.constant_over(width); }
 

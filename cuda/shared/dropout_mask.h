@@ -39,8 +39,13 @@ struct KeySchedule {
   KeySchedule() = default;
   INLINE explicit KeySchedule(const uint32_t (&key)[4]) : tail{key[2], key[3]} {
     UNROLL for (uint32_t round = 0; round < 10; ++round) {
-      first[round] = computed_once(key[0] + round * 0x9E3779B9);
-      second[round] = computed_once(key[1] + round * 0xBB67AE85);
+      first[round] = key[0] + round * 0x9E3779B9;
+      second[round] = key[1] + round * 0xBB67AE85;
+    }
+  }
+  INLINE void hold_in_registers() {
+    UNROLL for (uint32_t round = 0; round < 10; ++round) {
+      first[round] = computed_once(first[round]), second[round] = computed_once(second[round]);
     }
   }
 };
@@ -114,8 +119,8 @@ inline std::vector<int64_t> mask_strides(const Call& call, const Buffer& main) {
   return strides;
 }
 
-// The mask over a main operand.
-template <class A>
+// The mask over a main operand. With kByRow each row shares one entry, so no pack runs Philox.
+template <class A, bool kByRow = false>
 struct DropoutMask : Functor {
   Broadcast<uint32_t> key[4] = {operand("key0"), operand("key1"), operand("key2"), operand("key3")};
   Broadcast<A> rate = operand("rate");
@@ -124,19 +129,28 @@ struct DropoutMask : Functor {
 
   INLINE Draw<A> draw_over(int64_t begin, int64_t length) const {
     Draw<A> draw;
-    uint32_t words[4];
-    UNROLL for (int i = 0; i < 4; ++i) words[i] = key[i].template get<uint32_t>(begin);
-    draw.key = KeySchedule(words);
+    if constexpr (!kByRow) draw.key = key_at(begin), draw.key.hold_in_registers();
     draw.rate = rate.template get<A>(begin);
     const bool valid = draw.rate >= 0 && draw.rate <= 1;
     draw.dropped = valid ? A(0) : kNaN<A>;
     draw.keeps_any = valid && float(draw.rate) < 1;
     draw.threshold = draw.keeps_any ? uint32_t(float(draw.rate) * 0x1p32f) : 0;
+    draw.plain = kByRow;
+    if constexpr (!kByRow) aim(draw, numbering.run_at(begin), begin, length);
+    return draw;
+  }
+
+  // For one row of the draw's stretch. It may be plain where the stretch is not.
+  INLINE Draw<A> for_row(Draw<A> draw, int64_t begin, int width) const {
+    if (kByRow ? draw.threshold == 0 : draw.plain) return draw;
     const Run run = numbering.run_at(begin);
-    draw.shift = uint64_t(origin.get()) + run.start - begin;
-    // The GPU's packs are aligned in the array, and the CPU's start where the stretch does.
-    const bool whole_counters = (draw.shift + (kOnGpu ? 0 : begin)) % 4 == 0;
-    draw.plain = draw.keeps_any && run.step == 1 && run.length >= length && whole_counters;
+    if (!kByRow && run.step != 0) return aim(draw, run, begin, width), draw;
+    if (draw.threshold != 0) {
+      const uint64_t number = uint64_t(origin.get()) + run.start;
+      const RandomWords<kOnGpu ? 4 : 32> words(kByRow ? key_at(begin) : draw.key, number / 4);
+      draw.keeps_any = words.bits_at_least(draw.threshold) >> (number % 4) & 1;
+    }
+    draw.threshold = 0, draw.plain = kByRow || draw.keeps_any;
     return draw;
   }
 
@@ -145,7 +159,9 @@ struct DropoutMask : Functor {
   template <bool kShortcut = true, class At, class V>
   INLINE V apply(const Draw<A>& draw, const At& at, const V& value) const {
     constexpr int N = V::kSize;
-    if constexpr (At::kPlain) {
+    if constexpr (kByRow) {
+      return draw.keeps_any ? value : V(draw.dropped);
+    } else if constexpr (At::kPlain) {
       if (kShortcut && draw.threshold == 0) return value;
       const RandomWords<N> words(draw.key, (draw.shift + at.index) / 4);
       return select(words.template at_least<V>(draw.threshold), value, draw.dropped);
@@ -155,10 +171,23 @@ struct DropoutMask : Functor {
   }
 
  private:
+  INLINE KeySchedule key_at(int64_t index) const {
+    uint32_t words[4];
+    UNROLL for (int i = 0; i < 4; ++i) words[i] = key[i].template get<uint32_t>(index);
+    return KeySchedule(words);
+  }
+
+  INLINE void aim(Draw<A>& draw, const Run& run, int64_t begin, int64_t length) const {
+    draw.shift = uint64_t(origin.get()) + run.start - begin;
+    // The GPU's packs are aligned in the array, and the CPU's start where the stretch does.
+    const bool whole_counters = (draw.shift + (kOnGpu ? 0 : begin)) % 4 == 0;
+    draw.plain = draw.keeps_any && run.step == 1 && run.length >= length && whole_counters;
+  }
+
   // For packs that start inside a counter, or span a jump in the numbering.
   template <int N>
   COLD LaneBits kept(const Draw<A>& draw, int64_t index, int count) const {
-    if (!draw.keeps_any) return 0;
+    if (draw.threshold == 0) return draw.keeps_any ? ~0u : 0;
     LaneBits bits = 0;
     NO_UNROLL for (int lane = 0; lane < count;) {
       const Run run = numbering.run_at(index + lane);

@@ -1,7 +1,6 @@
 // The kernels of a loss that has a term for each logit. They own ignored labels, weights, the
-// factor and the sums. The loss is a struct Loss<T> : Functor, which has
+// factor and the sums. The loss is a struct Loss<T> : ElementLoss<T>, which has
 //
-//   Logit                      T
 //   uniform(width)             whether its own operands are constant along a row
 //   start(first)               their values at the start of a row
 //   operands(started, at)      their values for a pack; a plain one has those of the start
@@ -15,14 +14,32 @@
 
 namespace jax_ops {
 
+// What a loss has unless it declares its own.
+template <class T>
+struct ElementLoss : Functor {
+  using Functor::Functor;
+  using Logit = T;
+  static constexpr int kRegisters = 80;  // For a GPU thread.
+
+  bool uniform(int64_t) const { return true; }
+  INLINE int start(int64_t) const { return 0; }
+  template <class At>
+  INLINE int operands(int, const At&) const {
+    return 0;
+  }
+};
+
 // kSum: partial sums of the loss and of the kept weights. kGradient: dx. Neither: the losses.
-template <class Loss, bool kSum, bool kGradient>
+enum Outputs { kLosses, kGradient, kSum, kSumAndGradient, kAsked };
+
+template <class Loss, Outputs kOutputs>
 struct ElementKernel : Functor {
   using T = typename Loss::Logit;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  Rows<V> rows =
-      kSum ? Rows<V>(call, main).split_for(call.result("loss")) : Rows<V>(call, main).split();
+  Outputs asked;
+  Rows<V> rows = asked & kSum ? Rows<V>(call, main).split_for(call.result("loss"))
+                              : Rows<V>(call, main).split();
   Array<T> logits = operand("logits");
   Array<T, A, uint8_t, int32_t> labels = operand("labels");
   Loss loss{call};
@@ -32,11 +49,14 @@ struct ElementKernel : Functor {
   // No operand but the logits and labels varies along a row.
   bool uniform = loss.uniform(rows.width) && weights.map.constant_over(rows.width) &&
                  factor.map.constant_over(rows.width);
-  Array<std::conditional_t<kGradient, T, A>> out;
-  A* loss_sums = kSum ? data_of<A>(call.result("loss")) : nullptr;
-  A* weight_sums = kSum ? data_of<A>(call.result("kept_weight").sized(rows.tasks())) : nullptr;
+  Array<A> losses = asked == kLosses ? result("losses") : Array<A>();
+  Array<T> gradient = asked & kGradient ? result("gradient") : Array<T>();
+  A* loss_sums = asked & kSum ? data_of<A>(call.result("loss")) : nullptr;
+  A* weight_sums =
+      asked & kSum ? data_of<A>(call.result("kept_weight").sized(rows.tasks())) : nullptr;
 
   INLINE void operator()(Team& team, int64_t task) const {
+    const Outputs outputs = kOutputs == kAsked ? asked : kOutputs;
     const Part part = rows.part(task);
     const int64_t first = part.row * rows.width;
     const auto by_row = loss.start(first);
@@ -45,7 +65,8 @@ struct ElementKernel : Functor {
     const auto step = [&](const auto& at, const V& x, const V& label) {
       const auto own = loss.operands(by_row, at);
       const V weight = at.kPlain ? V(row_weight) : weights.template load<V>(at);
-      const V scale = at.kPlain || kSum || !kGradient ? V(row_factor) : factor.template load<V>(at);
+      const V scale =
+          at.kPlain || outputs != kGradient ? V(row_factor) : factor.template load<V>(at);
       const auto terms = loss.terms(own, x, label);
       const auto kept = label != ignored_label;
       const auto counts = at.kPlain ? kept : kept && weight != A(0);
@@ -54,48 +75,54 @@ struct ElementKernel : Functor {
         if (at.kPlain) return row_weight * factor * sum(select(kept, values, A(0)));
         return sum(inside(at, select(counts, weight * factor * values, A(0))));
       };
-      if constexpr (kSum) {
-        sums.value[0] += weighted_sum(row_factor, terms.value());
+      const auto weighted = [&](const V& values) {
+        return select(counts, weight * scale * values, A(0));
+      };
+      if (outputs != kGradient) {
+        const V value = terms.value();
+        if (outputs == kLosses) return losses.store(at, weighted(value));
+        sums.value[0] += weighted_sum(row_factor, value);
         sums.value[1] += weighted_sum(1, A(1));
       }
-      if constexpr (kGradient || !kSum) {
-        const V result = kGradient ? terms.gradient() : terms.value();
-        out.store(at, select(counts, weight * scale * result, A(0)));
-      }
+      if (outputs & kGradient) gradient.store(at, weighted(terms.gradient()));
     };
     Range<V>(team, part.begin, part.length, uniform && row_weight != 0).each(step, logits, labels);
-    if constexpr (kSum) {
+    if (outputs & kSum) {
       sums = team.reduce(sums);
       if (team.thread == 0) loss_sums[task] = sums.value[0], weight_sums[task] = sums.value[1];
     }
   }
 
-  static void run(const Call& call) {
+  static void run(const Call& call, Outputs asked) {
     call.operand("logits").require(call.operand("logits").size() > 0, "is empty");
-    ElementKernel op{call};
-    if (kGradient || !kSum) op.out = op.result(kGradient ? "gradient" : "losses");
-    launch<Budget<80>>(call, plan_teams<V>(op.rows.work(), op.logits, op.labels), op);
+    ElementKernel op{call, asked};
+    launch<Budget<Loss::kRegisters>>(call, plan_teams<V>(op.rows.work(), op.logits, op.labels), op);
   }
 };
 
 // The targets <name>_loss, _gradient, _sum and _sum_and_gradient.
 template <template <class> class Loss>
 struct ElementTargets {
-  template <bool kSum, bool kGradient>
+  template <Outputs kOutputs>
   struct Kernel {
+    // Only bfloat16 on the GPU gains enough from a kernel for each target to compile them.
     template <class T>
-    using For = ElementKernel<Loss<T>, kSum, kGradient>;
+    struct For {
+      static void run(const Call& call) {
+        constexpr bool kOwn = kOnGpu && std::is_same_v<T, BFloat>;
+        ElementKernel<Loss<T>, kOwn ? kOutputs : kAsked>::run(call, kOutputs);
+      }
+    };
   };
   Target losses, gradient, sum, both;
 
   ElementTargets(const std::string& name, const char* operands)
-      : losses(name + "_loss", operands, "losses", kForFloats<Kernel<false, false>::template For>),
+      : losses(name + "_loss", operands, "losses", kForFloats<Kernel<kLosses>::template For>),
         gradient(name + "_gradient", operands, "gradient",
-                 kForFloats<Kernel<false, true>::template For>),
-        sum(name + "_sum", operands, "loss kept_weight",
-            kForFloats<Kernel<true, false>::template For>),
+                 kForFloats<Kernel<kGradient>::template For>),
+        sum(name + "_sum", operands, "loss kept_weight", kForFloats<Kernel<kSum>::template For>),
         both(name + "_sum_and_gradient", operands, "loss kept_weight gradient",
-             dispatch<Kernel<true, true>::template For, BFloat, float, double>) {}
+             dispatch<Kernel<kSumAndGradient>::template For, BFloat, float, double>) {}
 };
 
 }  // namespace jax_ops

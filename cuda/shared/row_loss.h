@@ -80,7 +80,8 @@ struct RowLoss : Functor {
   using Functor::Functor;
   using Logit = T;
   static constexpr Has kCap = Has::kIfAsked, kTempered = Has::kIfAsked;
-  static constexpr int kRegisters = 64;  // For a GPU thread. A single pass gets at least 80.
+  static constexpr bool kRoughCap = false;  // Whether the gradient takes RoughSoftCap.
+  static constexpr int kRegisters = 64;     // For a GPU thread. A single pass gets at least 80.
   Absent<T> second;  // An array that is streamed beside the logits. Without one, its packs are 0.
 
   // Whether ranges are plain; see loop/team.h.
@@ -155,11 +156,11 @@ struct RowPasses : Functor {
   struct Scored {
     V value, slope;
   };
-  template <bool kPlain = false>
+  template <bool kPlain = false, class Cap = SoftCap<V>>
   INLINE Scored scored(const Row<V>& row, const V& logit) const {
     if ((kPlain && Loss::kCap == Has::kRarely) || !has_cap())
       return {tempered(row, logit), tempered(row, A(1))};
-    const SoftCap<V> x(logit, softcap, inverse_softcap);
+    const Cap x(logit, softcap, inverse_softcap);
     return {tempered(row, x.value), tempered(row, x.slope())};
   }
 
@@ -191,7 +192,8 @@ struct RowPasses : Functor {
                             const Gradient& out) const {
     if (zero || row.skipped || loss.vanishes(factors)) return clear(range(team, row), out);
     pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) {
-      const Scored x = scored<at.kPlain>(row, logit);
+      using Cap = std::conditional_t<Loss::kRoughCap, RoughSoftCap<V>, SoftCap<V>>;
+      const Scored x = scored<at.kPlain, Cap>(row, logit);
       out.store(at, loss.gradient(factors, row, at, x.value, second) * x.slope);
     });
   }

@@ -16,6 +16,8 @@ template <class A>
 constexpr A kLowest = std::numeric_limits<A>::lowest();
 template <class A>
 constexpr A kNaN = std::numeric_limits<A>::quiet_NaN();
+template <class A>
+constexpr A kTiny = std::numeric_limits<A>::min();
 // exp(-kFar) is 0 in every type, and unlike infinity, kFar times that is 0.
 template <class A>
 constexpr A kFar = 1000;
@@ -60,6 +62,12 @@ INLINE T clamp(T x, Like<T> low, Like<T> high) {
 template <class A, int N>
 INLINE A largest(const Vec<A, N>& x) {
   return fold(x, [](auto a, auto b) { return larger(a, b); });
+}
+
+template <class A, int N>
+INLINE Vec<A, N> larger(Vec<A, N> a, const Vec<A, N>& b) {
+  UNROLL for (int i = 0; i < N / kLanes<A>; ++i) a.reg[i] = larger(a.reg[i], b.reg[i]);
+  return a;
 }
 
 // NaN gives `low`.
@@ -193,6 +201,16 @@ INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
 
 #endif
 
+// exp(x * factor). On the GPU the factor costs nothing.
+template <int N>
+INLINE Vec<float, N> exponential_of_product(const Vec<float, N>& x, float factor) {
+#ifdef __CUDACC__
+  return x.map([&](float value) { return power_of_two(value * (factor * float(kLog2E))); });
+#else
+  return exponential(x * factor);
+#endif
+}
+
 // One copy of a library function's lanes for the whole file, which keeps the build short.
 template <int N, class F>
 OUTLINE Vec<double, N> by_lane(Vec<double, N> x, F f) {
@@ -254,6 +272,19 @@ struct SoftCap {
     value = select(x == -kInfinity<A>, x, value);
   }
   INLINE V slope() const { return A(1) - tanh * tanh; }
+};
+
+// The same in half the instructions, for a 16-bit gradient. The value's error is absolute, up to
+// 3e-7 times the cap, and -inf gives -cap with a slope of 0.
+template <class V>
+struct RoughSoftCap {
+  static constexpr float kMaxCap = 64;
+  V half_drop, value;  // The first is (1 - tanh) / 2.
+
+  INLINE RoughSoftCap(const V& x, float cap, float inverse_cap)
+      : half_drop(reciprocal(1.f + exponential_of_product(x, 2 * inverse_cap))),
+        value(cap - 2 * cap * half_drop) {}
+  INLINE V slope() const { return half_drop * (4.f - 4.f * half_drop); }
 };
 
 }  // namespace jax_ops

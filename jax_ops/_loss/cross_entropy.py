@@ -29,6 +29,7 @@ from jax_ops._core.guards import finite, is_minus_infinity, masked_by, times, ti
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.normaliser import Top
 from jax_ops._loss.row_loss import NO_INDEX, Reduce, RowLoss
+from jax_ops._loss.short_rows import WholeLoss
 
 _CONFIDENT = 0.5  # kConfident in softmax_cross_entropy.cc
 
@@ -210,10 +211,10 @@ def _run(
         spread = share * given["prior"] if "prior" in given else share / driver.all_classes
         on, off = on * (1 - share), on * spread
     loss = CrossEntropy(soft, on, off, z_loss, aux)
-    kept = ("max", "rest", "argmax") if aux else ()
-    (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), kept)
     if not aux:
-        return total
+        return WholeLoss(driver, loss, given.get("class_weights")).run()["losses"]
+    kept = "max", "rest", "argmax"
+    (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), kept)
     logsumexp = jnp.where(skipped, 0, s.max + jnp.log1p(jnp.where(skipped, 0, s.rest)))
     prediction = jnp.where(skipped, -1, jnp.where(s.argmax == NO_INDEX, 0, s.argmax))
     return total, SoftmaxAux(logsumexp, prediction)

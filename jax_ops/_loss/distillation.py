@@ -25,6 +25,7 @@ from jax_ops._loss.normaliser import Merged
 from jax_ops._loss.operators import Source
 from jax_ops._loss.row_loss import Reduce, RowLoss
 from jax_ops._loss.scores import checked_cap
+from jax_ops._loss.short_rows import WholeLoss
 
 DIVERGENCES = "forward_kl", "reverse_kl", "jsd"
 _FORWARD_KL, _REVERSE_KL, _JSD = range(3)
@@ -253,7 +254,8 @@ def distillation(
     driver = driver.replace(source=source, teacher=teacher, scoring=scoring)
     inverse = dtype.type(1) if scoring.inverse_temperature is None else scoring.inverse_temperature
     shares = _shares(teacher_share, dtype)
-    return driver.run(Distillation(1 / inverse, to_label, kind, with_labels, *shares))
+    loss = Distillation(1 / inverse, to_label, kind, with_labels, *shares)
+    return WholeLoss(driver, loss).run()["losses"]
 
 
 def _shares(teacher_share: object, dtype: np.dtype) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from jax_ops._loss.operators import (
     Statistics,
     Total,
     Unweighted,
+    in_shard,
 )
 from jax_ops._loss.row_loss import RowLoss
 from jax_ops._loss.scores import Scoring
@@ -96,6 +97,30 @@ class Driver(Record):
             )
         )
 
+    def row_labels(self) -> tuple[Array, Array, Array]:
+        """Each row's class, NO_CLASS or SKIP_ROW; which rows are skipped; and which are bad."""
+        rows = self.source.rows
+        if self.labels is None:
+            label = avals.sharded_as(jnp.full(rows.shape, NO_CLASS, np.int32), rows)
+            return label, jnp.zeros_like(label, bool), jnp.zeros_like(label, bool)
+        label, skipped, bad = self.classified(avals.sharded_as(self.labels, rows))
+        return jnp.where(skipped, SKIP_ROW, jnp.where(bad, NO_CLASS, label)), skipped, bad
+
+    def row_weights(
+        self, label: Array, skipped: Array, bad: Array, class_weights: Array | None
+    ) -> Array:
+        """They broadcast to the rows, and hold a mean's divisor."""
+        dtype, axis = self.source.rows.dtype, self.axis_name
+        weights = jnp.ones((), dtype) if self.weights is None else self.weights.astype(dtype)
+        if self.reduction != "mean":
+            return weights
+        counted = weights
+        if class_weights is not None and self.labels is not None:
+            own = label if axis is None else in_shard(label, axis, len(class_weights))
+            found = _look_up(class_weights, own)
+            counted *= jnp.where(bad, 1, found if axis is None else lax.psum(found, axis))
+        return guards.ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
+
     def run(self, loss: RowLoss) -> Array:
         """The weighted and reduced loss."""
         return self.run_fully(loss)[0].loss
@@ -109,25 +134,11 @@ class Driver(Record):
         In the divisor of a mean, a row counts as `class_weights[label]`.
         """
         source, axis = self.source.following(self.labels), self.axis_name
-        rows = source.rows
-        if self.labels is None:
-            label = avals.sharded_as(jnp.full(rows.shape, NO_CLASS, np.int32), rows)
-            skipped = bad = jnp.zeros_like(label, bool)
-        else:
-            label, skipped, bad = self.classified(avals.sharded_as(self.labels, rows))
-            label = jnp.where(skipped, SKIP_ROW, jnp.where(bad, NO_CLASS, label))
+        driver, rows = self.replace(source=source), source.rows
+        label, skipped, bad = driver.row_labels()
         measure = Measure(source, label, loss, self.scoring, teacher=self.teacher)
-
-        weights = avals.sharded_as(jnp.ones_like(skipped, rows.dtype), rows)
-        if self.weights is not None:
-            weights *= self.weights.astype(rows.dtype)
-        if self.reduction == "mean":
-            counted = weights
-            if class_weights is not None and self.labels is not None:
-                found = _look_up(class_weights, self.on_shard(measure).label)
-                counted *= jnp.where(bad, 1, found if axis is None else lax.psum(found, axis))
-            weights = guards.ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
-        weights += guards.or_nan(~bad, 0, rows.dtype)
+        weights = avals.sharded_as(guards.or_nan(~bad, 0, rows.dtype), rows)
+        weights += driver.row_weights(label, skipped, bad, class_weights)
 
         if self.weights is not None and not kept:
             label = Unweighted(label, weights).bind()

@@ -16,7 +16,7 @@ from jax_ops._loss.saved_gradient import loss_tangent
 
 
 class ElementLoss(Record):
-    """A subclass's fields are operands of its kernels, which broadcast to the logits."""
+    """Its kernels get its arrays, which broadcast to the logits, and its Static fields."""
 
     targets: ClassVar[str]  # The name of its ElementTargets.
 
@@ -92,10 +92,12 @@ class _Elements(WithPullback[Named, Named]):
         layout, dtype, vmaps = lowering.layout(), self.factor.dtype, lowering.vmaps
         full = {"losses": (layout.shape, dtype), "gradient": (layout.shape, self.logits.dtype)}
         partials = (*layout.partials(vmaps), layout.parts(vmaps)), dtype
+        attributes: dict = dict(self.loss.options())
         out = layout.call(
             f"{self.loss.targets}_{self.suffix}",
             {"logits": layout.dense(self.logits), "labels": layout.dense(self.labels)},
             full | {"loss": partials, "kept_weight": partials},
+            **attributes,
             row_rank=vmaps,
             ignored_label=np.nan if self.ignored is None else self.ignored,
         )

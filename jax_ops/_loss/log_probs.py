@@ -9,7 +9,6 @@ Both are statistics themselves, so that with their cotangents at hand nothing ha
 Here `total` is the sum of the ids' cotangents, and `own_k` that of those which are class k.
 """
 
-import functools
 from typing import NamedTuple, cast
 
 import jax
@@ -23,6 +22,7 @@ from jax_ops._loss.driver import Driver, for_device
 from jax_ops._loss.normaliser import Merged, Top
 from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, Measure
 from jax_ops._loss.row_loss import Reduce, RowLoss
+from jax_ops._loss.short_rows import WholeLoss
 
 # In place of the log-probability of an id that is not among the columns.
 ELSEWHERE = 1
@@ -111,29 +111,54 @@ def log_probs_of(
     given, ignored = for_device(given, driver.ignore_index)
     kept = None if mask is None else checks.mask("mask", mask, rows)
     with_entropy = checks.flag("return_entropy", return_entropy)
-    return _run(driver.replace(ignore_index=ignored), given, kept, with_entropy)
+    driver = driver.replace(labels=given, weights=kept, ignore_index=ignored)
+    out = _Picks(driver, LogProbs(with_entropy)).run()
+    return (out["losses"], out["entropies"]) if with_entropy else out["losses"]
 
 
-@functools.partial(jax.jit, static_argnames="with_entropy", inline=True)
-def _run(
-    driver: Driver, given: Array, mask: Array | None, with_entropy: bool
-) -> Array | tuple[Array, Array]:
+class _Picks(WholeLoss):
+    """The driver's labels are the ids, and its weights the mask."""
+
+    def names(self) -> list[str]:
+        return ["losses"] + ["entropies"] * cast(LogProbs, self.loss).with_entropy
+
+    def in_general(self) -> Named:
+        out = _picked(self.driver, self.loss, cast(Array, self.driver.labels), self.driver.weights)
+        return {name: out[name] for name in self.names()}
+
+    def following(self) -> WholeLoss:
+        source, mask = self.driver.source, self.driver.weights
+        dims = slice(source.rows.ndim)
+        source = source.following(avals.like(cast(Array, self.driver.labels), dims=dims))
+        if mask is not None:
+            source = source.following(jnp.broadcast_to(mask, source.rows.shape))
+        return self.replace(driver=self.driver.replace(source=source))
+
+    def is_short(self) -> bool:
+        is_single = cast(Array, self.driver.labels).ndim == self.driver.source.rows.ndim
+        return is_single and super().is_short()
+
+    def labels_and_weights(self) -> Named:
+        out, mask = super().labels_and_weights(), self.driver.weights
+        if mask is None:
+            return out
+        # The mask also wins over a bad id.
+        return out | {"labels": jnp.where(mask, out["labels"], 0)}
+
+
+def _picked(driver: Driver, loss: RowLoss, given: Array, mask: Array | None) -> Named:
     is_single = given.ndim == driver.source.rows.ndim
     ids = given[..., None] if is_single else given
-    source = driver.source.following(avals.like(ids, dims=avals.ROWS))
-    if mask is not None:
-        mask = jnp.broadcast_to(mask, source.rows.shape)
-        source = source.following(mask)
-    rows = source.rows
+    source, rows = driver.source, driver.source.rows
     ids, ignored, bad = driver.classified(
         avals.sharded_as(ids, avals.like(rows, extra=ids.shape[-1:]))
     )
     if mask is not None:
-        ignored |= ~avals.sharded_as(mask, rows)[..., None]
+        ignored |= ~avals.sharded_as(jnp.broadcast_to(mask, rows.shape), rows)[..., None]
     skipped = ignored.all(-1)
     label = jnp.where(skipped, np.int32(SKIP_ROW), np.int32(NO_CLASS))
     ids = jnp.where(ignored, NO_CLASS, jnp.where(bad, 0, ids))
-    measure = Measure(source, label, LogProbs(with_entropy), driver.scoring, ids)
+    measure = Measure(source, label, loss, driver.scoring, ids)
     s = cast(Statistics, driver.statistics(measure))
 
     def result(x: Array, void: Array, good: Array | bool) -> Array:
@@ -142,5 +167,5 @@ def _run(
 
     # Unlike a negation, the subtraction leaves no -0.
     found = 0 - guards.not_negative(-result(s.log_probs, ignored, ~bad))
-    found = found[..., 0] if is_single else found
-    return (found, guards.not_negative(result(s.entropy, skipped, True))) if with_entropy else found
+    entropies = guards.not_negative(result(s.entropy, skipped, True))
+    return {"losses": found[..., 0] if is_single else found, "entropies": entropies}

@@ -84,8 +84,9 @@ class Source(Record):
         return avals.like(jax.tree.leaves(self)[0], dtype, avals.ROWS)
 
 
-def _in_shard(label: Array, first: Array | int, classes: int) -> Array:
-    """For the `classes` from `first` on."""
+def in_shard(label: Array, axes: Hashable, classes: int) -> Array:
+    """For this device's `classes`, of those that the mesh `axes` split."""
+    first = lax.axis_index(axes) * classes
     here = (label >= first) & (label - first < classes)
     return jnp.where(here, label - first, jnp.minimum(label, NO_CLASS))
 
@@ -105,8 +106,7 @@ class Measure(WithPullback[Statistics, Statistics]):
     def on_shard(self, axes: Hashable) -> "Measure":
         """For this device's share of classes that the mesh `axes` split."""
         classes = self.source.logits_type()[1]
-        first = lax.axis_index(axes) * classes
-        label, ids = jax.tree.map(lambda x: _in_shard(x, first, classes), (self.label, self.ids))
+        label, ids = jax.tree.map(lambda x: in_shard(x, axes, classes), (self.label, self.ids))
         return self.replace(label=label, ids=ids, scoring=self.scoring.on_shard(axes, classes))
 
     def formula(self) -> Statistics:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from jax_ops._affine import multiply
-from jax_ops._core import ArrayLike, Lowering, Operator, Static, avals, checks
+from jax_ops._core import ArrayLike, Lowering, Static, avals, checks
 from jax_ops._core.derivatives import SelfAdjoint
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._random.mask import Draw, draw_of, drop, kept, numbered
+from jax_ops._random.mask import Draw, checked_dims, drop, kept, key_words, numbered
 
 
 @standard_promotion
@@ -36,7 +36,7 @@ def dropout(
     (2014).
 
     Args:
-      key: one JAX key, typed or raw. It may be None when `deterministic`.
+      key: one JAX key, typed or raw. It may be None when `deterministic`, or at a Python rate of 0.
       x: a float or complex array of any shape. Both parts of a complex number share its mask.
       rate: a scalar in [0, 1]. A traced one outside that range gives NaN.
       deterministic: whether this is inference.
@@ -50,18 +50,18 @@ def dropout(
     [0. 2. 2. 2.]
     """
     if jnp.iscomplexobj(z := checks.array("x", x)):
-        if not checks.flag("deterministic", deterministic):
+        if key is not None and not checks.flag("deterministic", deterministic):
             # Raw, so that using it twice is no reuse.
-            key = jnp.stack(draw_of(key, jnp.zeros(()))[:-1])
+            key = jnp.stack(key_words(key))
         f = functools.partial(dropout, key, rate=rate, deterministic=deterministic, mode=mode)
         return jax.lax.complex(*(f(y, broadcast_dims=broadcast_dims) for y in (z.real, z.imag)))
     x = checks.floating("x", x)
     share = checks.fraction("rate", rate, avals.arithmetic_type(x.dtype))
     upscale = checks.one_of("mode", mode, _MODES) == "upscale_in_train"
-    dims = _checked_dims(broadcast_dims, x.ndim)
+    dims = checked_dims(broadcast_dims, x.shape)
     if not checks.flag("deterministic", deterministic):
-        draw = draw_of(key, share)
-        return x if checks.is_known(share, 0) else Dropout(x, draw, upscale, dims).bind()
+        draw = Draw.checked(key, share, x.shape, dims)
+        return x if draw.is_idle else Dropout(x, draw, upscale).bind()
     if not upscale:
         return multiply(x, share.dtype.type(1) - share)
     return multiply(x, 1 + 0 * share) if isinstance(share, jax.Array) else x
@@ -97,50 +97,25 @@ def dropout_mask(
     )
     if any(size < 0 for size in sizes):
         raise ValueError(f"shape must have no negative sizes, got {sizes}")
-    dims = _checked_dims(broadcast_dims, len(sizes))
+    dims = checked_dims(broadcast_dims, sizes)
     share = checks.fraction("rate", rate, np.float32)
-    return _DropoutMask(draw_of(key, share), sizes, dims).bind()
+    return jnp.broadcast_to(kept(Draw(*key_words(key), share, dims), sizes), sizes)
 
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
-
-
-def _checked_dims(broadcast_dims: object, rank: int) -> tuple[int, ...]:
-    if not isinstance(broadcast_dims, Sequence | np.ndarray):
-        raise TypeError(f"broadcast_dims must be a sequence of integers, got {broadcast_dims!r}")
-    dims = list(map(functools.partial(checks.static_int, "broadcast_dims"), broadcast_dims))
-    if any(not -rank <= dim < rank for dim in dims):
-        raise ValueError(f"broadcast_dims must be in [{-rank}, {rank}), got {tuple(dims)}")
-    return tuple(sorted({dim % rank for dim in dims}))
 
 
 class Dropout(SelfAdjoint):
     x: Array
     draw: Draw
     upscale: Static[bool] = True
-    broadcast_dims: Static[tuple[int, ...]] = ()
 
     def formula(self) -> Array:
-        return drop(self.x, self.draw, self.upscale, self.broadcast_dims).astype(self.x.dtype)
+        return drop(self.x, self.draw, self.upscale).astype(self.x.dtype)
 
-    def lower(self, lowering: Lowering) -> Array:
-        layout = numbered(lowering.layout(), self.broadcast_dims)
+    def lower(self, lowering: Lowering) -> Array | None:
+        if self.draw.shared:
+            return None  # The formula draws each entry of the mask once.
+        layout = numbered(lowering.layout(), self.draw)
         x, out = {"x": layout.dense(self.x)}, {"out": (layout.shape, self.x.dtype)}
         return layout.call("dropout", x, out, row_rank=layout.vmaps, upscale=self.upscale)["out"]
-
-
-class _DropoutMask(Operator[Array]):
-    draw: Draw
-    shape: Static[avals.Shape]
-    broadcast_dims: Static[tuple[int, ...]]
-
-    def formula(self) -> Array:
-        return jnp.broadcast_to(kept(self.draw, self.shape, self.broadcast_dims), self.shape)
-
-    def results(self) -> Array:
-        return avals.like(self.draw.key0, bool, extra=self.shape)
-
-    def lower(self, lowering: Lowering) -> Array:
-        layout = numbered(lowering.layout(of_result=True), self.broadcast_dims)
-        out = {"out": (layout.shape, bool)}
-        return layout.call("dropout_mask", {}, out, row_rank=layout.vmaps)["out"]

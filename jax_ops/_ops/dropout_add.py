@@ -10,10 +10,11 @@ from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, or_large
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.dropout import Dropout
-from jax_ops._random.mask import Draw, draw_of, drop, numbered
+from jax_ops._random.mask import Draw, checked_dims, drop, numbered
 
 # The parameters whose gradients the backward kernel can sum, as bits of its attribute `sums`.
 SUMMED = "bias", "scale", "offset"
+COLUMNS, MOST_TEAMS = 1_100_000, 16384
 
 
 @standard_promotion
@@ -25,18 +26,21 @@ def dropout_add(
     *,
     bias: ArrayLike | None = None,
     deterministic: bool = False,
+    broadcast_dims: Sequence[int] = (),
 ) -> Array:
     """`residual + dropout(key, x + bias, rate)` in one pass, with `dropout`'s mask.
 
     This is the residual dropout of Vaswani et al., "Attention Is All You Need" (2017).
 
     Args:
-      key: one JAX key, typed or raw. It may be None when `deterministic`.
+      key: one JAX key, typed or raw. It may be None when `deterministic`, or at a Python rate of 0.
       x: `[..., H]` floats.
       residual: floats of the same shape, in any float dtype.
       rate: a scalar in [0, 1]. A traced one outside that range gives NaN.
       bias: `[H]` floats.
       deterministic: whether to leave the dropout out.
+      broadcast_dims: dimensions along which the mask is shared. All but the first give the
+        stochastic depth of Huang et al., "Deep Networks with Stochastic Depth" (2016).
 
     Returns:
       An array with the shape and dtype of `residual`.
@@ -44,7 +48,7 @@ def dropout_add(
     >>> print(jax_ops.dropout_add(jax.random.key(0), jnp.ones(4), jnp.full(4, 10.0), 0.5))
     [10. 12. 12. 12.]
     """
-    add = DropoutAdd.checked(key, x, residual, rate, bias, deterministic)
+    add = DropoutAdd.checked(key, x, residual, rate, bias, deterministic, broadcast_dims)
     if add.x.ndim == 0:
         return add.replace(x=add.x[None], residual=add.residual[None]).total()[0]
     return add.total()
@@ -69,17 +73,24 @@ class DropoutAdd(WithPullback[Array, Array]):
 
     @staticmethod
     def checked(
-        key: object, x: object, residual: object, rate: object, bias: object, deterministic: object
+        key: object,
+        x: object,
+        residual: object,
+        rate: object,
+        bias: object,
+        deterministic: object,
+        broadcast_dims: object,
     ) -> "DropoutAdd":
         x, residual = checks.floating("x", x), checks.floating("residual", residual)
         checks.shape("residual", residual, x.shape, "that of x")
         if residual.dtype == np.float64:
             x = x.astype(np.float64)
         share = checks.fraction("rate", rate, avals.arithmetic_type(x.dtype))
+        dims = checked_dims(broadcast_dims, x.shape)
         if checks.flag("deterministic", deterministic):
-            draw = Draw._make([*[np.uint32(0)] * 4, share * share.dtype.type(0)])
+            draw = Draw.keeping_all(share * share.dtype.type(0), x.ndim)
         else:
-            draw = draw_of(key, share)
+            draw = Draw.checked(key, share, x.shape, dims)
         offset = parameter("bias", bias, x, 0)
         return DropoutAdd(avals.following(x, residual), residual, offset, draw)
 
@@ -101,15 +112,18 @@ class DropoutAdd(WithPullback[Array, Array]):
     def streams(self, layout: Layout) -> Named:
         return {"x": layout.dense(self.x), "residual": layout.dense(self.residual)}
 
-    def lower(self, lowering: Lowering) -> Array:
-        layout = numbered(lowering.layout())
+    def lower(self, lowering: Lowering) -> Array | None:
+        if self.draw.shared:
+            return None  # With little or nothing to draw, XLA's fusion is as fast.
+        layout = numbered(lowering.layout(), self.draw)
         out = {"total": (layout.shape, self.residual.dtype)}
         return layout.call("dropout_add", self.streams(layout), out, row_rank=layout.vmaps)["total"]
 
     def pullback(self, saved: Array, cotangents: Array, moving: Sequence[str]) -> Named:
         sums = tuple(name for name in moving if name in SUMMED)
         if not sums and self.x.dtype == self.residual.dtype:
-            return {"x": Dropout(cotangents, self.draw).bind(), "residual": cotangents}
+            dx = cotangents if self.draw.is_idle else Dropout(cotangents, self.draw).bind()
+            return {"x": dx, "residual": cotangents}
         out = _DropoutAddBackward(cotangents, self.draw, self.x.dtype, sums).bind()
         return out | {"residual": cotangents}
 
@@ -128,33 +142,37 @@ class _DropoutAddBackward(Operator[Named]):
         columns = avals.like(self.dtotal, self.draw.rate.dtype, avals.COLUMNS)
         return {"x": avals.like(self.dtotal, self.dtype)} | dict.fromkeys(self.sums, columns)
 
-    def lower(self, lowering: Lowering) -> Named:
+    def lower(self, lowering: Lowering) -> Named | None:
+        if self.draw.shared:
+            return None
         operands = dict.fromkeys(["total", "mean", "rstd", "scale"], self.draw.rate.dtype.type(0))
         operands |= {"dnormed": self.dtype.type(0), "dtotal": lowering.layout().dense(self.dtotal)}
-        return call_backward(lowering, operands, {"x": self.dtype}, self.sums, norm=0)
+        return call_backward(lowering, self.draw, operands, {"x": self.dtype}, self.sums, norm=0)
 
 
 def call_backward(
     lowering: Lowering,
+    draw: Draw,
     operands: Named,
     streams: dict[str, np.dtype],
     sums: Sequence[str],
     norm: int,
 ) -> Named:
     """The cotangents of `streams` and `sums`, from the kernel that dropout_add_norm shares."""
-    layout = numbered(lowering.layout(whole=1 if norm else 0))
-    vmaps, width, dtype = layout.vmaps, layout.shape[-1], avals.arithmetic_type(streams["x"])
+    layout = numbered(lowering.layout(whole=1 if norm else 0), draw)
+    vmaps, width, dtype = layout.vmaps, layout.shape[-1], draw.rate.dtype
     # A team for each place on a large GPU, but enough rows a team to outweigh its partial sums.
-    places = 32 if lowering.platform == "cpu" else min(1_100_000 // or_large(width) + 1, 4096)
+    places = 32 if lowering.platform == "cpu" else min(COLUMNS // or_large(width) + 1, MOST_TEAMS)
     teams = max(min(places, or_large(layout.piece_size(slice(vmaps, -1))) // 8), 1)
     partials = (*layout.partials(vmaps)[:-1], width)
     if len(layout.shape) - vmaps > 1:
         partials = (*partials[:-2], partials[-2] * teams, width)
-    results = {f"d{name}": (layout.partials(vmaps), dtype) for name in ("residual", *SUMMED)}
+    results = {f"d{name}": (layout.partials(vmaps), dtype) for name in ("x", "residual", *SUMMED)}
     results |= {f"d{name}": (layout.shape, own) for name, own in streams.items()}
     results |= {f"d{name}": (partials, dtype) for name in sums}
     bits = sum(1 << SUMMED.index(name) for name in sums)
     attributes = {"norm": norm, "group_rank": vmaps, "sums": bits}
+    attributes |= {} if "x" in streams else {"one_gradient": True}
     out = layout.call("dropout_add_norm_backward", operands, results, **attributes)
     summed = {name: out[f"d{name}"].sum(range(vmaps, len(partials) - 1)) for name in sums}
     return {name: out[f"d{name}"] for name in streams} | summed

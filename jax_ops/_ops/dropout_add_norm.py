@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks, records
@@ -30,6 +31,7 @@ def dropout_add_norm(
     norm: str = "layer",
     epsilon: float = 1e-5,
     deterministic: bool = False,
+    broadcast_dims: Sequence[int] = (),
 ) -> tuple[Array, Array]:
     """`total = dropout_add(...)` and `norm(total) * scale + offset`, in one pass each way.
 
@@ -40,7 +42,7 @@ def dropout_add_norm(
     Square Layer Normalization" (2019).
 
     Args:
-      key, x, residual, rate, bias, deterministic: as for `dropout_add`.
+      key, x, residual, rate, bias, deterministic, broadcast_dims: as for `dropout_add`.
       scale, offset: `[H]` floats.
       norm: `"layer"` or `"rms"`.
       epsilon: is added under the square root.
@@ -56,7 +58,7 @@ def dropout_add_norm(
     x = checks.floating("x", x)
     checks.rank("x", x, 1, None, "[..., H]")
     checks.short_enough("x", x, -1, "features")
-    add = DropoutAdd.checked(key, x, residual, rate, bias, deterministic)
+    add = DropoutAdd.checked(key, x, residual, rate, bias, deterministic, broadcast_dims)
     scale, offset = parameter("scale", scale, add.x, 1), parameter("offset", offset, add.x, 0)
     kind = _Norm(checks.one_of("norm", norm, list(_NORMS)), checks.static_float("epsilon", epsilon))
     # The kernel needs whole rows, and XLA can sum across shards without gathering them.
@@ -114,7 +116,8 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
         return _Normed(avals.like(self.add.x), self.add.results(), by_row, by_row)
 
     def lower(self, lowering: Lowering) -> _Normed:
-        layout, add, (norm, epsilon) = numbered(lowering.layout(whole=1)), self.add, self.norm
+        add, (norm, epsilon) = self.add, self.norm
+        layout = numbered(lowering.layout(whole=1), add.draw)
         results = {
             "normed": (layout.shape, add.x.dtype),
             "total": (layout.shape, add.residual.dtype),
@@ -131,7 +134,7 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
         sums = tuple(name for name in records.last_names(moving) if name in SUMMED)
         operands = total, dnormed, dtotal, mean, rstd, self.scale, self.add.draw
         out = _NormBackward(*operands, self.norm, sums).bind()
-        return out | records.prefixed("add", out)
+        return out | records.prefixed("add", {"x": out["residual"]} | out)
 
 
 class _NormBackward(Operator[Named]):
@@ -145,6 +148,11 @@ class _NormBackward(Operator[Named]):
     norm: Static[_Norm]
     sums: Static[tuple[str, ...]]  # The parameters whose gradients are wanted.
 
+    def streams(self) -> dict[str, np.dtype]:
+        """The dtypes of the large gradients. That of x is left out where it is the residual's."""
+        alike = self.draw.is_idle and self.dnormed.dtype == self.total.dtype
+        return ({} if alike else {"x": self.dnormed.dtype}) | {"residual": self.total.dtype}
+
     def formula(self) -> Named:
         total = self.total.astype(self.mean.dtype)
         zeros = jnp.zeros_like(total).sum(range(total.ndim - 1))
@@ -154,13 +162,14 @@ class _NormBackward(Operator[Named]):
         dstream = self.dtotal.astype(total.dtype) + through_norm
         dx = drop(dstream, self.draw)
         sums = {"bias": dx.sum(range(dx.ndim - 1)), "scale": dscale, "offset": doffset}
-        streams = {"x": dx.astype(self.dnormed.dtype), "residual": dstream.astype(self.total.dtype)}
+        wide = {"x": dx, "residual": dstream}
+        streams = {name: wide[name].astype(dtype) for name, dtype in self.streams().items()}
         return streams | {name: sums[name] for name in self.sums}
 
     def results(self) -> Named:
         total = avals.like(self.total)
         sums = dict.fromkeys(self.sums, avals.like(total, self.mean.dtype, avals.COLUMNS))
-        return sums | {"x": avals.like(total, self.dnormed.dtype), "residual": total}
+        return sums | {name: avals.like(total, dtype) for name, dtype in self.streams().items()}
 
     def lower(self, lowering: Lowering) -> Named:
         layout, own = lowering.layout(whole=1), vars(self)
@@ -169,5 +178,5 @@ class _NormBackward(Operator[Named]):
         }
         for name in "mean", "rstd":
             operands[name] = jnp.broadcast_to(own[name][..., None], (*layout.shape[:-1], 1))
-        streams = {"x": self.dnormed.dtype, "residual": self.total.dtype}
-        return call_backward(lowering, operands, streams, self.sums, _NORMS[self.norm.name])
+        norm = _NORMS[self.norm.name]
+        return call_backward(lowering, self.draw, operands, self.streams(), self.sums, norm)

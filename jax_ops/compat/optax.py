@@ -8,6 +8,7 @@ Signatures and result dtypes are the originals'. No label is ignored, as optax h
 
 import importlib
 import importlib.util
+import numbers
 from collections.abc import Callable
 from typing import cast
 
@@ -19,12 +20,15 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import jax_ops
-from jax_ops._core import checks
+from jax_ops._core import avals, checks
 from jax_ops._core.guards import times_or_zero
+from jax_ops._ops.sigmoid_focal_loss import focused
 
 __all__ = [
     "ctc_loss",
+    "safe_softmax_cross_entropy",
     "sigmoid_binary_cross_entropy",
+    "sigmoid_focal_loss",
     "smooth_labels",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
@@ -76,6 +80,16 @@ def softmax_cross_entropy(
         targets = jnp.where(mask, targets, 0) if _varies_by_class(mask, axes) else targets
     x, targets = _classes_last(x, axes), _classes_last(targets, axes)
     return jax_ops.softmax_cross_entropy(x, targets, weights=kept).astype(dtype)
+
+
+def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`softmax_cross_entropy`, in which a logit of -inf with a label of 0 already adds nothing.
+
+    >>> from jax_ops.compat.optax import safe_softmax_cross_entropy as loss
+    >>> print(loss(jnp.array([-jnp.inf, 0.0]), jnp.array([0.0, 1.0])))
+    0.0
+    """
+    return softmax_cross_entropy(logits, labels)
 
 
 def softmax_cross_entropy_with_integer_labels(
@@ -138,10 +152,44 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     >>> print(sigmoid_binary_cross_entropy(jnp.array([0, jnp.inf]), jnp.ones(2)).round(2))
     [0.69 0.  ]
     """
-    x, targets = _floating("logits", logits), checks.array("labels", labels)
-    shape = _common_shape(x.shape, targets.shape)
-    x, targets = _expanded(x, shape), _expanded(targets, shape)
+    x, targets = _side_by_side(logits, labels)
     return jax_ops.sigmoid_cross_entropy(x, targets, ignore_index=None).astype(x.dtype)
+
+
+def sigmoid_focal_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    alpha: ArrayLike | None = None,
+    gamma: ArrayLike = 2.0,
+) -> Array:
+    """`(1 - p_t)**gamma * sigmoid_binary_cross_entropy`, weighted by `alpha` or `1 - alpha`.
+
+    Args:
+      logits: floats.
+      labels: probabilities, integers or booleans that broadcast with `logits`.
+      alpha: the positive labels' weight, which may be an array. None weights both kinds by 1.
+      gamma: a number that is at least 0. With an array, jax.numpy takes the kernel's place.
+
+    Returns:
+      One loss an element, in the logits' dtype.
+
+    >>> from jax_ops.compat.optax import sigmoid_focal_loss
+    >>> print(sigmoid_focal_loss(jnp.array([0.0, 100.0]), jnp.ones(2), alpha=0.25).round(3))
+    [0.043 0.   ]
+    """
+    x, targets = _side_by_side(logits, labels)
+    wide = avals.arithmetic_type(x.dtype)
+    own = alpha if isinstance(alpha, numbers.Real) and isinstance(gamma, numbers.Real) else None
+    if isinstance(gamma, numbers.Real):
+        options: dict = {"alpha": own, "gamma": gamma, "ignore_index": None}
+        losses = jax_ops.sigmoid_focal_loss(x, targets, **options)
+    else:
+        losses = focused(x.astype(wide), targets.astype(wide), _on_device("gamma", gamma))
+    if alpha is not None and own is None:
+        share, y = _on_device("alpha", alpha), targets.astype(wide)
+        losses *= share * y + (1 - share) * (1 - y)
+    return losses.astype(x.dtype)
 
 
 def smooth_labels(
@@ -237,6 +285,12 @@ def _floating(name: str, value: ArrayLike) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a float dtype, got {x.dtype}")
     return x
+
+
+def _side_by_side(logits: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
+    x, targets = _floating("logits", logits), checks.array("labels", labels)
+    shape = _common_shape(x.shape, targets.shape)
+    return _expanded(x, shape), _expanded(targets, shape)
 
 
 def _common_shape(of_logits: tuple[int, ...], of_labels: tuple[int, ...]) -> tuple[int, ...]:

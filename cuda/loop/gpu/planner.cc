@@ -1,6 +1,7 @@
 #include "loop/gpu/planner.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace jax_ops {
 namespace {
@@ -10,6 +11,9 @@ constexpr int kPlaneBytes = kBlock * 16;
 // The planes (72 KB) that a block may take to avoid reading a range twice, before the range is
 // spread over a cluster. Three such blocks share an H100's multiprocessor.
 constexpr int kResidentPlanes = 18;
+
+// With tiles of this size, an H100's multiprocessor holds 48 warps.
+constexpr int kTileBytes = 4096;
 
 // A power of two within a warp, or whole warps.
 int team_size(int64_t threads, int limit) {
@@ -75,6 +79,17 @@ Plan plan_block(const Device& device, int64_t tasks, int64_t threads, int64_t sc
   const int size = team_size(std::max<int64_t>(threads, kWarp), kLargestBlock);
   Plan plan{tasks, size, size};
   if (scratch_bytes <= device.shared_bytes) plan.shared_bytes = scratch_bytes;
+  return plan;
+}
+
+int tile_rows(int row_bytes) { return kWarp * std::max(kTileBytes / (kWarp * row_bytes), 1); }
+
+Plan plan_warps(const Device& device, int64_t tasks, int bytes) {
+  if (bytes > device.shared_bytes) throw std::invalid_argument("a tile is too large");
+  // Small blocks free their memory sooner, but a multiprocessor has room for only 16 to 32.
+  const int warps = bytes <= 2 * kTileBytes ? 2 : 1;
+  Plan plan{tasks, kWarp, warps * kWarp};
+  plan.slot_bytes = bytes, plan.shared_bytes = warps * bytes;
   return plan;
 }
 

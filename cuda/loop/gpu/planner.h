@@ -38,4 +38,10 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int stage
 // A block a task, with `scratch_bytes` of shared memory if they fit.
 Plan plan_block(const Device& device, int64_t tasks, int64_t threads, int64_t scratch_bytes);
 
+// How many rows make a tile, if each takes `row_bytes` of shared memory.
+int tile_rows(int row_bytes);
+
+// A warp a task. Each has `bytes` of shared memory, which is the plan's slot.
+Plan plan_warps(const Device& device, int64_t tasks, int bytes);
+
 }  // namespace jax_ops

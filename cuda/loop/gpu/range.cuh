@@ -6,7 +6,24 @@
 
 namespace jax_ops {
 
-// Before sm_80 a copy is a plain load and store, which leaves nothing to wait for.
+// Into shared memory. Before sm_80 a copy is a plain load and store, with nothing to wait for.
+template <int Bytes>
+INLINE void start_copy(uint32_t to, const void* from) {
+  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "cp.async moves no other size");
+#if __CUDA_ARCH__ < 800
+  using Burst = typename Raw<uint8_t, Bytes>::Burst;
+  *static_cast<Burst*>(__cvta_shared_to_generic(to)) = *static_cast<const Burst*>(from);
+#else
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes)
+                 : "memory");
+  }
+#endif
+}
+
 INLINE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -25,7 +42,6 @@ template <class S, int N>
 class Staged {
  public:
   using Stored = Raw<S, N>;
-  static_assert(Stored::kBytes % 4 == 0, "cp.async moves 4, 8 or 16 bytes");
 
   INLINE Staged(const Team& team, uint32_t address)
       : address_(address), stride_(team.plan.plane_bytes) {}
@@ -39,22 +55,10 @@ class Staged {
     UNROLL for (int i = 0; i < Stored::kBursts; ++i) burst(i) = raw.burst[i];
   }
   INLINE void start_copy(const S* from) const {
-#if __CUDA_ARCH__ < 800
-    write(Stored::read(from, Whole<N>()));
-#else
     UNROLL for (int i = 0; i < Stored::kBursts; ++i) {
-      const uint32_t to = address_ + i * stride_;
-      const char* source = reinterpret_cast<const char*>(from) + 16 * i;
-      if constexpr (Stored::kBurstBytes == 16) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(source)
-                     : "memory");
-      } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(source),
-                     "n"(Stored::kBurstBytes)
-                     : "memory");
-      }
+      jax_ops::start_copy<Stored::kBurstBytes>(address_ + i * stride_,
+                                               reinterpret_cast<const char*>(from) + 16 * i);
     }
-#endif
   }
 
  private:

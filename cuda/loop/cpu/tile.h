@@ -1,0 +1,68 @@
+// tile.h on the CPU. A tile is one vector's worth of rows, transposed.
+#pragma once
+
+namespace jax_ops {
+
+using RowLanes = Vec<float, 2 * kLanes<float>>;
+
+template <class... Arrays>
+Plan plan_tiles(int64_t tasks, TileShape& shape, Arrays&...) {
+  shape.rows = RowLanes::kSize;
+  return {{tasks}, kElementsPerJob / 16};
+}
+
+inline void await_tiles() {}
+
+template <class Source>
+class Tile {
+  static constexpr int N = RowLanes::kSize;
+  using Flat = VecOf<float>;
+
+ public:
+  struct Lanes {
+    float (*columns)[N];
+
+    INLINE RowLanes get(int column) const { return load_whole<RowLanes>(columns[column]); }
+    INLINE void set(int column, const RowLanes& x) const { store_whole(columns[column], x); }
+    INLINE RowLanes pick(const RowLanes& chosen) const {
+      return RowLanes::generate([&](int lane) { return columns[int(chosen[lane])][lane]; });
+    }
+    INLINE void place(const RowLanes& chosen, const RowLanes& x) const {
+      for (int lane = 0; lane < N; ++lane) columns[int(chosen[lane])][lane] = x[lane];
+    }
+  };
+
+  OUTLINE Tile(const Team&, const Source& source, TileShape shape, int64_t first, int count)
+      : width_(shape.width), size_(count * width_), begin_(first * width_) {
+    if (Source::kOptional && !source.data) return;
+    float rows[N * kMaxTileWidth];
+    for (int i = 0; i < size_; i += Flat::kSize) {
+      store_whole(rows + i,
+                  source.template load<Flat>(begin_ + i, smaller(size_ - i, Flat::kSize)));
+    }
+    std::fill(rows + size_, rows + N * width_, 0.f);
+    for (int k = 0; k < width_; ++k) {
+      UNROLL for (int lane = 0; lane < N; ++lane) columns_[k][lane] = rows[lane * width_ + k];
+    }
+  }
+
+  Lanes lanes(int) { return {columns_}; }
+
+  OUTLINE void store(const Source& out) const {
+    float rows[N * kMaxTileWidth];
+    for (int k = 0; k < width_; ++k) {
+      UNROLL for (int lane = 0; lane < N; ++lane) rows[lane * width_ + k] = columns_[k][lane];
+    }
+    for (int i = 0; i < size_; i += Flat::kSize) {
+      const int count = smaller(size_ - i, Flat::kSize);
+      out.store(Pack<int>{begin_ + i, i, count}, load<Flat>(rows + i, count));
+    }
+  }
+
+ private:
+  int width_, size_;
+  int64_t begin_;
+  alignas(64) float columns_[kMaxTileWidth][N];
+};
+
+}  // namespace jax_ops

@@ -1,0 +1,208 @@
+// The three row losses on short rows. Their math is stated in softmax_cross_entropy.cc,
+// log_probs.cc and distillation.cc. Here a gap is max - logit, before the temperature.
+#include "shared/short_rows.h"
+
+namespace jax_ops {
+namespace {
+
+// Unless kDense, labels are integers and `off` is the same for every class.
+template <bool kDense, class Types = AnyLogits>
+struct CrossEntropy : ShortLoss {
+  using Logits = Types;
+  std::conditional_t<kDense, Optional<AnyLogits>, Absent<float>> second = operand("soft_labels");
+  Broadcast<float> on = operand("on"), off = operand("off");
+  float z_loss = call.real("z_loss");
+  int width = main.extent(1);
+
+  struct ByClass {
+    const float* values;
+    int step;
+    INLINE float operator[](int k) const { return values[step * k]; }
+  };
+  struct Masses {
+    ByClass on, off;
+  };
+  INLINE Masses start(int64_t first) const { return {along(on, first), along(off, first)}; }
+
+  template <class Rows>
+  INLINE void run(const Masses& masses, const Rows& rows) const {
+    const V label = rows.label();
+    const float off = masses.off[0];
+    const auto mass_of = [&](int k) {
+      const V target = second.data ? rows.second.get(k) : select(label == float(k), 1.f, 0.f);
+      return masses.on[k] * target + masses.off[k];
+    };
+    V mass = 0.f, distance = 0.f, own_gap = 0.f, own_mass = 0.f;
+    const ShortSoftmax s(rows.x, rows.width(), rows.factor, [&](int k, const V& gap, const V&) {
+      if constexpr (kDense) {
+        const V a = mass_of(k);
+        mass = mass + a, distance = distance + times_or_zero(a, gap);
+      } else {
+        distance = distance + gap;
+      }
+    });
+    if constexpr (!kDense) {
+      const V on = V::generate([&](int lane) { return masses.on[int(label[lane])]; });
+      own_gap = s.reference - rows.x.pick(label);
+      own_mass = on + off, mass = on + off * rows.width();
+      distance = times_or_zero(on, own_gap) + times_or_zero(V(off), distance);
+    }
+    const V logsumexp = s.max * rows.factor + s.log_sum;
+    rows.give(mass * s.log_sum + distance * rows.factor +
+              times_or_zero(V(z_loss), logsumexp * logsumexp));
+    if (!rows.differentiates()) return;
+
+    const V push = rows.push(), dlogsumexp = select(s.is_masked(), 0.f, 2 * z_loss * logsumexp);
+    const V pull = push * (mass + dlogsumexp) * s.share, dtop = push * dlogsumexp - pull * s.rest;
+    const auto gradient = [&](const V& gap, const V& a) {
+      return select(gap == 0.f && s.rest < 0.5f, dtop + push * (mass - a),
+                    pull * s.decay(gap) - push * a);
+    };
+    UNROLL_BY_4 for (int k = 0; k < rows.width(); ++k) {
+      const V gap = s.reference - rows.x.get(k);
+      rows.put(k, kDense ? gradient(gap, mass_of(k)) : pull * s.decay(gap) - push * off);
+    }
+    if constexpr (!kDense) rows.put_at_label(gradient(own_gap, own_mass));
+  }
+
+  INLINE ByClass along(const Broadcast<float>& operand, int64_t first) const {
+    const Run run = operand.along_row(first, width);
+    return {static_cast<const float*>(operand.values.data) + run.start, int(run.step)};
+  }
+};
+
+void cross_entropy(const Call& call) {
+  const Buffer& x = call.operand("logits");
+  const bool uniform = IndexMap::broadcasting(call.operand("off"), x).constant_over(x.extent(1));
+  if (!uniform || call.operand("soft_labels").rank) {
+    return ShortRowKernel<CrossEntropy<true>>::run(call);
+  }
+  if constexpr (kOnGpu) {
+    using Lean = CrossEntropy<false, std::conditional_t<kOnGpu, Array<BFloat>, AnyLogits>>;
+    if (x.dtype == DType::kBF16) return ShortRowKernel<Lean>::run(call);
+  }
+  ShortRowKernel<CrossEntropy<false>>::run(call);
+}
+
+// The label is the row's one id, and its log-probability takes the loss's place.
+struct LogProbs : ShortLoss {
+  ByRow dentropies = operand("dentropies");
+  float* entropies =
+      call.integer("with_entropy") && call.integer("values")
+          ? data_of<float>(call.result("entropies").sized(main.size(0, main.rank - 1)))
+          : nullptr;
+
+  INLINE float start(int64_t first) const { return dentropies.of_group(first); }
+
+  template <class Rows>
+  INLINE void run(float group_dentropy, const Rows& rows) const {
+    V gaps = 0.f;
+    const ShortSoftmax s(rows.x, rows.width(), rows.factor, [&](int, const V& gap, const V& e) {
+      gaps = gaps + times_or_zero(e, gap);
+    });
+    const V own_gap = s.reference - rows.x.pick(rows.label()), mean_gap = gaps * s.share;
+    rows.give(0.f - (own_gap * rows.factor + s.log_sum));
+    if (entropies) rows.write(entropies, rows.masked(s.log_sum + mean_gap * rows.factor));
+    if (!rows.differentiates()) return;
+
+    const V dentropy = dentropies.get(group_dentropy, rows.first, rows.count);
+    const V push = rows.push(), tilt = dentropy * (rows.factor * rows.factor) * s.share;
+    const auto through_entropy = [&](const V& gap, const V& e) {
+      return times_or_zero(e, tilt * (gap - mean_gap));
+    };
+    UNROLL_BY_4 for (int k = 0; k < rows.width(); ++k) {
+      const V gap = s.reference - rows.x.get(k), e = s.decay(gap);
+      rows.put(k, through_entropy(gap, e) - push * s.share * e);
+    }
+    const V own = s.decay(own_gap);
+    rows.put_at_label(through_entropy(own_gap, own) + push * s.remainder(own));
+  }
+};
+
+struct Distillation : ShortLoss {
+  enum Divergence { kForwardKl, kReverseKl, kJsd };  // DIVERGENCES in distillation.py
+  AnyLogits second = operand("teacher");
+  Broadcast<float> temperature = operand("temperature"), label_weight = operand("label_weight");
+  int divergence = call.integer("divergence");
+  bool with_labels = call.integer("with_labels");
+  float student_share = call.real("student_share"), teacher_share = call.real("teacher_share");
+
+  struct Weights {
+    float divergence, label;
+  };
+  INLINE Weights start(int64_t first) const {
+    const float t = temperature.get<float>(first), label = label_weight.get<float>(first);
+    return {(1 - label) * t * t, label};
+  }
+
+  // A class's probabilities, and their logarithms' excess over the other side's or the mixture's.
+  struct Terms {
+    V q, p, student, teacher;
+  };
+  INLINE Terms terms(V log_q, V log_p) const {
+    const V q = exponential(log_q), p = exponential(log_p);
+    if (divergence != kJsd) return {q, p, log_q - log_p, log_p - log_q};
+    const V lead = at_least(log_p, -kFar<float>) - at_least(log_q, -kFar<float>);
+    const V high = select(lead < 0.f, student_share, teacher_share);
+    const V low = select(lead < 0.f, teacher_share, student_share);
+    const V of_larger = -logarithm(high + low * exponential(-abs(lead)));
+    return {q, p, of_larger - at_least(lead, 0.f), of_larger - at_least(-lead, 0.f)};
+  }
+
+  // A weight of 0 wins over infinity, but not over NaN.
+  static INLINE V weighted(float weight, const V& term) {
+    return weight == 0 ? select(term == kInfinity<float>, 0.f, 0.f * term) : weight * term;
+  }
+
+  template <class Rows>
+  INLINE void run(const Weights& weights, const Rows& rows) const {
+    const int width = rows.width();
+    const ShortSoftmax student(rows.x, width, rows.factor),
+        teacher(rows.second, width, rows.factor);
+    const auto terms_of = [&](int k) {
+      return terms(student.log_probability(rows.x.get(k)),
+                   teacher.log_probability(rows.second.get(k)));
+    };
+    V from_student = 0.f, from_teacher = 0.f;
+    NO_UNROLL for (int k = 0; k < width; ++k) {
+      const Terms t = terms_of(k);
+      from_student = from_student + times_or_zero(t.q, t.student);
+      from_teacher = from_teacher + times_or_zero(t.p, t.teacher);
+    }
+    const V total = divergence == kJsd ? student_share * from_student + teacher_share * from_teacher
+                    : divergence == kReverseKl ? from_student
+                                               : from_teacher;
+    const V nan_or_zero = 0.f * (student.rest + teacher.rest);
+    V loss = weighted(weights.divergence, select(total < 0.f, 0.f, total)) + nan_or_zero;
+    const ShortSoftmax plain = with_labels ? ShortSoftmax(rows.x, width, 1) : student;
+    if (with_labels)
+      loss = loss + weighted(weights.label, -plain.log_probability(rows.x.pick(rows.label())));
+    rows.give(loss);
+    if (!rows.differentiates()) return;
+
+    const V push = rows.push() * weights.divergence + nan_or_zero;
+    const V to_label = rows.weight * rows.cotangent * weights.label, label = rows.label();
+    const V pull = select(teacher.is_masked(), 0.f * push, push);
+    const V tilt = divergence == kJsd ? push * student_share : push;
+    const auto is_stuck = from_student == kInfinity<float>;
+    NO_UNROLL for (int k = 0; k < width; ++k) {
+      const Terms t = terms_of(k);
+      V dx = divergence == kForwardKl
+                 ? pull * (t.q - t.p)
+                 : tilt * select(is_stuck, 0.f, times_or_zero(t.q, t.student - from_student));
+      if (with_labels) {
+        const V e = plain.decay(plain.reference - rows.x.get(k));
+        dx = dx + to_label * select(label == float(k), -plain.remainder(e), e * plain.share);
+      }
+      rows.put(k, dx);
+    }
+  }
+};
+
+const ShortTarget softmax("softmax", "soft_labels on off", "", cross_entropy);
+const ShortTarget log_probs("log_probs", "dentropies", "entropies", ShortRowKernel<LogProbs>::run);
+const ShortTarget distillation("distillation", "teacher temperature label_weight", "",
+                               ShortRowKernel<Distillation>::run);
+
+}  // namespace
+}  // namespace jax_ops

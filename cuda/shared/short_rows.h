@@ -1,0 +1,198 @@
+// The kernel of a loss over many short rows of logits, with a row in each lane. It goes from the
+// caller's labels to weighted losses or their sums, and to the gradient, and stores no statistics.
+// The loss is a struct Loss : ShortLoss, which has
+//
+//   start(first)           its operands' values for the group of rows that has that logit
+//   run(started, rows)     calls rows.give, and if rows.differentiates() then rows.put
+#pragma once
+
+#include "loop/tile.h"
+
+namespace jax_ops {
+
+using AnyLogits = Array<float, BFloat, Half>;
+
+struct ShortLoss : Functor {
+  using V = RowLanes;
+  using Functor::Functor;
+  using Logits = AnyLogits;
+  Absent<float> second;  // An array of the logits' shape.
+
+  INLINE int start(int64_t) const { return 0; }
+};
+
+// A float for each row, or one for each group of rows.
+class ByRow {
+ public:
+  ByRow(Beside x) : values_(x), dense_(x.buffer.size() == x.main.size(0, x.main.rank - 1)) {}
+
+  INLINE float of_group(int64_t first) const { return dense_ ? 0 : values_.get<float>(first); }
+  INLINE RowLanes get(float of_group, int64_t row, int count) const {
+    if (!dense_) return of_group;
+    const float* values = static_cast<const float*>(values_.values.data) + row;
+    return RowLanes::generate([&](int lane) { return lane < count ? values[lane] : 0; });
+  }
+
+ private:
+  Broadcast<float> values_;
+  bool dense_;
+};
+
+// The softmax of `factor` times a row. Of its sum of exponentials, `rest` leaves out the top's 1.
+struct ShortSoftmax {
+  using V = RowLanes;
+  V max = -kInfinity<float>, reference, rest = 0.f, log_sum, share;
+  float factor;
+
+  // also(k, gap, e) sees every class.
+  template <class Lanes, class Also>
+  INLINE ShortSoftmax(const Lanes& x, int width, float factor, Also also) : factor(factor) {
+    UNROLL_BY_4 for (int k = 0; k < width; ++k) max = larger(max, x.get(k));
+    reference = at_least(max, kLowest<float>);
+    V tops = 0.f;
+    UNROLL_BY_4 for (int k = 0; k < width; ++k) {
+      const V gap = reference - x.get(k), e = decay(gap);
+      tops = select(gap == 0.f, tops + e, tops), rest = select(gap == 0.f, rest, rest + e);
+      also(k, gap, e);
+    }
+    rest = rest + select(tops == 0.f, 0.f, tops - 1.f);
+    log_sum = select(rest >= 1.f, logarithm(1.f + rest), log1p_unit(rest));
+    share = reciprocal(1.f + rest);
+  }
+  template <class Lanes>
+  INLINE ShortSoftmax(const Lanes& x, int width, float factor)
+      : ShortSoftmax(x, width, factor, [](int, const V&, const V&) {}) {}
+
+  INLINE V decay(const V& gap) const { return exponential_of_product(gap, -factor); }
+  INLINE V log_probability(const V& x) const { return (x - reference) * factor - log_sum; }
+  // 1 - probability, in which nothing cancels.
+  INLINE V remainder(const V& e) const { return (1.f - e + rest) * share; }
+  INLINE auto is_masked() const { return max == -kInfinity<float>; }
+};
+
+// The attribute group_rank counts the leading dimensions whose rows share the loss's operands and
+// their partial sums. The result "sums" has an entry for each task, also if it is not wanted.
+template <class Loss>
+struct ShortRowKernel : Functor {
+  using V = RowLanes;
+  using Logits = typename Loss::Logits;
+  using Second = decltype(Loss::second);
+  enum Values { kNoValues, kByRow, kSummed };  // _Values in short_rows.py
+  // As for classify().
+  static constexpr float kBad = -1, kIgnored = -2;
+
+  int group_rank = call.leading_rank("group_rank", main);
+  TileShape shape{int(main.extent(1))};
+  int64_t row_count = main.size(0, main.rank - 1), groups = main.size(0, group_rank);
+  int64_t rows_per_group = main.size(group_rank, main.rank - 1);
+  Divisor parts{call.result("sums").size() / std::max<int64_t>(groups, 1)};
+  int64_t rows_per_part = ceil_div(ceil_div(rows_per_group, parts.value), 32) * 32;
+  Logits logits = operand("logits");
+  Loss loss{call};
+  // A scalar stands for none.
+  Array<int32_t, uint8_t> labels = call.operand("labels").rank
+                                       ? decltype(labels)(call.operand("labels").sized(row_count))
+                                       : decltype(labels)();
+  int64_t ignore_index = call.integer("ignore_index");
+  ByRow weights = operand("weights"), cotangents = operand("cotangents");
+  Broadcast<float> inverse_temperature = operand("inverse_temperature");
+  int values = call.integer("values");
+  float* losses =
+      values == kByRow ? data_of<float>(call.result("losses").sized(row_count)) : nullptr;
+  float* sums = data_of<float>(call.result("sums").sized(groups * parts.value));
+  Logits gradient = call.integer("differentiate") ? Logits(result("gradient")) : Logits();
+
+  // One row a lane.
+  struct Rows {
+    const ShortRowKernel& kernel;
+    typename Tile<Logits>::Lanes x;
+    typename Tile<Second>::Lanes second;
+    int64_t first;
+    int count;
+    float factor;  // The inverse temperature.
+    V kind;        // The label, kBad or kIgnored.
+    V weight;      // 0 for a masked row, and NaN for a bad one.
+    V cotangent;
+    Total<float>& total;
+
+    INLINE int width() const { return kernel.shape.width; }
+    INLINE V label() const { return at_least(kind, 0.f); }
+    INLINE bool differentiates() const { return kernel.gradient.data; }
+    INLINE V masked(const V& value) const { return select(weight == 0.f, 0.f, value); }
+    INLINE void write(float* by_row, const V& value) const {
+      UNROLL for (int lane = 0; lane < V::kSize; ++lane) {
+        if (lane < count) by_row[first + lane] = value[lane];
+      }
+    }
+    INLINE void give(const V& loss) const {
+      const V weighted = masked(weight * loss);
+      kernel.losses ? write(kernel.losses, weighted) : void(total += sum(weighted));
+    }
+    // What multiplies the loss's gradient for the scores.
+    INLINE V push() const { return weight * cotangent * factor; }
+    // These overwrite the logits.
+    INLINE void put(int k, const V& dx) const { x.set(k, masked(dx)); }
+    INLINE void put_at_label(const V& dx) const { x.place(label(), masked(dx)); }
+  };
+
+  INLINE V classify(int64_t row, int count) const {
+    return V::generate([&](int lane) {
+      if (lane >= count) return kIgnored;
+      if (!labels.data) return 0.f;
+      const int32_t label = labels.get<int32_t>(row + lane);
+      return label == ignore_index                     ? kIgnored
+             : uint32_t(label) < uint32_t(shape.width) ? float(label)
+                                                       : kBad;
+    });
+  }
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    const int64_t group = parts.divide(task), group_row = group * rows_per_group;
+    const int64_t begin = group_row + (task - group * parts.value) * rows_per_part;
+    const int64_t end = smaller(begin + rows_per_part, group_row + rows_per_group);
+    const int64_t group_begin = group_row * shape.width;
+    const auto started = loss.start(group_begin);
+    const float factor = inverse_temperature.get<float>(group_begin);
+    const float group_weight = weights.of_group(group_begin),
+                group_cotangent = cotangents.of_group(group_begin);
+    Sums<float, 1> total;
+    NO_UNROLL for (int64_t first = begin; first < end; first += shape.rows) {
+      const int count = smaller<int64_t>(shape.rows, end - first);
+      Tile<Logits> x(team, logits, shape, first, count);
+      Tile<Second> second(team, loss.second, shape, first, count);
+      await_tiles();
+      NO_UNROLL for (int i = team.thread * V::kSize; i < count; i += team.size * V::kSize) {
+        const int64_t row = first + i;
+        const int lanes = kOnGpu ? 1 : count;
+        const V kind = classify(row, lanes), given = weights.get(group_weight, row, lanes);
+        const V weight = select(kind == kIgnored, 0.f, select(kind == kBad, kNaN<float>, given));
+        loss.run(started, Rows{*this, x.lanes(i), second.lanes(i), row, lanes, factor, kind, weight,
+                               cotangents.get(group_cotangent, row, lanes), total.value[0]});
+      }
+      if (gradient.data) x.store(gradient);
+    }
+    total = team.reduce(total);
+    if (team.thread == 0) sums[task] = total.value[0];
+  }
+
+  static void run(const Call& call) {
+    const Buffer& x = call.operand("logits");
+    x.require(x.size() > 0 && x.extent(1) <= kMaxTileWidth, "is empty, or its rows are not short");
+    x.require(call.integer("group_rank") < x.rank, "has no rows");
+    ShortRowKernel op{call};
+    x.require(!op.gradient.data || op.gradient.dtype == x.dtype,
+              "differs from its gradient's dtype");
+    const int64_t tasks = op.groups * op.parts.value;
+    launch(call, plan_tiles(tasks, op.shape, op.logits, op.loss.second), op);
+  }
+};
+
+// The target short_<name>, with the loss's own operands and results last.
+struct ShortTarget : Target {
+  ShortTarget(const std::string& name, const std::string& operands, const std::string& results,
+              Handler handler)
+      : Target("short_" + name, "logits labels weights cotangents inverse_temperature " + operands,
+               ("losses sums gradient " + results).c_str(), handler) {}
+};
+
+}  // namespace jax_ops

@@ -1,0 +1,207 @@
+"""Row losses over many short rows, whose statistics would take more memory traffic than the logits.
+
+One kernel goes from the caller's labels to the losses and the gradient. Its formula is the driver's
+general way, which therefore also gives every other derivative.
+"""
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_ops._core import Lowering, Named, Record, Static, avals, records
+from jax_ops._core.derivatives import WithPullback
+from jax_ops._core.layout import Layout, or_large
+from jax_ops._core.vmaps import map_instances
+from jax_ops._loss.driver import Driver
+from jax_ops._loss.logits import Logits
+from jax_ops._loss.operators import SKIP_ROW
+from jax_ops._loss.row_loss import RowLoss
+from jax_ops._loss.saved_gradient import loss_tangent
+
+MAX_CLASSES = 256
+MAX_ROW_BYTES = 1024  # With a teacher's or soft labels'.
+# A thread walks a whole row, so with fewer rows most of a GPU would wait.
+MIN_ROWS_PER_CLASS = 64
+# The kernel would gather classes that Auto axes split, which is worth risking only for many rows.
+_MIN_ROWS_TO_GATHER = 2**16
+_ELEMENTS_PER_TASK = 2048
+_FLOAT = np.dtype(np.float32)
+_NO_LABEL = 2**40  # Equal to no int32.
+_COTANGENTS = {"losses": "cotangents", "entropies": "dentropies"}
+_LOGITS = "of.driver.source.logits"
+
+
+class _Values(enum.IntEnum):
+    NONE, BY_ROW, SUMMED = range(3)
+
+
+class WholeLoss(Record):
+    """All of a call whose results are "losses", which may be reduced, and perhaps others by row."""
+
+    driver: Driver
+    loss: RowLoss
+    class_weights: Array | None = None
+
+    def names(self) -> list[str]:
+        return ["losses"]
+
+    def in_general(self) -> Named:
+        return {"losses": self.driver.run_fully(self.loss, self.class_weights)[0].loss}
+
+    def labels_and_weights(self) -> Named:
+        """The kernel's. Weights need only broadcast to the rows."""
+        driver = self.driver
+        label, skipped, bad = driver.row_labels()
+        weights = {"weights": driver.row_weights(label, skipped, bad, self.class_weights)}
+        if driver.labels is None:
+            return weights
+        return weights | {"labels": driver.labels if self._takes_labels() else label}
+
+    def ignored_label(self) -> int:
+        ignored = self.driver.ignore_index if self._takes_labels() else SKIP_ROW
+        return _NO_LABEL if ignored is None or abs(ignored) > _NO_LABEL else ignored
+
+    def _takes_labels(self) -> bool:
+        """Whether the kernel reads the caller's own."""
+        labels = self.driver.labels
+        return labels is not None and labels.dtype in (np.int32, np.uint8)
+
+    def beside(self) -> Named:
+        """The kernel's operand with the logits' shape, if it has one."""
+        if self.driver.teacher is not None:
+            return {"teacher": cast(Logits, self.driver.teacher).logits}
+        return {n: getattr(self.loss, n) for n in [self.loss.second] if n}
+
+    @functools.partial(jax.jit, inline=True)
+    def run(self) -> Named:
+        whole = self.following()
+        return _ShortRows(whole, {}, True).bind() if whole.is_short() else whole.in_general()
+
+    def following(self) -> "WholeLoss":
+        """With the rows split as the labels are, unless they are split already."""
+        source = self.driver.source.following(self.driver.labels)
+        return self.replace(driver=self.driver.replace(source=source))
+
+    def is_short(self) -> bool:
+        driver, scoring = self.driver, self.driver.scoring
+        if not isinstance(driver.source, Logits) or driver.axis_name is not None:
+            return False
+        x = driver.source.logits
+        streams = [x, *(y for y in self.beside().values() if y.ndim)]
+        classes = or_large(x.shape[-1])
+        return (
+            classes <= MAX_CLASSES
+            and classes * sum(y.dtype.itemsize for y in streams) <= MAX_ROW_BYTES
+            and not any(y.dtype == np.float64 or avals.spec_of(y)[-1] for y in streams)
+            and not (scoring.softcap or scoring.teacher_softcap or scoring.classes)
+        )
+
+
+class _ShortRows(WithPullback[Named, Named]):
+    """Gives the loss's results if `with_values`, and a "gradient" if there are `cotangents`."""
+
+    of: WholeLoss
+    cotangents: Named
+    with_values: Static[bool]
+
+    @property
+    def wrt(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if self.cotangents else (_LOGITS,)
+
+    @property
+    def _logits(self) -> Array:
+        return cast(Logits, self.of.driver.source).logits
+
+    def formula(self) -> Named:
+        if not self.cotangents:
+            return self.of.in_general()
+        out, pullback = jax.vjp(
+            lambda x: records.replaced(self, {_LOGITS: x}).of.in_general(), self._logits
+        )
+        zeros = jax.tree.map(jnp.zeros_like, out)
+        [gradient] = pullback({n: zeros[n] + self.cotangents.get(n, 0) for n in out})
+        return (out if self.with_values else {}) | {"gradient": gradient}
+
+    def results(self) -> Named:
+        dims = avals.ROWS if self.of.driver.reduction == "none" else avals.SCALAR
+        out = dict.fromkeys(self.of.names() * self.with_values, avals.wide(self._logits, dims))
+        return out | ({"gradient": avals.like(self._logits)} if self.cotangents else {})
+
+    def jvp(self, tangents: Named) -> tuple[Named, Named]:
+        driver = self.of.driver
+        if driver.reduction == "none" or not driver.source.rescales_cheaply():
+            return super().jvp(tangents)
+        out = self.replace(cotangents={"losses": np.float32(1)}).bind()
+        return out, {
+            "losses": loss_tangent(out["losses"], {_LOGITS: out.pop("gradient")}, tangents)
+        }
+
+    def pullback(self, saved: Named, cotangents: Named, moving: Sequence[str]) -> Named:
+        op = self.replace(cotangents=records.named(cotangents), with_values=False)
+        return {_LOGITS: op.bind()["gradient"]}
+
+    def lower(self, lowering: Lowering) -> Named | None:
+        layout, vmaps, of = lowering.layout(whole=1), lowering.vmaps, self.of
+        classes, reduces = layout.shape[-1], of.driver.reduction != "none"
+        least = MIN_ROWS_PER_CLASS * classes
+        if lowering.layout().pieces[-1] > 1:
+            least = max(least, _MIN_ROWS_TO_GATHER)
+        if or_large(math.prod(layout.shape[:-1])) < least:
+            return None
+        shared: dict = {"inverse_temperature": np.float32(1)} | of.loss.operands(_FLOAT)
+        shared |= records.named(of.driver.scoring)
+        beside = {name: layout.dense_or_absent(x) for name, x in of.beside().items()}
+        # Small instances of a vmap share their teams, unless they have operands of their own.
+        mapped = any(n != 1 for name in shared.keys() - beside for n in shared[name].shape[:vmaps])
+        groups = vmaps if mapped or or_large(layout.piece_size(slice(vmaps, -1))) >= 256 else 0
+        by_row = map_instances(_ShortRows._row_operands, vmaps, self)
+        by_row = {name: _by_row(layout, groups, x) for name, x in by_row.items()}
+
+        values = _Values.SUMMED if reduces and groups == vmaps else _Values.BY_ROW
+        rows = or_large(layout.piece_size(slice(groups, -1)))
+        parts = -(-rows // (32 * max(_ELEMENTS_PER_TASK // (32 * classes), 1)))
+        partials = (*layout.partials(groups)[:-1], parts), _FLOAT
+        results = dict.fromkeys(["losses", "entropies", "sums", "gradient"], partials)
+        if self.with_values and values == _Values.BY_ROW:
+            results |= dict.fromkeys(of.names(), ((*layout.shape[:-1], 1), _FLOAT))
+        if self.cotangents:
+            results["gradient"] = layout.shape, self._logits.dtype
+        attributes: dict = dict(of.loss.options())
+        operands: dict = {"logits": layout.dense(self._logits), "labels": np.int32(0)}
+        out = layout._replace(own={}).call(
+            f"short_{of.loss.targets}",
+            operands | shared | beside | by_row,
+            results,
+            **attributes,
+            group_rank=groups,
+            ignore_index=of.ignored_label(),
+            values=values * self.with_values,
+            differentiate=bool(self.cotangents),
+        )
+        if values == _Values.SUMMED:
+            out["losses"] = out["sums"]
+        summed = range(vmaps if reduces else len(layout.shape) - 1, len(layout.shape))
+        given = {name: out[name].sum(summed) for name in of.names() * self.with_values}
+        return given | ({"gradient": out["gradient"]} if self.cotangents else {})
+
+    def _row_operands(self) -> Named:
+        zero = jnp.zeros((), np.float32)
+        cotangents = {_COTANGENTS[n]: self.cotangents.get(n, zero) for n in self.of.names()}
+        return self.of.labels_and_weights() | cotangents
+
+
+def _by_row(layout: Layout, groups: int, x: Array) -> Array:
+    """A ByRow operand, or the labels."""
+    if x.ndim == layout.vmaps and x.dtype == np.float32 and (groups == layout.vmaps or x.size == 1):
+        return x
+    lined_up = jnp.expand_dims(
+        x, range(layout.vmaps, layout.vmaps + len(layout.shape) - 1 - x.ndim)
+    )
+    return jnp.broadcast_to(lined_up, layout.shape[:-1])[..., None]

@@ -1,0 +1,76 @@
+"""sigmoid_focal_loss: `balance * (1 - p_t)**gamma * sigmoid_cross_entropy`."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ops._core import ArrayLike, Static, checks, guards
+from jax_ops._core.promotion import standard_promotion
+from jax_ops._loss.element_loss import ElementLoss
+
+
+@standard_promotion
+def sigmoid_focal_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    alpha: float | None = None,
+    gamma: float = 2.0,
+    weights: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    reduction: str = "none",
+) -> Array:
+    """Binary cross entropy from logits, with less weight on the elements that are already right.
+
+    With `p = sigmoid(logits)` and `y` the label, an element's loss is its `sigmoid_cross_entropy`
+    times `weights * (alpha * y + (1 - alpha) * (1 - y)) * (y * (1 - p) + (1 - y) * p)**gamma`.
+    With a `reduction`, the loss and its gradient take one pass over the inputs.
+
+    From Lin et al., "Focal Loss for Dense Object Detection" (2017).
+
+    Args:
+      logits: a float array of any shape.
+      labels: floats, integers or booleans of the same shape. One more than 0.01 outside [0, 1]
+        gives NaN, unless it is ignored.
+      alpha: the positive labels' weight, a Python number in [0, 1]. None weights both kinds by 1.
+      gamma: a Python number, at least 0.
+      weights, ignore_index, reduction: as for `sigmoid_cross_entropy`.
+
+    Returns:
+      The losses, or a scalar, in float32 (float64 for float64 logits).
+
+    >>> print(jax_ops.sigmoid_focal_loss([0.0, 100.0, -3.0], [1, 1, 1]).round(2))
+    [0.17 0.   2.77]
+    """
+    x, positive, negative = checks.floating("logits", logits), 1.0, 1.0
+    if alpha is not None:
+        positive = checks.static_float("alpha", alpha)
+        if positive > 1:
+            raise ValueError(f"alpha must be in [0, 1] or None, got {alpha}")
+        negative = 1 - positive
+    loss = Focal(positive, negative, checks.static_float("gamma", gamma))
+    return loss.run(x, labels, weights, ignore_index, False, reduction)
+
+
+class Focal(ElementLoss):
+    positive: Static[float]
+    negative: Static[float]
+    gamma: Static[float]
+    targets = "focal"
+
+    def losses(self, x: Array, labels: Array) -> Array:
+        balance = self.positive * labels + self.negative * (1 - labels)
+        return focused(x, labels, self.gamma, balance)
+
+
+def focused(x: Array, y: Array, gamma: Array | float, balance: Array | float = 1.0) -> Array:
+    """The formula in the kernel's terms. Here `gamma` may be traced."""
+    # Unlike abs and maximum, these selects have the right derivatives at 0.
+    size, against, agrees = (jnp.where(x < 0, *pair) for pair in ((-x, x), (y, 1 - y), (1 - y, y)))
+    decay = jnp.exp(-size)
+    decay = jnp.where(decay == 0, 0, decay)  # Its cotangent may be infinite there.
+    miss = abs((against + agrees * decay) / (1 + decay))
+    tiny = jnp.finfo(x.dtype).tiny
+    weight = balance * jnp.exp(gamma * jnp.log(jnp.where(miss < tiny, tiny, miss)))
+    weight *= guards.or_nan(abs(y - 0.5) < 0.51, 1, x.dtype)
+    slope = weight * against
+    return weight * jnp.log1p(decay) + guards.times(slope, guards.masked_by(slope, size))
