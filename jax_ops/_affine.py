@@ -10,7 +10,9 @@ from jax import Array
 
 from jax_ops._core import Lowering, Named, Operator, Static, avals, checks
 from jax_ops._core.derivatives import WithPullback
-from jax_ops._core.layout import Layout
+from jax_ops._core.layout import Layout, or_large
+
+_LARGE = 2**21
 
 
 class Scale(WithPullback[Array, Array]):
@@ -26,8 +28,11 @@ class Scale(WithPullback[Array, Array]):
         out = factor * (x + self.bias) if self.bias_first else factor * x + self.bias
         return out.astype(self.x.dtype)
 
-    def lower(self, lowering: Lowering) -> Array:
+    def lower(self, lowering: Lowering) -> Array | None:
         layout, in_place = lowering.layout(), ("x", "out") if self.in_place else None
+        bias_varies, size = self.bias.ndim > layout.vmaps, or_large(math.prod(layout.shape))
+        if lowering.platform == "cuda" and bias_varies and size >= _LARGE:
+            return None  # XLA knows the width when compiling, and reads such a bias faster.
         operands, out = self.laid_out(layout), {"out": (layout.shape, self.x.dtype)}
         attributes = {"row_rank": self.factor.ndim, "bias_first": self.bias_first}
         return layout.call("scale", operands, out, in_place, **attributes)["out"]

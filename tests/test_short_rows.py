@@ -21,6 +21,10 @@ def targets(f, *args):
     return set(custom_calls(jax.jit(with_gradients(f, [0])).lower(*args).as_text())) - {"scale"}
 
 
+def least_rows(classes):
+    return max(64, 2 * classes * (jax.default_backend() == "gpu")) * classes
+
+
 def draw(rng, rows, classes, dtype):
     labels = rng.integers(0, classes, rows, np.int32)
     labels = np.where(rng.random(rows) < 0.2, np.int32(-100), labels)
@@ -42,11 +46,11 @@ def check_both(name, args, options, terms=0.0):
         (2, "bfloat16", "mean"),
         (21, "bfloat16", "none"),
         (32, "float16", "mean"),
-        (256, "float32", "mean"),
+        (171, "float32", "mean"),
         *(
             exhaustive(*case)
             for case in itertools.product(
-                [3, 4, 19, 150, 171, 256], ["bfloat16", "float32"], ["none", "sum"]
+                [3, 4, 12, 19, 24, 25, 150, 192], ["bfloat16", "float32"], ["none", "sum"]
             )
         ),
     ],
@@ -55,7 +59,7 @@ def test_softmax_sizes(classes, dtype, reduction, rng):
     options = {"label_smoothing": 0.125, "z_loss": 0.01, "temperature": 0.5, "reduction": reduction}
     check_both(
         "softmax_cross_entropy",
-        draw(rng, 64 * classes + 517, classes, dtype),
+        draw(rng, least_rows(classes) + 517, classes, dtype),
         options,
         0.01 * (reduction != "mean"),
     )
@@ -67,13 +71,13 @@ def test_softmax_sizes(classes, dtype, reduction, rng):
         (5, "bfloat16", "float32"),
         exhaustive(2, "float32", "float32"),
         exhaustive(37, "float16", "float16"),
-        exhaustive(128, "float32", "float32"),
-        exhaustive(256, "bfloat16", "bfloat16"),
+        exhaustive(96, "float32", "float32"),
+        exhaustive(191, "bfloat16", "bfloat16"),
     ],
 )
 @pytest.mark.parametrize("kind", ["soft", "log_probs", "forward_kl", "reverse_kl", "jsd"])
 def test_other_sizes(kind, classes, dtype, other, rng):
-    x, labels = draw(rng, 64 * classes + 5, classes, dtype)
+    x, labels = draw(rng, least_rows(classes) + 5, classes, dtype)
     if kind == "soft":
         options = {"class_weights": uniform(rng, classes), "label_smoothing": 0.125}
         check_both("softmax_cross_entropy", (x, uniform(rng, x.shape, other, 0, 0.4)), options, 1)
@@ -89,10 +93,11 @@ def test_other_sizes(kind, classes, dtype, other, rng):
     [
         ((192, 3), ["float32"], True),
         ((191, 3), ["float32"], False),
-        ((2**15, 256), ["float32"], True),
-        ((2**15, 257), ["bfloat16"], False),
-        ((2**15, 128), ["float32", "float32"], True),
-        ((2**15, 129), ["float32", "float32"], False),
+        ((least_rows(255), 255), ["bfloat16"], True),
+        ((least_rows(255) - 1, 255), ["bfloat16"], False),
+        ((2**20, 256), ["bfloat16"], False),
+        ((2**20, 96), ["float32", "float32"], True),
+        ((2**20, 97), ["float32", "float32"], False),
     ],
 )
 def test_thresholds(shape, dtypes, is_short):

@@ -43,6 +43,11 @@ struct Array {
   }
   Array(Beside x) : Array(x.buffer.sized(x.main.size())) {}
 
+  template <class T>
+  INLINE bool holds() const {
+    return (std::is_same_v<T, Types> || ...) && (sizeof...(Types) == 1 || dtype == kDType<T>);
+  }
+
   // Calls f with a typed pointer.
   template <class F>
   INLINE auto visit(F f) const {
@@ -132,11 +137,25 @@ struct Broadcast {
   template <class V, class At>
   INLINE V load(const At& at) const {
     const Run run = map.run_at(at.index);
-    if (run.length < at.count || run.step > 1) return gather<V>(at.index, at.count);
+    if (run.length < at.count || run.step > 1) {
+      return map.period() ? wrapped<V>(run.start) : gather<V>(at.index, at.count);
+    }
     return load<V>(run, Pack<int>{at.index, 0, at.count});
   }
 
  private:
+  // For one value a column, where a pack spans rows. With few columns most packs do.
+  template <class V>
+  COLD V wrapped(int column) const {
+    return values.visit([&](auto* first) {
+      return V::generate([&](int) {
+        const auto value = convert<typename V::Value>(first[column]);
+        column = column + 1 == map.period() ? 0 : column + 1;
+        return value;
+      });
+    });
+  }
+
   template <class V>
   COLD V gather(int64_t index, int count) const {
     V out = typename V::Value(0);

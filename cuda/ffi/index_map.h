@@ -74,6 +74,12 @@ class IndexMap {
     return {start + outer * strides_[rank_ - 1], strides_[0], sizes_[0].value - column};
   }
 
+  // n if index i maps to i % n, and else 0.
+  INLINE int period() const {
+    const bool repeats = rank_ == 2 && strides_[0] == 1 && strides_[1] == 0;
+    return repeats && sizes_[0].value <= INT32_MAX ? int(sizes_[0].value) : 0;
+  }
+
   // Whether every aligned stretch of `width` indices maps to a single place.
   bool constant_over(int64_t width) const {
     return width <= 1 || (strides_[0] == 0 && sizes_[0].value % width == 0);

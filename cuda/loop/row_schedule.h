@@ -11,6 +11,7 @@ struct RowSchedule {
   int64_t groups, rows_per_group, working_teams;
   Divisor teams_per_group;
   int width;
+  bool prefetches = true;
 
   RowSchedule(const Call& call, const Buffer& x) : width(int(x.extent(1))) {
     const int group_rank = call.leading_rank("group_rank", x);
@@ -37,7 +38,7 @@ struct RowSchedule {
     const int64_t group = teams_per_group.divide(task), turn = task - group * teams_per_group.value;
     const int64_t end = turn < working_teams ? (group + 1) * rows_per_group : 0;
     NO_UNROLL for (int64_t row = group * rows_per_group + turn; row < end; row += working_teams) {
-      if (sizeof...(arrays) > 0 && row + working_teams < end) {
+      if (sizeof...(arrays) > 0 && prefetches && row + working_teams < end) {
         Range<V>(team, (row + working_teams) * width, width).prefetch(arrays...);
       }
       f(row);

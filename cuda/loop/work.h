@@ -23,6 +23,9 @@ struct Work {
   int lookahead = kUsualLookahead;  // That of the Range.
   int packs_per_thread = 16;        // At most, if the range is read once and a block is enough.
   int threads_to_fill = 1024;       // How many keep a multiprocessor busy.
+  // What a block may take to avoid reading a range twice, before the range is spread over a
+  // cluster. Three blocks with these 72 KB share an H100's multiprocessor.
+  int resident_planes = 18;
 };
 
 }  // namespace jax_ops

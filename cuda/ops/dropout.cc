@@ -9,7 +9,10 @@ template <class T>
 struct Dropout : Functor {
   using V = VecOf<T>;
   Rows<V> rows = Rows<V>(call, main).split(sizeof(T) == 2 ? 16 : 8);
-  Array<T> x = operand("x"), out = result("out");
+  Array<T> x = operand("x");
+  // The gradient of a 16-bit branch comes from that of a float32 residual.
+  std::conditional_t<std::is_same_v<T, float>, Array<T, BFloat, Half>, Array<T>> out =
+      result("out");
   DropoutMask<Arithmetic<T>> mask{call};
   bool upscale = call.integer("upscale");
 

@@ -6,13 +6,13 @@
 namespace jax_ops {
 namespace {
 
-template <class T>
+template <class T, class R>
 struct DropoutAdd : Functor {
   using A = Arithmetic<T>;
-  using V = VecOf<T>;
+  using V = VecOf<R>;
   Rows<V> rows = Rows<V>(call, main).split();
   Array<T> x = operand("x");
-  Array<T, A> residual = operand("residual"), total = result("total");
+  Array<R> residual = operand("residual"), total = result("total");
   Broadcast<T, A> bias = operand("bias");
   DropoutMask<A> mask{call};
 
@@ -36,8 +36,16 @@ struct DropoutAdd : Functor {
   }
 };
 
+template <class T>
+struct ForResidual {
+  static void run(const Call& call) {
+    const bool alike = call.operand("residual").dtype == kDType<T>;
+    alike ? DropoutAdd<T, T>::run(call) : DropoutAdd<T, Arithmetic<T>>::run(call);
+  }
+};
+
 const Target add("dropout_add", "x residual bias key0 key1 key2 key3 rate", "total",
-                 kForFloats<DropoutAdd>);
+                 kForFloats<ForResidual>);
 
 }  // namespace
 }  // namespace jax_ops

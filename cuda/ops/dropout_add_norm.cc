@@ -22,7 +22,7 @@ struct DropoutAddNorm : Functor {
   using Limits = Budget<kKind == kByRow ? 64 : 128>;
   static constexpr const char* kStream = "residual";
   using A = Arithmetic<T>;
-  using V = VecOf<T>;
+  using V = VecOf<R>;
   RowSchedule schedule{call, main};
   Array<T> x = operand("x"), normed = result("normed");
   Array<R> residual = operand("residual"), total = result("total");
@@ -99,6 +99,8 @@ struct DropoutAddNorm : Functor {
     Work work = Rows<V>(op.main, op.main.rank - 1).work();
     work.tasks = op.schedule.tasks();
     work.revisited = true;
+    // Twice as many blocks fit, and with full ones they would leave the parameters no cache.
+    if (kKind == kByRow) work.resident_planes = 10;
     const Plan plan = plan_teams<V>(work, op.x, op.residual);
     op.total.plane = op.residual.plane;
     launch<Limits>(call, plan, op);
@@ -115,10 +117,12 @@ struct Backward : Functor {
   static constexpr const char* kStream = "dtotal";
   // With column sums beside them, a thread has only two packs.
   static constexpr int kLookahead = 2;
+  // Beyond this, the L2 cache drops rows before they are used.
+  static constexpr int64_t kMaxPrefetchBytes = 14 << 20;
   template <class S>
   using Input = std::conditional_t<kKind == kLean, Array<S>, Optional<Array<S>>>;
   using A = Arithmetic<T>;
-  using V = VecOf<T>;
+  using V = VecOf<R>;
   enum Sum { kBias, kScale, kOffset, kSumCount };
   int64_t norm = call.integer("norm");
   RowSchedule schedule{call, main};
@@ -215,6 +219,9 @@ struct Backward : Functor {
       // Teams that had to wait for others to finish would double the time.
       const int64_t room = concurrent_teams<Limits, Backward>(plan) / schedule.groups;
       schedule.working_teams = std::clamp<int64_t>(room, 1, schedule.working_teams);
+      const int row_bytes = schedule.width * (sizeof(T) + 2 * sizeof(R));
+      schedule.prefetches =
+          schedule.working_teams * schedule.groups * row_bytes <= kMaxPrefetchBytes;
     }
     launch<Limits>(call, plan, op);
   }

@@ -17,6 +17,7 @@ struct CrossEntropy : ShortLoss {
   struct ByClass {
     const float* values;
     int step;
+    float first = values[0];
     INLINE float operator[](int k) const { return values[step * k]; }
   };
   struct Masses {
@@ -26,14 +27,15 @@ struct CrossEntropy : ShortLoss {
 
   template <class Rows>
   INLINE void run(const Masses& masses, const Rows& rows) const {
+    using V = typename Rows::Values;
     const V label = rows.label();
-    const float off = masses.off[0];
+    const float off = masses.off.first;
     const auto mass_of = [&](int k) {
       const V target = second.data ? rows.second.get(k) : select(label == float(k), 1.f, 0.f);
       return masses.on[k] * target + masses.off[k];
     };
     V mass = 0.f, distance = 0.f, own_gap = 0.f, own_mass = 0.f;
-    const ShortSoftmax s(rows.x, rows.width(), rows.factor, [&](int k, const V& gap, const V&) {
+    const ShortSoftmax<V> s(rows.x, rows.width(), rows.factor, [&](int k, const V& gap, const V&) {
       if constexpr (kDense) {
         const V a = mass_of(k);
         mass = mass + a, distance = distance + times_or_zero(a, gap);
@@ -42,14 +44,14 @@ struct CrossEntropy : ShortLoss {
       }
     });
     if constexpr (!kDense) {
-      const V on = V::generate([&](int lane) { return masses.on[int(label[lane])]; });
+      const auto at_label = [&](int lane) { return masses.on[int(label[lane])]; };
+      const V on = masses.on.step ? V::generate(at_label) : V(masses.on.first);
       own_gap = s.reference - rows.x.pick(label);
       own_mass = on + off, mass = on + off * rows.width();
       distance = times_or_zero(on, own_gap) + times_or_zero(V(off), distance);
     }
-    const V logsumexp = s.max * rows.factor + s.log_sum;
-    rows.give(mass * s.log_sum + distance * rows.factor +
-              times_or_zero(V(z_loss), logsumexp * logsumexp));
+    const V logsumexp = z_loss != 0 ? s.max * rows.factor + s.log_sum : V(0.f);
+    rows.give(mass * s.log_sum + distance * rows.factor + z_loss * logsumexp * logsumexp);
     if (!rows.differentiates()) return;
 
     const V push = rows.push(), dlogsumexp = select(s.is_masked(), 0.f, 2 * z_loss * logsumexp);
@@ -58,10 +60,10 @@ struct CrossEntropy : ShortLoss {
       return select(gap == 0.f && s.rest < 0.5f, dtop + push * (mass - a),
                     pull * s.decay(gap) - push * a);
     };
-    UNROLL_BY_4 for (int k = 0; k < rows.width(); ++k) {
+    each_column<V>(rows.width(), [&](int k) {
       const V gap = s.reference - rows.x.get(k);
       rows.put(k, kDense ? gradient(gap, mass_of(k)) : pull * s.decay(gap) - push * off);
-    }
+    });
     if constexpr (!kDense) rows.put_at_label(gradient(own_gap, own_mass));
   }
 
@@ -75,13 +77,13 @@ void cross_entropy(const Call& call) {
   const Buffer& x = call.operand("logits");
   const bool uniform = IndexMap::broadcasting(call.operand("off"), x).constant_over(x.extent(1));
   if (!uniform || call.operand("soft_labels").rank) {
-    return ShortRowKernel<CrossEntropy<true>>::run(call);
+    return run_short<CrossEntropy<true>>(call, "soft_labels");
   }
   if constexpr (kOnGpu) {
     using Lean = CrossEntropy<false, std::conditional_t<kOnGpu, Array<BFloat>, AnyLogits>>;
-    if (x.dtype == DType::kBF16) return ShortRowKernel<Lean>::run(call);
+    if (x.dtype == DType::kBF16) return run_short<Lean>(call);
   }
-  ShortRowKernel<CrossEntropy<false>>::run(call);
+  run_short<CrossEntropy<false>>(call);
 }
 
 // The label is the row's one id, and its log-probability takes the loss's place.
@@ -96,8 +98,9 @@ struct LogProbs : ShortLoss {
 
   template <class Rows>
   INLINE void run(float group_dentropy, const Rows& rows) const {
+    using V = typename Rows::Values;
     V gaps = 0.f;
-    const ShortSoftmax s(rows.x, rows.width(), rows.factor, [&](int, const V& gap, const V& e) {
+    const ShortSoftmax<V> s(rows.x, rows.width(), rows.factor, [&](int, const V& gap, const V& e) {
       gaps = gaps + times_or_zero(e, gap);
     });
     const V own_gap = s.reference - rows.x.pick(rows.label()), mean_gap = gaps * s.share;
@@ -105,15 +108,15 @@ struct LogProbs : ShortLoss {
     if (entropies) rows.write(entropies, rows.masked(s.log_sum + mean_gap * rows.factor));
     if (!rows.differentiates()) return;
 
-    const V dentropy = dentropies.get(group_dentropy, rows.first, rows.count);
+    const V dentropy = dentropies.get(group_dentropy, rows);
     const V push = rows.push(), tilt = dentropy * (rows.factor * rows.factor) * s.share;
     const auto through_entropy = [&](const V& gap, const V& e) {
       return times_or_zero(e, tilt * (gap - mean_gap));
     };
-    UNROLL_BY_4 for (int k = 0; k < rows.width(); ++k) {
+    each_column<V>(rows.width(), [&](int k) {
       const V gap = s.reference - rows.x.get(k), e = s.decay(gap);
       rows.put(k, through_entropy(gap, e) - push * s.share * e);
-    }
+    });
     const V own = s.decay(own_gap);
     rows.put_at_label(through_entropy(own_gap, own) + push * s.remainder(own));
   }
@@ -136,10 +139,12 @@ struct Distillation : ShortLoss {
   }
 
   // A class's probabilities, and their logarithms' excess over the other side's or the mixture's.
+  template <class V>
   struct Terms {
     V q, p, student, teacher;
   };
-  INLINE Terms terms(V log_q, V log_p) const {
+  template <class V>
+  INLINE Terms<V> terms(V log_q, V log_p) const {
     const V q = exponential(log_q), p = exponential(log_p);
     if (divergence != kJsd) return {q, p, log_q - log_p, log_p - log_q};
     const V lead = at_least(log_p, -kFar<float>) - at_least(log_q, -kFar<float>);
@@ -150,14 +155,16 @@ struct Distillation : ShortLoss {
   }
 
   // A weight of 0 wins over infinity, but not over NaN.
+  template <class V>
   static INLINE V weighted(float weight, const V& term) {
     return weight == 0 ? select(term == kInfinity<float>, 0.f, 0.f * term) : weight * term;
   }
 
   template <class Rows>
   INLINE void run(const Weights& weights, const Rows& rows) const {
+    using V = typename Rows::Values;
     const int width = rows.width();
-    const ShortSoftmax student(rows.x, width, rows.factor),
+    const ShortSoftmax<V> student(rows.x, width, rows.factor),
         teacher(rows.second, width, rows.factor);
     const auto terms_of = [&](int k) {
       return terms(student.log_probability(rows.x.get(k)),
@@ -165,7 +172,7 @@ struct Distillation : ShortLoss {
     };
     V from_student = 0.f, from_teacher = 0.f;
     NO_UNROLL for (int k = 0; k < width; ++k) {
-      const Terms t = terms_of(k);
+      const Terms<V> t = terms_of(k);
       from_student = from_student + times_or_zero(t.q, t.student);
       from_teacher = from_teacher + times_or_zero(t.p, t.teacher);
     }
@@ -174,7 +181,7 @@ struct Distillation : ShortLoss {
                                                : from_teacher;
     const V nan_or_zero = 0.f * (student.rest + teacher.rest);
     V loss = weighted(weights.divergence, select(total < 0.f, 0.f, total)) + nan_or_zero;
-    const ShortSoftmax plain = with_labels ? ShortSoftmax(rows.x, width, 1) : student;
+    const ShortSoftmax<V> plain = with_labels ? ShortSoftmax<V>(rows.x, width, 1) : student;
     if (with_labels)
       loss = loss + weighted(weights.label, -plain.log_probability(rows.x.pick(rows.label())));
     rows.give(loss);
@@ -186,7 +193,7 @@ struct Distillation : ShortLoss {
     const V tilt = divergence == kJsd ? push * student_share : push;
     const auto is_stuck = from_student == kInfinity<float>;
     NO_UNROLL for (int k = 0; k < width; ++k) {
-      const Terms t = terms_of(k);
+      const Terms<V> t = terms_of(k);
       V dx = divergence == kForwardKl
                  ? pull * (t.q - t.p)
                  : tilt * select(is_stuck, 0.f, times_or_zero(t.q, t.student - from_student));
@@ -200,9 +207,10 @@ struct Distillation : ShortLoss {
 };
 
 const ShortTarget softmax("softmax", "soft_labels on off", "", cross_entropy);
-const ShortTarget log_probs("log_probs", "dentropies", "entropies", ShortRowKernel<LogProbs>::run);
+const ShortTarget log_probs("log_probs", "dentropies", "entropies",
+                            [](const Call& call) { run_short<LogProbs>(call); });
 const ShortTarget distillation("distillation", "teacher temperature label_weight", "",
-                               ShortRowKernel<Distillation>::run);
+                               [](const Call& call) { run_short<Distillation>(call, "teacher"); });
 
 }  // namespace
 }  // namespace jax_ops

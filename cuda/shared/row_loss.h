@@ -127,11 +127,13 @@ struct RowPasses : Functor {
   Broadcast<A> inverse_temperature = if_given<A>("inverse_temperature");
   Broadcast<int32_t> classes = if_given<int32_t>("classes");
 
+  template <class Limits>
   Plan plan(bool revisited) {
     main.require(main.extent(1) > 0, "has no classes");
     Work work = rows.work();
     work.revisited = revisited;
     work.lookahead = Lookahead;
+    work.threads_to_fill = 65536 / Limits::kRegisters / 256 * 256;
     return plan_teams<V>(work, logits, loss.second);
   }
 
@@ -250,7 +252,8 @@ struct RowStatistics : RowPasses<Loss> {
 
   static void run(const Call& call) {
     RowStatistics op{{call}};
-    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+    using Limits = Budget<Loss::kRegisters>;
+    launch<Limits>(call, op.template plan<Limits>(false), op);
   }
 };
 
@@ -270,7 +273,8 @@ struct RowGradient : RowPasses<Loss> {
   static void run(const Call& call) {
     RowGradient op{{call}};
     op.rows.split();
-    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+    using Limits = Budget<Loss::kRegisters>;
+    launch<Limits>(call, op.template plan<Limits>(false), op);
   }
 };
 
@@ -298,8 +302,9 @@ struct RowSinglePass : RowPasses<Loss, 8> {
     RowSinglePass op{{call}};
     op.main.require(op.main.dtype != DType::kF16,
                     "has the wrong dtype: its gradient would underflow");
-    using Limits = Budget<std::max(Loss::kRegisters, 80)>;
-    if constexpr (!std::is_same_v<T, Half>) launch<Limits>(call, op.plan(true), op);
+    using Limits = Budget<Loss::kRoughCap ? 64 : std::max(Loss::kRegisters, 80)>;
+    if constexpr (!std::is_same_v<T, Half>)
+      launch<Limits>(call, op.template plan<Limits>(true), op);
   }
 };
 

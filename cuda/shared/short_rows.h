@@ -13,12 +13,31 @@ namespace jax_ops {
 using AnyLogits = Array<float, BFloat, Half>;
 
 struct ShortLoss : Functor {
-  using V = RowLanes;
   using Functor::Functor;
   using Logits = AnyLogits;
   Absent<float> second;  // An array of the logits' shape.
 
   INLINE int start(int64_t) const { return 0; }
+};
+
+// The rows in a thread's lanes.
+template <class V>
+struct RowLanes {
+  static constexpr int kStep = kOnGpu ? 32 : 1;
+  int64_t first;
+  int count;  // Of the tile's rows from the first on.
+
+  INLINE bool has(int lane) const { return lane == 0 || lane * kStep < count; }
+  template <class S, class F>
+  INLINE V read(const S* by_row, S fill, F converted) const {
+    return V::generate(
+        [&](int lane) { return converted(has(lane) ? by_row[first + lane * kStep] : fill); });
+  }
+  INLINE void write(float* by_row, const V& x) const {
+    UNROLL for (int lane = 0; lane < V::kSize; ++lane) {
+      if (has(lane)) by_row[first + lane * kStep] = x[lane];
+    }
+  }
 };
 
 // A float for each row, or one for each group of rows.
@@ -27,10 +46,11 @@ class ByRow {
   ByRow(Beside x) : values_(x), dense_(x.buffer.size() == x.main.size(0, x.main.rank - 1)) {}
 
   INLINE float of_group(int64_t first) const { return dense_ ? 0 : values_.get<float>(first); }
-  INLINE RowLanes get(float of_group, int64_t row, int count) const {
+  template <class V>
+  INLINE V get(float of_group, const RowLanes<V>& lanes) const {
     if (!dense_) return of_group;
-    const float* values = static_cast<const float*>(values_.values.data) + row;
-    return RowLanes::generate([&](int lane) { return lane < count ? values[lane] : 0; });
+    return lanes.read(static_cast<const float*>(values_.values.data), 0.f,
+                      [](float x) { return x; });
   }
 
  private:
@@ -38,23 +58,32 @@ class ByRow {
   bool dense_;
 };
 
+template <class V, class F>
+INLINE void each_column(int width, F f) {
+  if constexpr (V::kSize == 1) {
+    UNROLL_BY_4 for (int k = 0; k < width; ++k) f(k);
+  } else {
+    NO_UNROLL for (int k = 0; k < width; ++k) f(k);
+  }
+}
+
 // The softmax of `factor` times a row. Of its sum of exponentials, `rest` leaves out the top's 1.
+template <class V>
 struct ShortSoftmax {
-  using V = RowLanes;
   V max = -kInfinity<float>, reference, rest = 0.f, log_sum, share;
   float factor;
 
   // also(k, gap, e) sees every class.
   template <class Lanes, class Also>
   INLINE ShortSoftmax(const Lanes& x, int width, float factor, Also also) : factor(factor) {
-    UNROLL_BY_4 for (int k = 0; k < width; ++k) max = larger(max, x.get(k));
+    each_column<V>(width, [&](int k) { max = larger(max, x.get(k)); });
     reference = at_least(max, kLowest<float>);
     V tops = 0.f;
-    UNROLL_BY_4 for (int k = 0; k < width; ++k) {
+    each_column<V>(width, [&](int k) {
       const V gap = reference - x.get(k), e = decay(gap);
       tops = select(gap == 0.f, tops + e, tops), rest = select(gap == 0.f, rest, rest + e);
       also(k, gap, e);
-    }
+    });
     rest = rest + select(tops == 0.f, 0.f, tops - 1.f);
     log_sum = select(rest >= 1.f, logarithm(1.f + rest), log1p_unit(rest));
     share = reciprocal(1.f + rest);
@@ -72,28 +101,30 @@ struct ShortSoftmax {
 
 // The attribute group_rank counts the leading dimensions whose rows share the loss's operands and
 // their partial sums. The result "sums" has an entry for each task, also if it is not wanted.
-template <class Loss>
+template <class Loss, class V>
 struct ShortRowKernel : Functor {
-  using V = RowLanes;
   using Logits = typename Loss::Logits;
   using Second = decltype(Loss::second);
   enum Values { kNoValues, kByRow, kSummed };  // _Values in short_rows.py
   // As for classify().
   static constexpr float kBad = -1, kIgnored = -2;
 
+  static constexpr int kRound = RowLanes<V>::kStep * V::kSize;
+
   int group_rank = call.leading_rank("group_rank", main);
   TileShape shape{int(main.extent(1))};
   int64_t row_count = main.size(0, main.rank - 1), groups = main.size(0, group_rank);
   int64_t rows_per_group = main.size(group_rank, main.rank - 1);
   Divisor parts{call.result("sums").size() / std::max<int64_t>(groups, 1)};
-  int64_t rows_per_part = ceil_div(ceil_div(rows_per_group, parts.value), 32) * 32;
+  int64_t rows_per_part = ceil_div(ceil_div(rows_per_group, parts.value), kRound) * kRound;
   Logits logits = operand("logits");
   Loss loss{call};
   // A scalar stands for none.
   Array<int32_t, uint8_t> labels = call.operand("labels").rank
                                        ? decltype(labels)(call.operand("labels").sized(row_count))
                                        : decltype(labels)();
-  int64_t ignore_index = call.integer("ignore_index");
+  int32_t ignore_index = call.integer("ignore_index");
+  bool ignores = ignore_index == call.integer("ignore_index");
   ByRow weights = operand("weights"), cotangents = operand("cotangents");
   Broadcast<float> inverse_temperature = operand("inverse_temperature");
   int values = call.integer("values");
@@ -103,12 +134,11 @@ struct ShortRowKernel : Functor {
   Logits gradient = call.integer("differentiate") ? Logits(result("gradient")) : Logits();
 
   // One row a lane.
-  struct Rows {
+  struct Rows : RowLanes<V> {
+    using Values = V;
     const ShortRowKernel& kernel;
-    typename Tile<Logits>::Lanes x;
-    typename Tile<Second>::Lanes second;
-    int64_t first;
-    int count;
+    typename Tile<V, Logits>::Lanes x;
+    typename Tile<V, Second>::Lanes second;
     float factor;  // The inverse temperature.
     V kind;        // The label, kBad or kIgnored.
     V weight;      // 0 for a masked row, and NaN for a bad one.
@@ -119,14 +149,9 @@ struct ShortRowKernel : Functor {
     INLINE V label() const { return at_least(kind, 0.f); }
     INLINE bool differentiates() const { return kernel.gradient.data; }
     INLINE V masked(const V& value) const { return select(weight == 0.f, 0.f, value); }
-    INLINE void write(float* by_row, const V& value) const {
-      UNROLL for (int lane = 0; lane < V::kSize; ++lane) {
-        if (lane < count) by_row[first + lane] = value[lane];
-      }
-    }
     INLINE void give(const V& loss) const {
       const V weighted = masked(weight * loss);
-      kernel.losses ? write(kernel.losses, weighted) : void(total += sum(weighted));
+      kernel.losses ? this->write(kernel.losses, weighted) : void(total += sum(weighted));
     }
     // What multiplies the loss's gradient for the scores.
     INLINE V push() const { return weight * cotangent * factor; }
@@ -135,15 +160,23 @@ struct ShortRowKernel : Functor {
     INLINE void put_at_label(const V& dx) const { x.place(label(), masked(dx)); }
   };
 
-  INLINE V classify(int64_t row, int count) const {
-    return V::generate([&](int lane) {
-      if (lane >= count) return kIgnored;
-      if (!labels.data) return 0.f;
-      const int32_t label = labels.get<int32_t>(row + lane);
-      return label == ignore_index                     ? kIgnored
+  INLINE V classify(const RowLanes<V>& lanes) const {
+    const auto kind = [&](int32_t label) {
+      return ignores && label == ignore_index          ? kIgnored
              : uint32_t(label) < uint32_t(shape.width) ? float(label)
                                                        : kBad;
-    });
+    };
+    const V kinds = labels.data
+                        ? labels.visit([&](auto* given) { return lanes.read(given, {}, kind); })
+                        : V(0.f);
+    return V::generate([&](int lane) { return lanes.has(lane) ? kinds[lane] : kIgnored; });
+  }
+
+  // Otherwise each round would wait for memory.
+  INLINE void prefetch_by_row(const Team& team, int64_t first, int count) const {
+    if (const int row = team.thread * 32; labels.data && row < count) {
+      prefetch(static_cast<char*>(labels.data) + (first + row) * labels.element_bytes);
+    }
   }
 
   INLINE void operator()(Team& team, int64_t task) const {
@@ -158,16 +191,16 @@ struct ShortRowKernel : Functor {
     Sums<float, 1> total;
     NO_UNROLL for (int64_t first = begin; first < end; first += shape.rows) {
       const int count = smaller<int64_t>(shape.rows, end - first);
-      Tile<Logits> x(team, logits, shape, first, count);
-      Tile<Second> second(team, loss.second, shape, first, count);
+      Tile<V, Logits> x(team, logits, shape, first, count);
+      Tile<V, Second> second(team, loss.second, shape, first, count);
+      prefetch_by_row(team, first, count);
       await_tiles();
-      NO_UNROLL for (int i = team.thread * V::kSize; i < count; i += team.size * V::kSize) {
-        const int64_t row = first + i;
-        const int lanes = kOnGpu ? 1 : count;
-        const V kind = classify(row, lanes), given = weights.get(group_weight, row, lanes);
+      NO_UNROLL for (int i = team.thread; i < count; i += kRound) {
+        const RowLanes<V> lanes{first + i, count - i};
+        const V kind = classify(lanes), given = weights.get(group_weight, lanes);
         const V weight = select(kind == kIgnored, 0.f, select(kind == kBad, kNaN<float>, given));
-        loss.run(started, Rows{*this, x.lanes(i), second.lanes(i), row, lanes, factor, kind, weight,
-                               cotangents.get(group_cotangent, row, lanes), total.value[0]});
+        loss.run(started, Rows{lanes, *this, x.lanes(i), second.lanes(i), factor, kind, weight,
+                               cotangents.get(group_cotangent, lanes), total.value[0]});
       }
       if (gradient.data) x.store(gradient);
     }
@@ -183,9 +216,20 @@ struct ShortRowKernel : Functor {
     x.require(!op.gradient.data || op.gradient.dtype == x.dtype,
               "differs from its gradient's dtype");
     const int64_t tasks = op.groups * op.parts.value;
-    launch(call, plan_tiles(tasks, op.shape, op.logits, op.loss.second), op);
+    launch<Budget<V::kSize == 1 ? 64 : 96>>(
+        call, plan_tiles<V>(tasks, op.shape, op.logits, op.loss.second), op);
   }
 };
+
+// `second` names the operand that the loss streams beside the logits.
+template <class Loss>
+void run_short(const Call& call, const char* second = "logits") {
+  const Buffer &x = call.operand("logits"), &y = call.operand(second);
+  const auto bytes = [&](const Buffer& buffer) { return buffer.dtype == DType::kF32 ? 4 : 2; };
+  const bool many =
+      has_room_for_many(x.extent(1) * (bytes(x) + (&y != &x && y.rank ? bytes(y) : 0)));
+  many ? ShortRowKernel<Loss, ManyLanes>::run(call) : ShortRowKernel<Loss, FewLanes>::run(call);
+}
 
 // The target short_<name>, with the loss's own operands and results last.
 struct ShortTarget : Target {

@@ -43,6 +43,11 @@ def _aliases(target: str, in_place: tuple[str, str] | None) -> dict[int, int]:
     return {operands.index(in_place[0]): results.index(in_place[1])} if in_place else {}
 
 
+def _whole_origin(rank: int) -> Array:
+    # With the spare word XLA keeps it as a constant. It would launch a kernel to write plain zeros.
+    return jnp.asarray(np.uint32([0, 0, 1]).reshape((1,) * rank + (3,)))
+
+
 def call_whole(
     target: str,
     operands: Named,
@@ -52,7 +57,7 @@ def call_whole(
     **attributes: Attribute,
 ) -> Named:
     """`Layout.call`, for arrays of any shapes that no partitioner will see."""
-    names, origin = backend.SIGNATURES[target].results, jnp.zeros(2, np.uint32)
+    names, origin = backend.SIGNATURES[target].results, _whole_origin(0)
     arrays, types = [*_in_order(target, operands), origin], [results[name] for name in names]
     out = custom_call(target, arrays, types, (), _aliases(target, in_place), attributes)
     return dict(zip(names, out, strict=True))
@@ -153,7 +158,7 @@ class Layout(NamedTuple):
 
     def _origin(self) -> Array:
         if math.prod(self.pieces) == 1:
-            return jnp.asarray(np.zeros((*self.pieces, 2), np.uint32))
+            return _whole_origin(len(self.pieces))
         steps = [0] * (len(self.shape) - len(self.origin_strides)) + list(self.origin_strides)
         steps = [
             step * (n // p) if step and p > 1 else 0

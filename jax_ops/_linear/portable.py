@@ -22,7 +22,9 @@ def run(job: Job, platform: str) -> Done:
     if "hidden" in job.moving or job.is_half:
         job = job.with_cleared_padding()
     # cuBLAS is several times slower on rows that are not aligned to 16 bytes.
-    more = -classes % 64 if platform == "cuda" and classes % 8 else 0
+    # In float32 it loses less, and for a few rows less than the copy would take.
+    pays = job.head.compute_dtype.itemsize == 2 or len(job.head.hidden) >= _LEAST_ROWS[platform]
+    more = -classes % 64 if platform == "cuda" and classes % 8 and pays else 0
     return sweep.padded(job, more, 0, lambda job: _run_aligned(job, platform))
 
 

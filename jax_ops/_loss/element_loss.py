@@ -150,13 +150,21 @@ def _run(op: _Elements, normalize: bool, reduction: str) -> Array:
         return op.bind()["losses"]
     if reduction == "sum":
         return op.replace(suffix="sum").bind()["loss"]
-    # The divisor is known only after the pass that writes the gradient. Dividing by the size there
-    # leaves a correction of exactly 1, which is free, when nothing is ignored or weighted.
-    unit = _weight_unit(weights, size)
+    # The divisor is known only after the pass that writes the gradient. Dividing by the total of all
+    # weights there leaves a correction of 1, which is free, when nothing is ignored.
+    unit, size = _weight_unit(weights, size), _usual_total(weights, size)
     sums = op.replace(suffix="sum", factor=ratio_or_zero(unit, size)).bind()
     correction = ratio_or_zero(size, unit * sums["kept_weight"])
-    rounding = jnp.where(abs(correction - 1) <= 2 * jnp.finfo(dtype).eps, correction - 1, 0)
+    rounding = jnp.where(abs(correction - 1) <= 8 * jnp.finfo(dtype).eps, correction - 1, 0)
     return times_or_zero(correction - lax.stop_gradient(rounding), sums["loss"])
+
+
+def _usual_total(weights: Array, size: Array) -> Array:
+    """The weights' total over `size` elements, or `size` if it is too far from that to be safe."""
+    weights = lax.stop_gradient(weights)
+    mean = (lax.optimization_barrier(weights) if weights.ndim else weights).sum(dtype=size.dtype)
+    mean /= jnp.maximum(weights.size * 1.0, 1)
+    return size * jnp.where((mean > 2.0**-20) & (mean < 2.0**20), mean, 1)
 
 
 def _weight_unit(weights: Array, size: Array) -> Array:

@@ -25,8 +25,8 @@ from jax_ops._loss.operators import SKIP_ROW
 from jax_ops._loss.row_loss import RowLoss
 from jax_ops._loss.saved_gradient import loss_tangent
 
-MAX_CLASSES = 256
-MAX_ROW_BYTES = 1024  # With a teacher's or soft labels'.
+MAX_CLASSES = 255
+MAX_ROW_BYTES = 768  # With a teacher's or soft labels'.
 # A thread walks a whole row, so with fewer rows most of a GPU would wait.
 MIN_ROWS_PER_CLASS = 64
 # The kernel would gather classes that Auto axes split, which is worth risking only for many rows.
@@ -150,7 +150,7 @@ class _ShortRows(WithPullback[Named, Named]):
     def lower(self, lowering: Lowering) -> Named | None:
         layout, vmaps, of = lowering.layout(whole=1), lowering.vmaps, self.of
         classes, reduces = layout.shape[-1], of.driver.reduction != "none"
-        least = MIN_ROWS_PER_CLASS * classes
+        least = max(MIN_ROWS_PER_CLASS, 2 * classes * (lowering.platform == "cuda")) * classes
         if lowering.layout().pieces[-1] > 1:
             least = max(least, _MIN_ROWS_TO_GATHER)
         if or_large(math.prod(layout.shape[:-1])) < least:
@@ -166,7 +166,7 @@ class _ShortRows(WithPullback[Named, Named]):
 
         values = _Values.SUMMED if reduces and groups == vmaps else _Values.BY_ROW
         rows = or_large(layout.piece_size(slice(groups, -1)))
-        parts = -(-rows // (32 * max(_ELEMENTS_PER_TASK // (32 * classes), 1)))
+        parts = -(-rows // _rows_per_task(classes))
         partials = (*layout.partials(groups)[:-1], parts), _FLOAT
         results = dict.fromkeys(["losses", "entropies", "sums", "gradient"], partials)
         if self.with_values and values == _Values.BY_ROW:
@@ -195,6 +195,12 @@ class _ShortRows(WithPullback[Named, Named]):
         zero = jnp.zeros((), np.float32)
         cotangents = {_COTANGENTS[n]: self.cotangents.get(n, zero) for n in self.of.names()}
         return self.of.labels_and_weights() | cotangents
+
+
+def _rows_per_task(classes: int) -> int:
+    """Whole rounds of a warp, which takes 128 rows at once if they are very short."""
+    at_once = 128 if classes <= 32 else 32
+    return at_once * max(_ELEMENTS_PER_TASK // (at_once * classes), 1)
 
 
 def _by_row(layout: Layout, groups: int, x: Array) -> Array:

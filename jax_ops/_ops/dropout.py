@@ -116,6 +116,12 @@ class Dropout(SelfAdjoint):
     def lower(self, lowering: Lowering) -> Array | None:
         if self.draw.shared:
             return None  # The formula draws each entry of the mask once.
-        layout = numbered(lowering.layout(), self.draw)
-        x, out = {"x": layout.dense(self.x)}, {"out": (layout.shape, self.x.dtype)}
-        return layout.call("dropout", x, out, row_rank=layout.vmaps, upscale=self.upscale)["out"]
+        return call_dropout(lowering, self.x, self.draw, self.x.dtype, self.upscale)
+
+
+def call_dropout(
+    lowering: Lowering, x: Array, draw: Draw, dtype: np.dtype, upscale: bool = True
+) -> Array:
+    layout = numbered(lowering.layout(), draw)
+    operands, out = {"x": layout.dense(x)}, {"out": (layout.shape, dtype)}
+    return layout.call("dropout", operands, out, row_rank=layout.vmaps, upscale=upscale)["out"]

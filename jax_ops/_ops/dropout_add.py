@@ -9,12 +9,12 @@ from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, c
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, or_large
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._ops.dropout import Dropout
+from jax_ops._ops.dropout import Dropout, call_dropout
 from jax_ops._random.mask import Draw, checked_dims, drop, numbered
 
 # The parameters whose gradients the backward kernel can sum, as bits of its attribute `sums`.
 SUMMED = "bias", "scale", "offset"
-COLUMNS, MOST_TEAMS = 1_100_000, 16384
+COLUMNS, MOST_TEAMS = 1_650_000, 16384
 
 
 @standard_promotion
@@ -145,6 +145,8 @@ class _DropoutAddBackward(Operator[Named]):
     def lower(self, lowering: Lowering) -> Named | None:
         if self.draw.shared:
             return None
+        if not self.sums:
+            return {"x": call_dropout(lowering, self.dtotal, self.draw, self.dtype)}
         operands = dict.fromkeys(["total", "mean", "rstd", "scale"], self.draw.rate.dtype.type(0))
         operands |= {"dnormed": self.dtype.type(0), "dtotal": lowering.layout().dense(self.dtotal)}
         return call_backward(lowering, self.draw, operands, {"x": self.dtype}, self.sums, norm=0)

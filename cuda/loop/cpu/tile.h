@@ -3,31 +3,34 @@
 
 namespace jax_ops {
 
-using RowLanes = Vec<float, 2 * kLanes<float>>;
+using FewLanes = Vec<float, 2 * kLanes<float>>;
+using ManyLanes = FewLanes;
 
-template <class... Arrays>
+inline bool has_room_for_many(int64_t) { return true; }
+
+template <class V, class... Arrays>
 Plan plan_tiles(int64_t tasks, TileShape& shape, Arrays&...) {
-  shape.rows = RowLanes::kSize;
+  shape.rows = V::kSize;
   return {{tasks}, kElementsPerJob / 16};
 }
 
 inline void await_tiles() {}
 
-template <class Source>
+template <class V, class Source>
 class Tile {
-  static constexpr int N = RowLanes::kSize;
+  static constexpr int N = V::kSize;
   using Flat = VecOf<float>;
 
  public:
   struct Lanes {
     float (*columns)[N];
 
-    INLINE RowLanes get(int column) const { return load_whole<RowLanes>(columns[column]); }
-    INLINE void set(int column, const RowLanes& x) const { store_whole(columns[column], x); }
-    INLINE RowLanes pick(const RowLanes& chosen) const {
-      return RowLanes::generate([&](int lane) { return columns[int(chosen[lane])][lane]; });
+    INLINE V get(int column) const { return load_whole<V>(columns[column]); }
+    INLINE void set(int column, const V& x) const { store_whole(columns[column], x); }
+    INLINE V pick(const V& chosen) const {
+      return V::generate([&](int lane) { return columns[int(chosen[lane])][lane]; });
     }
-    INLINE void place(const RowLanes& chosen, const RowLanes& x) const {
+    INLINE void place(const V& chosen, const V& x) const {
       for (int lane = 0; lane < N; ++lane) columns[int(chosen[lane])][lane] = x[lane];
     }
   };

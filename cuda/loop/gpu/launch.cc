@@ -14,14 +14,30 @@ void allow_shared_memory(const Plan& plan, const void* kernel) {
                              current_device().shared_bytes));
 }
 
+struct Launch : cudaLaunchConfig_t {
+  cudaLaunchAttribute cluster;
+
+  Launch(const Plan& plan, int64_t blocks) : cudaLaunchConfig_t{} {
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {unsigned(plan.cluster), 1, 1};
+    gridDim = unsigned(blocks), blockDim = plan.block, dynamicSmemBytes = plan.shared_bytes;
+    attrs = &cluster, numAttrs = plan.cluster > 1;
+  }
+};
+
 }  // namespace
 
 int64_t concurrent_teams(const Plan& plan, const void* kernel) {
   allow_shared_memory(plan, kernel);
-  int blocks;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, plan.block,
-                                                      plan.shared_bytes));
-  return int64_t{blocks} * current_device().multiprocessors * plan.block / plan.size;
+  int count;
+  if (plan.cluster > 1) {
+    // A cluster lies within one group of multiprocessors, so some places stay empty.
+    const Launch one(plan, plan.cluster);
+    return check(cudaOccupancyMaxActiveClusters(&count, kernel, &one)), count;
+  }
+  check(
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, plan.block, plan.shared_bytes));
+  return int64_t{count} * current_device().multiprocessors * plan.block / plan.size;
 }
 
 void launch(const Call& call, const Plan& plan, const void* kernel, const void* op) {
@@ -29,17 +45,8 @@ void launch(const Call& call, const Plan& plan, const void* kernel, const void* 
   const int64_t blocks = ceil_div(plan.tasks * plan.size, plan.block);
   if (blocks > INT32_MAX) throw std::invalid_argument("too many rows for one launch");
   allow_shared_memory(plan, kernel);
-
-  cudaLaunchAttribute cluster;
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {unsigned(plan.cluster), 1, 1};
-  cudaLaunchConfig_t config = {};
-  config.gridDim = unsigned(blocks);
-  config.blockDim = plan.block;
-  config.dynamicSmemBytes = plan.shared_bytes;
+  Launch config(plan, blocks);
   config.stream = static_cast<cudaStream_t>(call.stream());
-  config.attrs = &cluster;
-  config.numAttrs = plan.cluster > 1;
   const void* arguments[] = {&plan, op};
   check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)));
 }

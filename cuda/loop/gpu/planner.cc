@@ -8,10 +8,6 @@ namespace {
 
 constexpr int kPlaneBytes = kBlock * 16;
 
-// The planes (72 KB) that a block may take to avoid reading a range twice, before the range is
-// spread over a cluster. Three such blocks share an H100's multiprocessor.
-constexpr int kResidentPlanes = 18;
-
 // With tiles of this size, an H100's multiprocessor holds 48 warps.
 constexpr int kTileBytes = 4096;
 
@@ -23,6 +19,31 @@ int team_size(int64_t threads, int limit) {
   return size;
 }
 
+// The largest team of at most that many threads.
+int64_t rounded_down(int64_t threads) {
+  if (threads >= kWarp) return threads / kWarp * kWarp;
+  return threads > 1 ? team_size(threads + 1, kWarp) / 2 : 1;
+}
+
+struct Shape {
+  int threads = 0, blocks = 1;
+};
+
+// A team with column sums takes row after row, and is only as fast as its threads are evenly
+// loaded. Two packs each are best, unless more leave far fewer idle. It may find none.
+Shape evenly_loaded(const Device& device, int64_t packs, int most_packs) {
+  Shape best;
+  double best_load = 0;
+  for (int own = 2; own <= std::min(most_packs, 4); ++own) {
+    const int64_t blocks = ceil_div(packs, own * kBlock);
+    if (blocks > device.max_cluster) continue;
+    const int threads = team_size(ceil_div(packs, own * blocks), kBlock);
+    const double load = double(packs) / (own * threads * blocks);
+    if (load > best_load + 0.15) best = {threads, int(blocks)}, best_load = load;
+  }
+  return best;
+}
+
 }  // namespace
 
 Plan plan_packs(const Device& device, const Work& work, int64_t packs, int staged, int summed) {
@@ -30,14 +51,14 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int stage
   const int planes = std::max(staged + summed, 1), most_planes = device.shared_bytes / kPlaneBytes;
   // One block alone on a multiprocessor cannot overlap its loads with its stores.
   const int shared_planes = most_planes / 2,
-            usual_planes = std::min(kResidentPlanes, shared_planes);
+            usual_planes = std::min(work.resident_planes, shared_planes);
   // A thread with more slots than these would leave a multiprocessor too few threads.
   const int usual_packs =
       work.revisited ? std::max(usual_planes / planes, 1) : work.packs_per_thread;
   const int64_t items = std::max(packs, work.side_items);
   // With few tasks, more threads a task shorten the wait.
-  const int64_t to_fill_gpu =
-      device.multiprocessors * work.threads_to_fill / std::max<int64_t>(work.tasks, 1);
+  const int64_t to_fill_gpu = rounded_down(device.multiprocessors * work.threads_to_fill /
+                                           std::max<int64_t>(work.tasks, 1));
   // Neighbours share sectors and cache lines, but each thread pays for starting the task.
   const int64_t to_coalesce = packs < 6 ? 1 : packs < 24 ? 2 : 4;
   int most_threads = kBlock;
@@ -47,9 +68,14 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int stage
   plan.size =
       team_size(std::max({ceil_div(items, usual_packs), std::min(items, to_fill_gpu), to_coalesce}),
                 most_threads);
+  const bool is_busy = summed && most_threads == kBlock && to_fill_gpu < packs;
+  const Shape even = is_busy ? evenly_loaded(device, packs, shared_planes / planes) : Shape();
+  if (even.threads) plan.size = even.threads;
   plan.block = plan.size <= kWarp ? std::min(kBlock / 2, most_threads) : plan.size;
 
-  if (work.revisited) {
+  if (even.threads) {
+    plan.resident = true, plan.cluster = even.blocks, plan.size *= even.blocks;
+  } else if (work.revisited) {
     const auto planes_with = [&](int cluster) {
       return ceil_div(packs, int64_t{plan.size} * cluster) * planes;
     };
@@ -60,7 +86,7 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int stage
     while (plan.cluster < max_cluster && planes_with(plan.cluster) > wanted) ++plan.cluster;
     // A GPU with little shared memory gives up that overlap before it reads such a row twice.
     const int allowed =
-        summed ? most_planes : std::clamp(kResidentPlanes, shared_planes, most_planes);
+        summed ? most_planes : std::clamp(work.resident_planes, shared_planes, most_planes);
     plan.resident = planes_with(plan.cluster) <= allowed;
     if (!plan.resident) plan.cluster = 1;
     plan.size *= plan.cluster;

@@ -7,14 +7,15 @@
 namespace jax_ops {
 
 // Into shared memory. Before sm_80 a copy is a plain load and store, with nothing to wait for.
-template <int Bytes>
+// kSharesSectors says that other copies by this thread take the rest of its 32-byte sector.
+template <int Bytes, bool kSharesSectors = false>
 INLINE void start_copy(uint32_t to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "cp.async moves no other size");
 #if __CUDA_ARCH__ < 800
   using Burst = typename Raw<uint8_t, Bytes>::Burst;
   *static_cast<Burst*>(__cvta_shared_to_generic(to)) = *static_cast<const Burst*>(from);
 #else
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && !kSharesSectors) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
                  : "memory");
   } else {
@@ -56,8 +57,8 @@ class Staged {
   }
   INLINE void start_copy(const S* from) const {
     UNROLL for (int i = 0; i < Stored::kBursts; ++i) {
-      jax_ops::start_copy<Stored::kBurstBytes>(address_ + i * stride_,
-                                               reinterpret_cast<const char*>(from) + 16 * i);
+      jax_ops::start_copy<Stored::kBurstBytes, (Stored::kBursts > 1)>(
+          address_ + i * stride_, reinterpret_cast<const char*>(from) + 16 * i);
     }
   }
 

@@ -3,19 +3,23 @@
 
 namespace jax_ops {
 
-using RowLanes = Vec<float, 1>;
+using FewLanes = Vec<float, 1>;
+// They share the cost of a round, which outweighs a few columns.
+using ManyLanes = Vec<float, 4>;
+
+inline bool has_room_for_many(int64_t row_bytes) { return row_bytes <= 48; }
 
 // An odd number of words from one row to the next puts a column's lanes in different banks.
 __host__ __device__ inline int tile_stride(int row_bytes) {
   return row_bytes % 8 ? row_bytes : row_bytes + 4;
 }
 
-template <class... Arrays>
+template <class V, class... Arrays>
 Plan plan_tiles(int64_t tasks, TileShape& shape, Arrays&... arrays) {
   const auto stride = [&](const auto& array) {
     return array.data ? tile_stride(shape.width * array.element_bytes) : 0;
   };
-  shape.rows = tile_rows((stride(arrays) + ...));
+  shape.rows = V::kSize * tile_rows(V::kSize * (stride(arrays) + ...));
   int bytes = 0;
   ((arrays.plane = bytes, bytes += shape.rows * stride(arrays) + 16), ...);
   return plan_warps(current_device(), tasks, bytes);
@@ -26,23 +30,59 @@ INLINE void await_tiles() {
   __syncwarp();
 }
 
-template <class Source>
+template <class V, class Source>
 class Tile {
  public:
   struct Lanes {
     const Source& source;
     char* row;
+    int stride;
 
-    INLINE RowLanes get(int column) const {
-      return source.visit([&](auto* type) { return convert<float>(as(row, type)[column]); });
+    INLINE V get(int column) const {
+      return read([&](int) { return column; });
     }
-    INLINE void set(int column, const RowLanes& x) const {
-      source.visit([&](auto* type) {
-        as(row, type)[column] = convert<std::remove_pointer_t<decltype(type)>>(x[0]);
+    INLINE void set(int column, const V& x) const {
+      write([&](int) { return column; }, x);
+    }
+    INLINE V pick(const V& columns) const {
+      return read([&](int lane) { return int(columns[lane]); });
+    }
+    INLINE void place(const V& columns, const V& x) const {
+      write([&](int lane) { return int(columns[lane]); }, x);
+    }
+
+    template <class Column>
+    INLINE V read(Column column) const {
+      return V::generate([&](int lane) {
+        // The compiler would branch on the type, and then no two loads could overlap.
+        uint32_t bits;
+        asm volatile(
+            "{ .reg .pred wide; setp.ne.u32 wide, %2, 0;"
+            "@wide ld.shared.u32 %0, [%1]; @!wide ld.shared.u16 %0, [%1]; }"
+            : "=r"(bits)
+            : "r"(uint32_t(__cvta_generic_to_shared(at(lane, column(lane))))),
+              "r"(int{source.template holds<float>()})
+            : "memory");
+        const float value = __uint_as_float(bits << (source.template holds<float>() ? 0 : 16));
+        return source.template holds<Half>() ? to_float(Half{uint16_t(bits)}) : value;
       });
     }
-    INLINE RowLanes pick(const RowLanes& columns) const { return get(int(columns[0])); }
-    INLINE void place(const RowLanes& columns, const RowLanes& x) const { set(int(columns[0]), x); }
+    template <class Column>
+    INLINE void write(Column column, const V& x) const {
+      UNROLL for (int lane = 0; lane < V::kSize; ++lane) {
+        char* address = at(lane, column(lane));
+        const uint16_t bits = source.template holds<Half>() ? from_float<Half>(x[lane]).bits
+                                                            : from_float<BFloat>(x[lane]).bits;
+        if (source.template holds<float>()) {
+          *as<float>(address) = x[lane];
+        } else {
+          *as<uint16_t>(address) = bits;
+        }
+      }
+    }
+    INLINE char* at(int lane, int column) const {
+      return row + lane * kWarp * stride + column * (source.template holds<float>() ? 4 : 2);
+    }
   };
 
   INLINE Tile(const Team& team, const Source& source, TileShape shape, int64_t first, int count)
@@ -63,7 +103,10 @@ class Tile {
     });
   }
 
-  INLINE Lanes lanes(int row) const { return {source_, shared_ + row * tile_stride(row_bytes_)}; }
+  INLINE Lanes lanes(int row) const {
+    const int stride = tile_stride(row_bytes_);
+    return {source_, shared_ + row * stride, stride};
+  }
 
   INLINE void store(const Source& out) const {
     __syncwarp();  // Every row is written.
@@ -99,7 +142,7 @@ class Tile {
   }
 
   template <class S>
-  static INLINE S* as(char* address, S* = nullptr) {
+  static INLINE S* as(char* address) {
     return reinterpret_cast<S*>(address);
   }
 
