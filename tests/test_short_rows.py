@@ -57,12 +57,10 @@ def check_both(name, args, options, terms=0.0):
 )
 def test_softmax_sizes(classes, dtype, reduction, rng):
     options = {"label_smoothing": 0.125, "z_loss": 0.01, "temperature": 0.5, "reduction": reduction}
-    check_both(
-        "softmax_cross_entropy",
-        draw(rng, least_rows(classes) + 517, classes, dtype),
-        options,
-        0.01 * (reduction != "mean"),
-    )
+    x, labels = draw(rng, least_rows(classes) + 517, classes, dtype)
+    # With smoothing, a label's probability can cancel its target.
+    terms = 0.03 / (len(x) if reduction == "mean" else 1)
+    check_both("softmax_cross_entropy", (x, labels), options, terms)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ namespace {
 template <bool kDense, class Types = AnyLogits>
 struct CrossEntropy : ShortLoss {
   using Logits = Types;
+  static constexpr int kRegisters = kDense ? 128 : 80;
   std::conditional_t<kDense, Optional<AnyLogits>, Absent<float>> second = operand("soft_labels");
   Broadcast<float> on = operand("on"), off = operand("off");
   float z_loss = call.real("z_loss");
@@ -124,6 +125,7 @@ struct LogProbs : ShortLoss {
 
 struct Distillation : ShortLoss {
   enum Divergence { kForwardKl, kReverseKl, kJsd };  // DIVERGENCES in distillation.py
+  static constexpr int kRegisters = 128;
   AnyLogits second = operand("teacher");
   Broadcast<float> temperature = operand("temperature"), label_weight = operand("label_weight");
   int divergence = call.integer("divergence");

@@ -127,13 +127,12 @@ struct RowPasses : Functor {
   Broadcast<A> inverse_temperature = if_given<A>("inverse_temperature");
   Broadcast<int32_t> classes = if_given<int32_t>("classes");
 
-  template <class Limits>
-  Plan plan(bool revisited) {
+  Plan plan(bool revisited, int registers = Loss::kRegisters) {
     main.require(main.extent(1) > 0, "has no classes");
     Work work = rows.work();
     work.revisited = revisited;
     work.lookahead = Lookahead;
-    work.threads_to_fill = 65536 / Limits::kRegisters / 256 * 256;
+    work.threads_to_fill = 65536 / registers / 256 * 256;
     return plan_teams<V>(work, logits, loss.second);
   }
 
@@ -252,8 +251,7 @@ struct RowStatistics : RowPasses<Loss> {
 
   static void run(const Call& call) {
     RowStatistics op{{call}};
-    using Limits = Budget<Loss::kRegisters>;
-    launch<Limits>(call, op.template plan<Limits>(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
   }
 };
 
@@ -273,8 +271,7 @@ struct RowGradient : RowPasses<Loss> {
   static void run(const Call& call) {
     RowGradient op{{call}};
     op.rows.split();
-    using Limits = Budget<Loss::kRegisters>;
-    launch<Limits>(call, op.template plan<Limits>(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
   }
 };
 
@@ -304,7 +301,7 @@ struct RowSinglePass : RowPasses<Loss, 8> {
                     "has the wrong dtype: its gradient would underflow");
     using Limits = Budget<Loss::kRoughCap ? 64 : std::max(Loss::kRegisters, 80)>;
     if constexpr (!std::is_same_v<T, Half>)
-      launch<Limits>(call, op.template plan<Limits>(true), op);
+      launch<Limits>(call, op.plan(true, Limits::kRegisters), op);
   }
 };
 

@@ -15,7 +15,8 @@ using AnyLogits = Array<float, BFloat, Half>;
 struct ShortLoss : Functor {
   using Functor::Functor;
   using Logits = AnyLogits;
-  Absent<float> second;  // An array of the logits' shape.
+  static constexpr int kRegisters = 80;  // For a GPU thread.
+  Absent<float> second;                  // An array of the logits' shape.
 
   INLINE int start(int64_t) const { return 0; }
 };
@@ -216,8 +217,8 @@ struct ShortRowKernel : Functor {
     x.require(!op.gradient.data || op.gradient.dtype == x.dtype,
               "differs from its gradient's dtype");
     const int64_t tasks = op.groups * op.parts.value;
-    launch<Budget<V::kSize == 1 ? 64 : 96>>(
-        call, plan_tiles<V>(tasks, op.shape, op.logits, op.loss.second), op);
+    launch<Budget<Loss::kRegisters>>(call,
+                                     plan_tiles<V>(tasks, op.shape, op.logits, op.loss.second), op);
   }
 };
 

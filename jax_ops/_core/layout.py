@@ -45,7 +45,7 @@ def _aliases(target: str, in_place: tuple[str, str] | None) -> dict[int, int]:
 
 def _whole_origin(rank: int) -> Array:
     # With the spare word XLA keeps it as a constant. It would launch a kernel to write plain zeros.
-    return jnp.asarray(np.uint32([0, 0, 1]).reshape((1,) * rank + (3,)))
+    return jnp.asarray(np.array([0, 0, 1], np.uint32).reshape((1,) * rank + (3,)))
 
 
 def call_whole(
