@@ -20,7 +20,7 @@ SEARCHES := tests/test_properties.py tests/test_log_probs.py tests/test_distilla
 SANITIZED := $(SEARCHES) tests/test_garbage.py
 LONG := --hypothesis-profile=long -m ''
 
-.PHONY: demo test test-all quick lint lock wheel benchmark fuzz test-huge test-pretrained sanitize-cpu sanitize-gpu
+.PHONY: demo test test-all quick lint lock wheel benchmark sweep fuzz test-huge test-pretrained sanitize-cpu sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -56,6 +56,9 @@ wheel: | $(BIN)/python
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+sweep: $(INSTALLED)
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
 fuzz: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) $(SEARCHES) tests/test_sharding_programs.py $(LONG)

@@ -13,6 +13,7 @@ from typing import Any
 # PyTorch shares the GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")
 
+import everyday_workloads
 import jax
 import linear_workloads
 import measure
@@ -58,7 +59,7 @@ def best_times(results: dict[str, Any]) -> dict[str, float]:
 def table_row(record: dict[str, Any]) -> str:
     times = best_times(record["results"])
     floor, ours, usual = record["floor"], times.pop("ours"), times.pop("usual", None)
-    best = times.pop("best JAX", None)
+    best = next((times.pop(name) for name in [*times] if name.startswith("best JAX")), None)
     memory = [record["results"].get(name, {}).get("temporary_mib") for name in ("ours", "usual")]
     cells = [
         record["workload"],
@@ -82,7 +83,7 @@ def main() -> None:
     options = parser.parse_args()
     available = [
         workload
-        for kind in (workloads, linear_workloads, post_training_workloads)
+        for kind in (workloads, everyday_workloads, linear_workloads, post_training_workloads)
         for workload in (kind.for_gpu() if measure.on_gpu() else kind.for_cpu())
     ]
     chosen = [workload for workload in available if re.search(options.filter, workload.name)]

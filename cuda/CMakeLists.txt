@@ -13,8 +13,11 @@ function(add_cpu_operators name)
   set(cpu_backends ${cpu_backends} ${name} PARENT_SCOPE)
 endfunction()
 
-add_cpu_operators(_cpu)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # Few of these lack AVX2, so their kernels are not worth a longer build.
+  add_cpu_operators(_cpu -O1)
   add_cpu_operators(_cpu_avx2 -mavx2 -mfma -mf16c)
+else()
+  add_cpu_operators(_cpu)
 endif()
 set(cpu_backends ${cpu_backends} PARENT_SCOPE)

@@ -465,7 +465,7 @@ EVERY_CASE = [
             is_loss=True,
             rounds_between=name == "softmax",
             terms=0.05 if name == "log_probs" else 0,
-            fixed_sizes=(("s", 96), ("k", 3)),
+            fixed_sizes=(("s", 160), ("k", 5)),
         )
         for name, functions, arguments in [
             (

@@ -50,7 +50,7 @@ def check_both(name, args, options, terms=0.0):
         *(
             exhaustive(*case)
             for case in itertools.product(
-                [3, 4, 12, 19, 24, 25, 150, 192], ["bfloat16", "float32"], ["none", "sum"]
+                [3, 4, 5, 12, 19, 24, 25, 150, 192], ["bfloat16", "float32"], ["none", "sum"]
             )
         ),
     ],
@@ -203,11 +203,13 @@ def test_edges_are_those_of_the_general_kernels(name, monkeypatch):
         return targets(f, *args), jax.jit(with_gradients(f, [0]))(*args)
 
     used, got = results()
+    monkeypatch.setattr(short_rows, "MAX_COLUMNS", 0)
+    got = got, results()[1]
     monkeypatch.setattr(short_rows, "MIN_ROWS_PER_CLASS", 10**9)
     general, want = results()
     assert all(target.startswith("short") for target in used) and not used & general
     # Only a divergence has an absolute error. The others keep a confident row's precision.
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves((want, want)), strict=True):
         np.testing.assert_allclose(a, b, 1e-4, 4e-6 if has_teacher else 1e-30)
 
 

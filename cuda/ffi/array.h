@@ -137,14 +137,15 @@ struct Broadcast {
   template <class V, class At>
   INLINE V load(const At& at) const {
     const Run run = map.run_at(at.index);
-    if (run.length < at.count || run.step > 1) {
-      return map.period() ? wrapped<V>(run.start) : gather<V>(at.index, at.count);
-    }
+    // On the GPU some pack of a warp spans short rows, and then all would pay for both ways.
+    const bool spans = run.length < at.count || (kOnGpu && map.period() < 32 * V::kSize);
+    if (spans && map.period()) return wrapped<V>(run.start);
+    if (run.length < at.count || run.step > 1) return gather<V>(at.index, at.count);
     return load<V>(run, Pack<int>{at.index, 0, at.count});
   }
 
  private:
-  // For one value a column, where a pack spans rows. With few columns most packs do.
+  // For one value a column, where a pack may span rows.
   template <class V>
   COLD V wrapped(int column) const {
     return values.visit([&](auto* first) {

@@ -117,8 +117,8 @@ struct Backward : Functor {
   static constexpr const char* kStream = "dtotal";
   // With column sums beside them, a thread has only two packs.
   static constexpr int kLookahead = 2;
-  // Beyond this, the L2 cache drops rows before they are used.
-  static constexpr int64_t kMaxPrefetchBytes = 14 << 20;
+  // Teams that hold more than this at once keep memory busy, and prefetching only slows them.
+  static constexpr int64_t kMaxPrefetchBytes = 7 << 20;
   template <class S>
   using Input = std::conditional_t<kKind == kLean, Array<S>, Optional<Array<S>>>;
   using A = Arithmetic<T>;

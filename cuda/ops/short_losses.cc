@@ -5,22 +5,30 @@
 namespace jax_ops {
 namespace {
 
-// Unless kDense, labels are integers and `off` is the same for every class.
-template <bool kDense, class Types = AnyLogits>
+template <bool kSoft, class Types = AnyLogits>
 struct CrossEntropy : ShortLoss {
   using Logits = Types;
-  static constexpr int kRegisters = kDense ? 128 : 80;
-  std::conditional_t<kDense, Optional<AnyLogits>, Absent<float>> second = operand("soft_labels");
+  static constexpr int kRegisters = std::is_same_v<Types, AnyLogits> ? 128 : 80;
+  std::conditional_t<kSoft, AnyLogits, Absent<float>> second = operand("soft_labels");
   Broadcast<float> on = operand("on"), off = operand("off");
   float z_loss = call.real("z_loss");
   int width = main.extent(1);
 
   struct ByClass {
     const float* values;
-    int step;
+    bool varies;
     float first = values[0];
-    INLINE float operator[](int k) const { return values[step * k]; }
+
+    INLINE float operator[](int k) const { return varies ? values[k] : first; }
+    template <class V>
+    INLINE V at(const V& classes) const {
+      return varies ? V::generate([&](int lane) { return values[int(classes[lane])]; }) : V(first);
+    }
   };
+  INLINE ByClass along(const Broadcast<float>& operand, int64_t first) const {
+    const Run run = operand.along_row(first, width);
+    return {static_cast<const float*>(operand.values.data) + run.start, run.step != 0};
+  }
   struct Masses {
     ByClass on, off;
   };
@@ -29,27 +37,28 @@ struct CrossEntropy : ShortLoss {
   template <class Rows>
   INLINE void run(const Masses& masses, const Rows& rows) const {
     using V = typename Rows::Values;
-    const V label = rows.label();
-    const float off = masses.off.first;
-    const auto mass_of = [&](int k) {
-      const V target = second.data ? rows.second.get(k) : select(label == float(k), 1.f, 0.f);
-      return masses.on[k] * target + masses.off[k];
+    const ByClass &on = masses.on, &off = masses.off;
+    // All of a class's mass but an integer label's share.
+    const auto spread = [&](int k) {
+      return kSoft ? on[k] * rows.second.get(k) + off[k] : V(off[k]);
     };
-    V mass = 0.f, distance = 0.f, own_gap = 0.f, own_mass = 0.f;
-    const ShortSoftmax<V> s(rows.x, rows.width(), rows.factor, [&](int k, const V& gap, const V&) {
-      if constexpr (kDense) {
-        const V a = mass_of(k);
-        mass = mass + a, distance = distance + times_or_zero(a, gap);
-      } else {
-        distance = distance + gap;
-      }
+    V mass = 0.f, distance = 0.f, gaps = 0.f, own_gap = 0.f, own_mass = 0.f;
+    const auto add_spread = [&](int k, const V& gap) {
+      const V a = spread(k);
+      mass = mass + a, distance = distance + times_or_zero(a, gap);
+    };
+    const ShortSoftmax<V> s(rows.x, width, rows.factor, [&](int k, const V& gap, const V&) {
+      kSoft ? add_spread(k, gap) : void(gaps = gaps + gap);
     });
-    if constexpr (!kDense) {
-      const auto at_label = [&](int lane) { return masses.on[int(label[lane])]; };
-      const V on = masses.on.step ? V::generate(at_label) : V(masses.on.first);
-      own_gap = s.reference - rows.x.pick(label);
-      own_mass = on + off, mass = on + off * rows.width();
-      distance = times_or_zero(on, own_gap) + times_or_zero(V(off), distance);
+    if constexpr (!kSoft) {
+      if (off.varies) {
+        each_column<V>(width, [&](int k) { add_spread(k, s.reference - rows.x.get(k)); });
+      } else {
+        mass = off.first * width, distance = times_or_zero(V(off.first), gaps);
+      }
+      const V label_on = on.at(rows.label());
+      own_gap = s.reference - rows.x.pick(rows.label()), own_mass = label_on + off.at(rows.label());
+      mass = mass + label_on, distance = distance + times_or_zero(label_on, own_gap);
     }
     const V logsumexp = z_loss != 0 ? s.max * rows.factor + s.log_sum : V(0.f);
     rows.give(mass * s.log_sum + distance * rows.factor + z_loss * logsumexp * logsumexp);
@@ -57,33 +66,25 @@ struct CrossEntropy : ShortLoss {
 
     const V push = rows.push(), dlogsumexp = select(s.is_masked(), 0.f, 2 * z_loss * logsumexp);
     const V pull = push * (mass + dlogsumexp) * s.share, dtop = push * dlogsumexp - pull * s.rest;
-    const auto gradient = [&](const V& gap, const V& a) {
-      return select(gap == 0.f && s.rest < 0.5f, dtop + push * (mass - a),
-                    pull * s.decay(gap) - push * a);
+    const auto gradient = [&](const V& gap, const V& a) { return pull * s.decay(gap) - push * a; };
+    const auto careful_gradient = [&](const V& gap, const V& a) {
+      return select(gap == 0.f && s.rest < 0.5f, dtop + push * (mass - a), gradient(gap, a));
     };
-    each_column<V>(rows.width(), [&](int k) {
-      const V gap = s.reference - rows.x.get(k);
-      rows.put(k, kDense ? gradient(gap, mass_of(k)) : pull * s.decay(gap) - push * off);
-    });
-    if constexpr (!kDense) rows.put_at_label(gradient(own_gap, own_mass));
-  }
-
-  INLINE ByClass along(const Broadcast<float>& operand, int64_t first) const {
-    const Run run = operand.along_row(first, width);
-    return {static_cast<const float*>(operand.values.data) + run.start, int(run.step)};
+    const auto put_each = [&](auto of, auto mass_of) {
+      each_column<V>(width,
+                     [&](int k) { rows.put(k, of(s.reference - rows.x.get(k), mass_of(k))); });
+    };
+    if constexpr (kSoft) return put_each(careful_gradient, spread);
+    off.varies ? put_each(gradient, spread) : put_each(gradient, [&](int) { return V(off.first); });
+    rows.put_at_label(careful_gradient(own_gap, own_mass));
   }
 };
 
 void cross_entropy(const Call& call) {
-  const Buffer& x = call.operand("logits");
-  const bool uniform = IndexMap::broadcasting(call.operand("off"), x).constant_over(x.extent(1));
-  if (!uniform || call.operand("soft_labels").rank) {
-    return run_short<CrossEntropy<true>>(call, "soft_labels");
-  }
-  if constexpr (kOnGpu) {
-    using Lean = CrossEntropy<false, std::conditional_t<kOnGpu, Array<BFloat>, AnyLogits>>;
-    if (x.dtype == DType::kBF16) return run_short<Lean>(call);
-  }
+  if (call.operand("soft_labels").rank) return run_short<CrossEntropy<true>>(call, "soft_labels");
+  // Not knowing the type takes a third of the instructions.
+  using Lean = CrossEntropy<false, std::conditional_t<kOnGpu, Array<BFloat>, AnyLogits>>;
+  if (call.operand("logits").dtype == DType::kBF16) return run_short<Lean>(call);
   run_short<CrossEntropy<false>>(call);
 }
 

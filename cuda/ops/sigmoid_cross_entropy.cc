@@ -31,6 +31,8 @@ struct Sigmoid : ElementLoss<T> {
   using V = VecOf<T>;
   Broadcast<A> pos_weight = this->operand("pos_weight"), smoothing = this->operand("smoothing");
 
+  bool is_scalar = pos_weight.map.constant_over(this->main.size());
+
   bool uniform(int64_t width) const { return pos_weight.map.constant_over(width); }
 
   template <class Values>
@@ -43,7 +45,8 @@ struct Sigmoid : ElementLoss<T> {
   }
   template <class At>
   INLINE Operands<V> operands(const Operands<A>& row, const At& at) const {
-    return {row.smoothing, at.kPlain ? V(row.pos_weight) : pos_weight.template load<V>(at)};
+    return {row.smoothing,
+            at.kPlain || is_scalar ? V(row.pos_weight) : pos_weight.template load<V>(at)};
   }
   INLINE Terms<V> terms(const Operands<V>& own, const V& x, const V& label) const {
     return {x, (1 - own.smoothing) * label + own.smoothing / 2, own.pos_weight};

@@ -27,7 +27,7 @@ struct CrossEntropy : RowLoss<T> {
                          std::conditional_t<kOptions == kOnlySoft, Array<T, A>, Absent<T>>>;
   static constexpr Has kTempered = kOptions >= kTemperedOrCap ? Has::kIfAsked : Has::kNo;
   static constexpr Has kCap = kOptions == kOnlyCap ? Has::kYes : kTempered;
-  static constexpr bool kRoughCap = kOptions == kOnlyCap;
+  static constexpr bool kModerateCap = kOptions == kOnlyCap;
 
   struct Statistics {
     A max = -kInfinity<A>;
@@ -161,7 +161,7 @@ struct CrossEntropy : RowLoss<T> {
 
  private:
   INLINE V exponentials(const Factors& f, const V& x) const {
-    if constexpr (kRoughCap) {
+    if constexpr (kModerateCap) {
       // Capped scores are small, so the product's rounding is too. Masked ones are finite here.
       const float top = f.max == -kInfinity<A> ? 0 : f.max * float(kLog2E);
       return x.map([&](auto score) { return power_of_two(score * float(kLog2E) - top); });
@@ -207,8 +207,8 @@ struct Leanest {
         const bool lean = off && call.lacks("classes");
         if (lean && !soft && !capped) return Kernel<CrossEntropy<T, kNone>>::run(call);
         if constexpr (std::is_same_v<T, BFloat>) {
-          const bool usual_cap = call.real("softcap") <= RoughSoftCap<VecOf<T>>::kMaxCap;
-          if (lean && !soft && usual_cap) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
+          const bool moderate = is_moderate_cap(call.real("softcap"));
+          if (lean && !soft && moderate) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
           if (lean && on && !capped) return Kernel<CrossEntropy<T, kOnlySoft>>::run(call);
           if (off && !soft) return Kernel<CrossEntropy<T, kTemperedOrCap>>::run(call);
         }

@@ -18,7 +18,8 @@ namespace jax_ops {
 template <class T>
 struct ElementLoss : Functor {
   using Functor::Functor;
-  using Logit = T;
+  using A = Arithmetic<T>;
+  using V = VecOf<T>;
   static constexpr int kRegisters = 80;  // For a GPU thread.
 
   bool uniform(int64_t) const { return true; }
@@ -32,11 +33,10 @@ struct ElementLoss : Functor {
 // kSum: partial sums of the loss and of the kept weights. kGradient: dx. Neither: the losses.
 enum Outputs { kLosses, kGradient, kSum, kSumAndGradient, kAsked };
 
-template <class Loss, Outputs kOutputs>
+template <class T, class Loss, Outputs kOutputs>
 struct ElementKernel : Functor {
-  using T = typename Loss::Logit;
   using A = Arithmetic<T>;
-  using V = VecOf<T>;
+  using V = typename Loss::V;
   Outputs asked;
   Rows<V> rows = asked & kSum ? Rows<V>(call, main).split_for(call.result("loss"))
                               : Rows<V>(call, main).split();
@@ -46,9 +46,9 @@ struct ElementKernel : Functor {
   Broadcast<T, A, uint8_t> weights = operand("weights");
   Broadcast<A> factor = operand("factor");
   A ignored_label = call.real("ignored_label");  // NaN for none.
+  bool same_weight = weights.map.constant_over(rows.width);
   // No operand but the logits and labels varies along a row.
-  bool uniform = loss.uniform(rows.width) && weights.map.constant_over(rows.width) &&
-                 factor.map.constant_over(rows.width);
+  bool uniform = loss.uniform(rows.width) && same_weight && factor.map.constant_over(rows.width);
   Array<A> losses = asked == kLosses ? result("losses") : Array<A>();
   Array<T> gradient = asked & kGradient ? result("gradient") : Array<T>();
   A* loss_sums = asked & kSum ? data_of<A>(call.result("loss")) : nullptr;
@@ -64,7 +64,7 @@ struct ElementKernel : Functor {
     Sums<A, 2> sums;
     const auto step = [&](const auto& at, const V& x, const V& label) {
       const auto own = loss.operands(by_row, at);
-      const V weight = at.kPlain ? V(row_weight) : weights.template load<V>(at);
+      const V weight = at.kPlain || same_weight ? V(row_weight) : weights.template load<V>(at);
       const V scale =
           at.kPlain || outputs != kGradient ? V(row_factor) : factor.template load<V>(at);
       const auto terms = loss.terms(own, x, label);
@@ -110,7 +110,9 @@ struct ElementTargets {
     struct For {
       static void run(const Call& call) {
         constexpr bool kOwn = kOnGpu && std::is_same_v<T, BFloat>;
-        ElementKernel<Loss<T>, kOwn ? kOutputs : kAsked>::run(call, kOutputs);
+        // A pack of float32 losses is stored fastest if it has 16 bytes.
+        using Packed = std::conditional_t<kOwn && kOutputs == kLosses, float, T>;
+        ElementKernel<T, Loss<Packed>, kOwn ? kOutputs : kAsked>::run(call, kOutputs);
       }
     };
   };

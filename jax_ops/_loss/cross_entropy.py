@@ -134,6 +134,21 @@ class CrossEntropy(RowLoss[Statistics]):
         for_top = dtop + push * (s.mass - a) + pull * jnp.expm1(exponent)
         return jnp.where(confident & (e >= _CONFIDENT), for_top, pull * e - push * a)
 
+    def of_columns(self, columns: list[Array], label: Array) -> Array | None:
+        if self.soft_labels.ndim or self.z_loss:
+            return None
+        top = finite(functools.reduce(jnp.maximum, columns))
+        mass = distance = rest = jnp.zeros_like(top)
+        top_is_seen = jnp.zeros_like(top, bool)
+        for k, x in enumerate(columns):
+            a, gap = jnp.where(label == k, self.on[k] if self.on.ndim else self.on, 0), top - x
+            if self.off is not None:
+                a += self.off[k] if self.off.ndim else self.off
+            mass, distance = mass + a, distance + jnp.where(a == 0, 0, a * gap)
+            rest += jnp.where((gap == 0) & ~top_is_seen, 0, jnp.exp(-gap))
+            top_is_seen |= gap == 0
+        return mass * jnp.log1p(rest) + distance
+
     def within(self, is_class: Array) -> "CrossEntropy":
         off = None if self.off is None else jnp.where(is_class, self.off, 0)
         return super().within(is_class).replace(off=off)

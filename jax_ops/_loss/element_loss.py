@@ -150,8 +150,8 @@ def _run(op: _Elements, normalize: bool, reduction: str) -> Array:
         return op.bind()["losses"]
     if reduction == "sum":
         return op.replace(suffix="sum").bind()["loss"]
-    # The divisor is known only after the pass that writes the gradient. Dividing by the total of all
-    # weights there leaves a correction of 1, which is free, when nothing is ignored.
+    # The divisor is known only after the pass that writes the gradient. Dividing by the total of
+    # all weights there leaves a correction of 1, which is free, when nothing is ignored.
     unit, size = _weight_unit(weights, size), _usual_total(weights, size)
     sums = op.replace(suffix="sum", factor=ratio_or_zero(unit, size)).bind()
     correction = ratio_or_zero(size, unit * sums["kept_weight"])

@@ -78,6 +78,10 @@ class RowLoss(Record, Generic[Statistics]):
         """The gradient kernel's formula. Without one, JAX differentiates `statistics`."""
         raise NotImplementedError
 
+    def of_columns(self, columns: list[Array], label: Array) -> Array | None:
+        """The losses from a few classes' scores, if there is a lean way. It has no derivatives."""
+        return None
+
     def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:
         """Gives NaN to the rows that held NaN or +inf."""
         return jax.tree.map(lambda y: y + spread(nan_or_zero, y) if avals.is_floating(y) else y, s)

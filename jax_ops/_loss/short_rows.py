@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Lowering, Named, Record, Static, avals, records
+from jax_ops._core import Lowering, Named, Record, Static, avals, guards, records
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, or_large
 from jax_ops._core.vmaps import map_instances
@@ -31,6 +31,8 @@ MAX_ROW_BYTES = 768  # With a teacher's or soft labels'.
 MIN_ROWS_PER_CLASS = 64
 # The kernel would gather classes that Auto axes split, which is worth risking only for many rows.
 _MIN_ROWS_TO_GATHER = 2**16
+# Up to this many classes, XLA unrolls a value faster than the kernel loops over it.
+MAX_COLUMNS = 4
 _ELEMENTS_PER_TASK = 2048
 _FLOAT = np.dtype(np.float32)
 _NO_LABEL = 2**40  # Equal to no int32.
@@ -54,6 +56,26 @@ class WholeLoss(Record):
 
     def in_general(self) -> Named:
         return {"losses": self.driver.run_fully(self.loss, self.class_weights)[0].loss}
+
+    def by_columns(self) -> Named:
+        """The results in a form that XLA fuses into one kernel, or none if the loss has no such."""
+        driver = self.driver
+        logits, (label, skipped, bad) = cast(Logits, driver.source).logits, driver.row_labels()
+        columns = [x.astype(_FLOAT) for x in jnp.unstack(logits, axis=-1)]
+        if (inverse := driver.scoring.inverse_temperature) is not None:
+            columns = [x * inverse for x in columns]
+        if (losses := self.loss.of_columns(columns, label)) is None:
+            return {}
+        # Where the divisor is a count it can come last, which spares a pass over the labels.
+        counts = driver.reduction == "mean" and driver.weights is self.class_weights is None
+        driver = driver.replace(reduction="sum") if counts else driver
+        weights = driver.row_weights(label, skipped, bad, self.class_weights)
+        weights += guards.or_nan(~bad, 0, _FLOAT)
+        losses = jnp.where(skipped | (weights == 0), 0, weights * losses)
+        total = losses if driver.reduction == "none" else losses.sum()
+        return {
+            "losses": guards.ratio_or_zero(total, (~skipped).sum(dtype=_FLOAT)) if counts else total
+        }
 
     def labels_and_weights(self) -> Named:
         """The kernel's. Weights need only broadcast to the rows."""
@@ -148,13 +170,18 @@ class _ShortRows(WithPullback[Named, Named]):
         return {_LOGITS: op.bind()["gradient"]}
 
     def lower(self, lowering: Lowering) -> Named | None:
-        layout, vmaps, of = lowering.layout(whole=1), lowering.vmaps, self.of
-        classes, reduces = layout.shape[-1], of.driver.reduction != "none"
+        layout, classes = lowering.layout(whole=1), self._logits.shape[-1]
         least = max(MIN_ROWS_PER_CLASS, 2 * classes * (lowering.platform == "cuda")) * classes
         if lowering.layout().pieces[-1] > 1:
             least = max(least, _MIN_ROWS_TO_GATHER)
         if or_large(math.prod(layout.shape[:-1])) < least:
             return None
+        has_few = classes <= MAX_COLUMNS and not self.cotangents
+        unrolled = has_few and map_instances(WholeLoss.by_columns, lowering.vmaps, self.of)
+        return unrolled or self._call(layout)
+
+    def _call(self, layout: Layout) -> Named:
+        vmaps, of, reduces = layout.vmaps, self.of, self.of.driver.reduction != "none"
         shared: dict = {"inverse_temperature": np.float32(1)} | of.loss.operands(_FLOAT)
         shared |= records.named(of.driver.scoring)
         beside = {name: layout.dense_or_absent(x) for name, x in of.beside().items()}
@@ -166,7 +193,7 @@ class _ShortRows(WithPullback[Named, Named]):
 
         values = _Values.SUMMED if reduces and groups == vmaps else _Values.BY_ROW
         rows = or_large(layout.piece_size(slice(groups, -1)))
-        parts = -(-rows // _rows_per_task(classes))
+        parts = -(-rows // _rows_per_task(layout.shape[-1]))
         partials = (*layout.partials(groups)[:-1], parts), _FLOAT
         results = dict.fromkeys(["losses", "entropies", "sums", "gradient"], partials)
         if self.with_values and values == _Values.BY_ROW:
