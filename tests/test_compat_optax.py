@@ -16,7 +16,7 @@ from support import FLOATS, assert_close, custom_calls, normal, uniform, with_gr
 from jax_ops.compat import optax as ours
 
 SOFT, INTEGER = "softmax_cross_entropy", "softmax_cross_entropy_with_integer_labels"
-SIGMOID = "sigmoid_binary_cross_entropy"
+SIGMOID, FOCAL = "sigmoid_binary_cross_entropy", "sigmoid_focal_loss"
 SHAPE = (3, 4, 5)
 
 
@@ -49,6 +49,8 @@ def ordinary(name, rng):
         SOFT: (normal(rng, (4, 5)), uniform(rng, (4, 5))),
         INTEGER: (normal(rng, (4, 5)), rng.integers(5, size=4)),
         SIGMOID: (normal(rng, (4, 5)), uniform(rng, (4, 5), low=0, high=1)),
+        FOCAL: (normal(rng, (4, 5)), uniform(rng, (4, 5), low=0, high=1)),
+        f"safe_{SOFT}": (normal(rng, (4, 5)), uniform(rng, (4, 5))),
         "smooth_labels": (uniform(rng, (4, 5)), np.float32(0.1)),
         "ctc_loss": ctc_inputs(rng),
     }[name]
@@ -188,6 +190,20 @@ def test_right_where_optax_gives_nan(name, args, expected):
     got, original = (jax.jit(f)(*map(np.array, args)) for f in both(name))
     assert np.isnan(original).all()
     assert_close(got, np.array(expected))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"alpha": 0.25}, {"alpha": np.float32([0.1, 0.5, 0.9])}, {"alpha": 0.5, "gamma": jnp.ones(3)}],
+    ids=["numbers", "alpha by class", "gamma by class"],
+)
+def test_focal_loss(options, rng):
+    assert_agree(FOCAL, normal(rng, (4, 3), scale=3), uniform(rng, 3, low=0.1, high=0.9), **options)
+
+
+def test_safe_softmax_with_a_masked_class():
+    args = np.float32([[-np.inf, 0, 1]]), np.float32([[0, 0.5, 0.5]])
+    assert_agree(f"safe_{SOFT}", *args, wrt=[0])
 
 
 def test_bad_labels_give_nan_and_none_is_ignored():

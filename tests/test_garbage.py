@@ -158,10 +158,29 @@ def test_many_narrow_rows(reduction, softcap):
     assert_close(gradient, np.where(labels[:, None], np.nan, 0.02 - (np.arange(50) == 0)))
 
 
+@pytest.mark.parametrize("classes", [3, 8, 33])
+@pytest.mark.parametrize("name", ["softmax_cross_entropy", "log_probs", "distillation_loss"])
+def test_short_rows(name, classes):
+    """The second instance starts inside a word, and its last tile ends the buffer."""
+
+    def loss(x, labels):
+        if name == "distillation_loss":
+            return jax_ops.distillation_loss(x, jnp.zeros_like(x), labels, label_weight=1.0)
+        return getattr(jax_ops, name)(x, labels) * (-1 if name == "log_probs" else 1)
+
+    labels = np.resize(np.int32([0, *GARBAGE, classes]), (2, 1101))
+    _, gradient = with_pullback(jax.vmap(loss))(np.zeros((2, 1101, classes), jnp.bfloat16), labels)
+    want = np.where(labels[..., None], np.nan, 1 / classes - (np.arange(classes) == 0))
+    assert_close(gradient, want)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
 @pytest.mark.parametrize("shape", [(700, 8), (40, 768), (24, 12288)], ids=str)
-def test_column_sums_over_many_rows(shape):
+def test_column_sums_over_many_rows(shape, rate):
     def f(offset, x):
-        return jax_ops.dropout_add_norm(KEY, x, x, bias=offset, scale=offset, offset=offset)[0]
+        return jax_ops.dropout_add_norm(KEY, x, x, rate, bias=offset, scale=offset, offset=offset)[
+            0
+        ]
 
     x = np.zeros(shape, np.float32)
     _, gradient = with_pullback(f)(x[0], x)

@@ -92,6 +92,21 @@ def test_softmax_cross_entropy(x, reduction, x64):
     assert_close((value, rows_of(gradient)), (losses[labels].sum(), want))
 
 
+def test_short_rows_and_the_focal_loss(x, x64):
+    """50257 is 29 times 1733."""
+
+    def gradients(module, x):
+        def total(x):
+            labels = jnp.zeros((len(x), 1733), np.int32)
+            return module.softmax_cross_entropy(x.reshape(-1, 1733, 29), labels, reduction="sum")
+
+        focal = partial(module.sigmoid_focal_loss, labels=x > 1, reduction="sum")
+        return jax.grad(total)(x), jax.grad(focal)(x)
+
+    got = jax.tree.map(rows_of, jax.jit(partial(gradients, jax_ops))(x))
+    assert_close(got, gradients(ref, SAMPLED))
+
+
 def test_log_probs(x, x64):
     def total(f, x, rows):
         found, entropy = f(x, np.stack([rows % PERIOD, rows % WIDTH], 1), return_entropy=True)

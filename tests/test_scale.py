@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import references as ref
 from jax.experimental import sparse
-from support import FLOATS, assert_close, assert_same_bits, check, normal, precision_of, uniform
+from support import (
+    FLOATS,
+    assert_close,
+    assert_same_bits,
+    check,
+    exhaustive,
+    normal,
+    precision_of,
+    uniform,
+)
 
 import jax_ops
 
@@ -64,7 +73,9 @@ def test_linear_transpose_in_the_factor():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("shape", [(1,), (999, 3), (33, 1024), (3, 50257)])
+@pytest.mark.parametrize(
+    "shape", [(1,), (999, 3), (33, 1024), (3, 50257), exhaustive((2048, 1024))]
+)
 def test_label_smooth_widths(shape, dtype, rng):
     check(
         lambda y, prior: jax_ops.label_smooth(y, 0.25, prior=prior),

@@ -97,6 +97,20 @@ def test_softcap_alone_in_bfloat16(shape, reduction, rng):
     check(ours, reference, normal(rng, shape, "bfloat16"))
 
 
+@pytest.mark.gpu
+@both_routes
+@pytest.mark.parametrize("softcap", [0.24, 0.25, 30.0, 64.0, 65.0])
+def test_moderate_caps_and_their_neighbours(softcap, reduction, rng):
+    logits, labels = normal(rng, (70, 4099), "bfloat16", softcap / 3), rng.integers(1, 4099, 70)
+    logits[::2, 0], logits[1::2, 0] = -np.inf, np.inf
+    options = {"labels": labels, "softcap": softcap, "z_loss": 1e-3, "reduction": reduction}
+    check(
+        *(partial(f, **options) for f in (loss, ref.softmax_cross_entropy)), logits, at_least=1e-4
+    )
+    logits[3] = -np.inf
+    assert not np.asarray(jax.grad(lambda x: loss(x, **options).sum())(logits)[3]).any()
+
+
 @pytest.mark.exhaustive
 def test_rows_wider_than_a_cluster(rng):
     check_shape(rng, (64, 300_001), "float32", "sum")

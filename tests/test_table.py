@@ -28,6 +28,8 @@ wrappers_if_exhaustive = pytest.mark.parametrize(
     "case", [parameter(case, is_exhaustive=case.is_wrapper) for case in EVERY_CASE]
 )
 quick = pytest.mark.quick
+# Their own files, or another case, test their second derivatives in less time.
+SECOND_ORDER_ELSEWHERE = "softmax", "linear_mean", "short_softmax", "distillation_jsd"
 
 
 def main_argument(args):
@@ -92,7 +94,7 @@ def test_forward_mode(case):
 
 
 @pytest.mark.parametrize(
-    "case", [parameter(c, is_exhaustive=c.name in ("softmax", "linear_mean")) for c in CASES]
+    "case", [parameter(c, is_exhaustive=c.name in SECOND_ORDER_ELSEWHERE) for c in CASES]
 )
 def test_second_order(case, x64):
     args = case.draw("float64", b=2, s=4, k=5)

@@ -137,7 +137,7 @@ class CrossEntropy(RowLoss[Statistics]):
     def of_columns(self, columns: list[Array], label: Array) -> Array | None:
         if self.soft_labels.ndim or self.z_loss:
             return None
-        top = finite(functools.reduce(jnp.maximum, columns))
+        top = functools.reduce(jnp.maximum, columns).clip(min=np.finfo(np.float32).min)
         mass = distance = rest = jnp.zeros_like(top)
         top_is_seen = jnp.zeros_like(top, bool)
         for k, x in enumerate(columns):

@@ -180,7 +180,8 @@ def sigmoid_focal_loss(
     """
     x, targets = _side_by_side(logits, labels)
     wide = avals.arithmetic_type(x.dtype)
-    own = alpha if isinstance(alpha, numbers.Real) and isinstance(gamma, numbers.Real) else None
+    is_plain = isinstance(alpha, float) and 0 <= alpha <= 1 and isinstance(gamma, numbers.Real)
+    own = alpha if is_plain else None
     if isinstance(gamma, numbers.Real):
         options: dict = {"alpha": own, "gamma": gamma, "ignore_index": None}
         losses = jax_ops.sigmoid_focal_loss(x, targets, **options)
