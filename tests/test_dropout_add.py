@@ -99,6 +99,13 @@ def test_norm_with_a_shared_mask(shape, shared, dtype, rng):
     check_norm(rng, shape, dtype, dtype, "layer", 0.5, shared)
 
 
+@pytest.mark.parametrize(
+    "shape", [(4096, 24), exhaustive((4095, 24)), exhaustive((4096, 32))], ids=str
+)
+def test_short_rows_of_a_plain_rms_norm(shape, rng):
+    check_norm(rng, shape, "bfloat16", "bfloat16", "rms", 0)
+
+
 def test_without_dropout_both_inputs_have_one_gradient(rng):
     def f(x, residual):
         return jax_ops.dropout_add_norm(None, x, residual, 0.0, norm="rms")

@@ -30,7 +30,8 @@ struct RowSchedule {
   }
   template <class V, int Lookahead>
   INLINE Range<V, Lookahead> range(const Team& team, int64_t row, bool plain) const {
-    return {team, row * width, width, plain && width % V::kSize == 0};
+    // The CPU's packs start where the row does, and need only whole Philox counters.
+    return {team, row * width, width, plain && width % (kOnGpu ? V::kSize : 4) == 0};
   }
   // Calls f(row), with the next row of `arrays` on its way into the cache.
   template <class V, class F, class... Arrays>

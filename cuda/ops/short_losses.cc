@@ -147,8 +147,10 @@ struct Distillation : ShortLoss {
     V q, p, student, teacher;
   };
   template <class V>
-  INLINE Terms<V> terms(V log_q, V log_p) const {
-    const V q = exponential(log_q), p = exponential(log_p);
+  INLINE Terms<V> terms(V log_q, V log_p, bool for_gradient) const {
+    // A probability that is not needed is left at 0.
+    const V q = for_gradient || divergence != kForwardKl ? exponential(log_q) : V(0.f);
+    const V p = divergence != kReverseKl ? exponential(log_p) : V(0.f);
     if (divergence != kJsd) return {q, p, log_q - log_p, log_p - log_q};
     const V lead = at_least(log_p, -kFar<float>) - at_least(log_q, -kFar<float>);
     const V high = select(lead < 0.f, student_share, teacher_share);
@@ -169,13 +171,13 @@ struct Distillation : ShortLoss {
     const int width = rows.width();
     const ShortSoftmax<V> student(rows.x, width, rows.factor),
         teacher(rows.second, width, rows.factor);
-    const auto terms_of = [&](int k) {
+    const auto terms_of = [&](int k, bool for_gradient) {
       return terms(student.log_probability(rows.x.get(k)),
-                   teacher.log_probability(rows.second.get(k)));
+                   teacher.log_probability(rows.second.get(k)), for_gradient);
     };
     V from_student = 0.f, from_teacher = 0.f;
     NO_UNROLL for (int k = 0; k < width; ++k) {
-      const Terms<V> t = terms_of(k);
+      const Terms<V> t = terms_of(k, false);
       from_student = from_student + times_or_zero(t.q, t.student);
       from_teacher = from_teacher + times_or_zero(t.p, t.teacher);
     }
@@ -196,7 +198,7 @@ struct Distillation : ShortLoss {
     const V tilt = divergence == kJsd ? push * student_share : push;
     const auto is_stuck = from_student == kInfinity<float>;
     NO_UNROLL for (int k = 0; k < width; ++k) {
-      const Terms<V> t = terms_of(k);
+      const Terms<V> t = terms_of(k, true);
       V dx = divergence == kForwardKl
                  ? pull * (t.q - t.p)
                  : tilt * select(is_stuck, 0.f, times_or_zero(t.q, t.student - from_student));

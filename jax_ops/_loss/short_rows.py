@@ -220,7 +220,7 @@ class _ShortRows(WithPullback[Named, Named]):
 
     def _row_operands(self) -> Named:
         zero = jnp.zeros((), np.float32)
-        cotangents = {_COTANGENTS[n]: self.cotangents.get(n, zero) for n in self.of.names()}
+        cotangents = {own: self.cotangents.get(name, zero) for name, own in _COTANGENTS.items()}
         return self.of.labels_and_weights() | cotangents
 
 

@@ -1,5 +1,6 @@
 """dropout_add_norm: dropout_add's total, and its layer or RMS norm."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ from jax import Array, lax
 from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks, records
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.guards import or_nan
+from jax_ops._core.layout import or_large
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.dropout_add import SUMMED, DropoutAdd, call_backward, parameter
 from jax_ops._random.mask import Draw, drop, numbered
 
 _NORMS = {"layer": 1, "rms": 2}  # Norm in dropout_add_norm.cc
+_CPU_PACK = 32
 
 
 @standard_promotion
@@ -97,6 +100,13 @@ class _Norm(NamedTuple):
         return _Normed(normed, x, *lax.stop_gradient((mean.sum(-1), 1 / deviation.sum(-1))))
 
 
+def _suits_xla(lowering: Lowering, norm: _Norm, draw: Draw) -> bool:
+    """On the CPU, starting a short row takes the kernel longer than a plain RMS norm does."""
+    *rows, width = map(or_large, lowering.layout(whole=1).shape)
+    is_plain = lowering.platform == "cpu" and norm.name == "rms" and draw.is_idle
+    return is_plain and width <= 256 and math.prod(rows) >= 4096
+
+
 class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
     add: DropoutAdd
     scale: Array
@@ -115,8 +125,10 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
         by_row = avals.wide(self.add.x, avals.ROWS)
         return _Normed(avals.like(self.add.x), self.add.results(), by_row, by_row)
 
-    def lower(self, lowering: Lowering) -> _Normed:
+    def lower(self, lowering: Lowering) -> _Normed | None:
         add, (norm, epsilon) = self.add, self.norm
+        if _suits_xla(lowering, self.norm, add.draw):
+            return None
         layout = numbered(lowering.layout(whole=1), add.draw)
         results = {
             "normed": (layout.shape, add.x.dtype),
@@ -171,8 +183,10 @@ class _NormBackward(Operator[Named]):
         sums = dict.fromkeys(self.sums, avals.like(total, self.mean.dtype, avals.COLUMNS))
         return sums | {name: avals.like(total, dtype) for name, dtype in self.streams().items()}
 
-    def lower(self, lowering: Lowering) -> Named:
+    def lower(self, lowering: Lowering) -> Named | None:
         layout, own = lowering.layout(whole=1), vars(self)
+        if _suits_xla(lowering, self.norm, self.draw) and layout.shape[-1] % _CPU_PACK:
+            return None
         operands = {
             name: layout.dense_or_absent(own[name]) for name in ("dnormed", "dtotal", "total")
         }
