@@ -201,6 +201,13 @@ def test_focal_loss(options, rng):
     assert_agree(FOCAL, normal(rng, (4, 3), scale=3), uniform(rng, 3, low=0.1, high=0.9), **options)
 
 
+def test_focal_options_under_strict_promotion():
+    x, half = jnp.zeros(2, jnp.bfloat16), jnp.bfloat16(0.5)
+    with jax.numpy_dtype_promotion("strict"):
+        losses = ours.sigmoid_focal_loss(x, x, alpha=half, gamma=half)
+    assert_close(losses, np.full(2, 0.5**1.5 * np.log(2)))
+
+
 def test_safe_softmax_with_a_masked_class():
     args = np.float32([[-np.inf, 0, 1]]), np.float32([[0, 0.5, 0.5]])
     assert_agree(f"safe_{SOFT}", *args, wrt=[0])

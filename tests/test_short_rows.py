@@ -218,3 +218,12 @@ def test_equal_logits_have_no_divergence(divergence, rng):
     x, options = normal(rng, (500, 7), scale=5), {"divergence": divergence, "temperature": 0.7}
     f = with_gradients(partial(jax_ops.distillation_loss, **options), [0])
     assert not any(np.any(y) for y in jax.tree.leaves(jax.jit(f)(x, x)))
+
+
+@pytest.mark.parametrize("classes", [3, 5])
+def test_classes_masked_by_the_lowest_float(classes):
+    x, labels = np.full((320, classes), np.finfo(np.float32).min), np.zeros(320, np.int32)
+    assert_close(jax_ops.softmax_cross_entropy(x, labels, temperature=0.7)[0], np.log(classes))
+    x[:, 0] = 0
+    smoothed = jax_ops.softmax_cross_entropy(x, labels, label_smoothing=0.1)
+    assert_close(smoothed[0], 0.1 * (1 - 1 / classes) * float(np.finfo(np.float32).max))

@@ -42,19 +42,20 @@ struct CrossEntropy : ShortLoss {
     const auto spread = [&](int k) {
       return kSoft ? on[k] * rows.second.get(k) + off[k] : V(off[k]);
     };
-    V mass = 0.f, distance = 0.f, gaps = 0.f, own_gap = 0.f, own_mass = 0.f;
+    V gaps = 0.f;  // Scaled down, lest classes that are masked by a large number overflow it.
+    V mass = 0.f, distance = 0.f, own_gap = 0.f, own_mass = 0.f;
     const auto add_spread = [&](int k, const V& gap) {
       const V a = spread(k);
       mass = mass + a, distance = distance + times_or_zero(a, gap);
     };
     const ShortSoftmax<V> s(rows.x, width, rows.factor, [&](int k, const V& gap, const V&) {
-      kSoft ? add_spread(k, gap) : void(gaps = gaps + gap);
+      kSoft ? add_spread(k, gap) : void(gaps = gaps + gap * (1.f / kMaxTileWidth));
     });
     if constexpr (!kSoft) {
       if (off.varies) {
         each_column<V>(width, [&](int k) { add_spread(k, s.reference - rows.x.get(k)); });
       } else {
-        mass = off.first * width, distance = times_or_zero(V(off.first), gaps);
+        mass = off.first * width, distance = times_or_zero(V(off.first * kMaxTileWidth), gaps);
       }
       const V label_on = on.at(rows.label());
       own_gap = s.reference - rows.x.pick(rows.label()), own_mass = label_on + off.at(rows.label());

@@ -134,14 +134,13 @@ class CrossEntropy(RowLoss[Statistics]):
         for_top = dtop + push * (s.mass - a) + pull * jnp.expm1(exponent)
         return jnp.where(confident & (e >= _CONFIDENT), for_top, pull * e - push * a)
 
-    def of_columns(self, columns: list[Array], label: Array) -> Array | None:
+    def of_columns(self, gaps: list[Array], label: Array) -> Array | None:
         if self.soft_labels.ndim or self.z_loss:
             return None
-        top = functools.reduce(jnp.maximum, columns).clip(min=np.finfo(np.float32).min)
-        mass = distance = rest = jnp.zeros_like(top)
-        top_is_seen = jnp.zeros_like(top, bool)
-        for k, x in enumerate(columns):
-            a, gap = jnp.where(label == k, self.on[k] if self.on.ndim else self.on, 0), top - x
+        mass = distance = rest = jnp.zeros_like(gaps[0])
+        top_is_seen = jnp.zeros_like(rest, bool)
+        for k, gap in enumerate(gaps):
+            a = jnp.where(label == k, self.on[k] if self.on.ndim else self.on, 0)
             if self.off is not None:
                 a += self.off[k] if self.off.ndim else self.off
             mass, distance = mass + a, distance + jnp.where(a == 0, 0, a * gap)

@@ -78,8 +78,8 @@ class RowLoss(Record, Generic[Statistics]):
         """The gradient kernel's formula. Without one, JAX differentiates `statistics`."""
         raise NotImplementedError
 
-    def of_columns(self, columns: list[Array], label: Array) -> Array | None:
-        """The losses from a few classes' scores, if there is a lean way. It has no derivatives."""
+    def of_columns(self, gaps: list[Array], label: Array) -> Array | None:
+        """The losses from each class's `max - score`, if there is a lean way. Not for derivatives."""
         return None
 
     def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:

@@ -62,9 +62,10 @@ class WholeLoss(Record):
         driver = self.driver
         logits, (label, skipped, bad) = cast(Logits, driver.source).logits, driver.row_labels()
         columns = [x.astype(_FLOAT) for x in jnp.unstack(logits, axis=-1)]
-        if (inverse := driver.scoring.inverse_temperature) is not None:
-            columns = [x * inverse for x in columns]
-        if (losses := self.loss.of_columns(columns, label)) is None:
+        top = functools.reduce(jnp.maximum, columns).clip(min=np.finfo(_FLOAT).min)
+        inverse = driver.scoring.inverse_temperature
+        gaps = [(top - x) * (1 if inverse is None else inverse) for x in columns]
+        if (losses := self.loss.of_columns(gaps, label)) is None:
             return {}
         # Where the divisor is a count it can come last, which spares a pass over the labels.
         counts = driver.reduction == "mean" and driver.weights is self.class_weights is None
@@ -73,9 +74,9 @@ class WholeLoss(Record):
         weights += guards.or_nan(~bad, 0, _FLOAT)
         losses = jnp.where(skipped | (weights == 0), 0, weights * losses)
         total = losses if driver.reduction == "none" else losses.sum()
-        return {
-            "losses": guards.ratio_or_zero(total, (~skipped).sum(dtype=_FLOAT)) if counts else total
-        }
+        if counts:
+            total = guards.ratio_or_zero(total, (~skipped).sum(dtype=_FLOAT))
+        return {"losses": total}
 
     def labels_and_weights(self) -> Named:
         """The kernel's. Weights need only broadcast to the rows."""
@@ -161,9 +162,8 @@ class _ShortRows(WithPullback[Named, Named]):
         if driver.reduction == "none" or not driver.source.rescales_cheaply():
             return super().jvp(tangents)
         out = self.replace(cotangents={"losses": np.float32(1)}).bind()
-        return out, {
-            "losses": loss_tangent(out["losses"], {_LOGITS: out.pop("gradient")}, tangents)
-        }
+        saved = {_LOGITS: out.pop("gradient")}
+        return out, {"losses": loss_tangent(out["losses"], saved, tangents)}
 
     def pullback(self, saved: Named, cotangents: Named, moving: Sequence[str]) -> Named:
         op = self.replace(cotangents=records.named(cotangents), with_values=False)

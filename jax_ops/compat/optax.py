@@ -186,9 +186,9 @@ def sigmoid_focal_loss(
         options: dict = {"alpha": own, "gamma": gamma, "ignore_index": None}
         losses = jax_ops.sigmoid_focal_loss(x, targets, **options)
     else:
-        losses = focused(x.astype(wide), targets.astype(wide), _on_device("gamma", gamma))
+        losses = focused(*(y.astype(wide) for y in (x, targets, _on_device("gamma", gamma))))
     if alpha is not None and own is None:
-        share, y = _on_device("alpha", alpha), targets.astype(wide)
+        share, y = _on_device("alpha", alpha).astype(wide), targets.astype(wide)
         losses *= share * y + (1 - share) * (1 - y)
     return losses.astype(x.dtype)
 
