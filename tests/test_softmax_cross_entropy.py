@@ -99,8 +99,8 @@ def test_softcap_alone_in_bfloat16(shape, reduction, rng):
 
 @pytest.mark.gpu
 @both_routes
-@pytest.mark.parametrize("softcap", [0.24, 0.25, 30.0, 64.0, 65.0])
-def test_moderate_caps_and_their_neighbours(softcap, reduction, rng):
+@pytest.mark.parametrize("softcap", [0.25, 30.0])
+def test_caps_with_infinite_logits_in_bfloat16(softcap, reduction, rng):
     logits, labels = normal(rng, (70, 4099), "bfloat16", softcap / 3), rng.integers(1, 4099, 70)
     logits[::2, 0], logits[1::2, 0] = -np.inf, np.inf
     options = {"labels": labels, "softcap": softcap, "z_loss": 1e-3, "reduction": reduction}

@@ -27,7 +27,6 @@ struct CrossEntropy : RowLoss<T> {
                          std::conditional_t<kOptions == kOnlySoft, Array<T, A>, Absent<T>>>;
   static constexpr Has kTempered = kOptions >= kTemperedOrCap ? Has::kIfAsked : Has::kNo;
   static constexpr Has kCap = kOptions == kOnlyCap ? Has::kYes : kTempered;
-  static constexpr bool kModerateCap = kOptions == kOnlyCap;
 
   struct Statistics {
     A max = -kInfinity<A>;
@@ -145,7 +144,7 @@ struct CrossEntropy : RowLoss<T> {
   INLINE V gradient(const Factors& f, const Masses& row, const At& at, const V& x,
                     const V& soft) const {
     const bool confident = f.dtop == f.dtop;
-    const V e = exponentials(f, x);
+    const V e = exponential(x - larger(f.max, kLowest<A>));
     const V a = is_dense(at) ? dense_mass(row, at, soft) : V(row.row_off);
     V dx = is_dense(at) ? f.pull * e - f.push * a : f.pull * e - f.push * row.row_off;
     if (kOptions != kOnlySoft && row.has_label(at)) {
@@ -160,15 +159,6 @@ struct CrossEntropy : RowLoss<T> {
   }
 
  private:
-  INLINE V exponentials(const Factors& f, const V& x) const {
-    if constexpr (kModerateCap) {
-      // Capped scores are small, so the product's rounding is too. Masked ones are finite here.
-      const float top = f.max == -kInfinity<A> ? 0 : f.max * float(kLog2E);
-      return x.map([&](auto score) { return power_of_two(score * float(kLog2E) - top); });
-    } else {
-      return exponential(x - larger(f.max, kLowest<A>));
-    }
-  }
   INLINE bool has_soft_labels() const { return kOptions == kOnlySoft || second.data; }
   INLINE A label_off(const Masses& row) const {
     if (kOptions != kAll) return row.row_off;
@@ -207,8 +197,7 @@ struct Leanest {
         const bool lean = off && call.lacks("classes");
         if (lean && !soft && !capped) return Kernel<CrossEntropy<T, kNone>>::run(call);
         if constexpr (std::is_same_v<T, BFloat>) {
-          const bool moderate = is_moderate_cap(call.real("softcap"));
-          if (lean && !soft && moderate) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
+          if (lean && !soft) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
           if (lean && on && !capped) return Kernel<CrossEntropy<T, kOnlySoft>>::run(call);
           if (off && !soft) return Kernel<CrossEntropy<T, kTemperedOrCap>>::run(call);
         }

@@ -80,8 +80,7 @@ struct RowLoss : Functor {
   using Functor::Functor;
   using Logit = T;
   static constexpr Has kCap = Has::kIfAsked, kTempered = Has::kIfAsked;
-  static constexpr bool kModerateCap = false;  // If so, the gradient must have 16 bits.
-  static constexpr int kRegisters = 64;        // For a GPU thread. A single pass gets at least 80.
+  static constexpr int kRegisters = 64;  // For a GPU thread. A single pass gets at least 80.
   Absent<T> second;  // An array that is streamed beside the logits. Without one, its packs are 0.
 
   // Whether ranges are plain; see loop/team.h.
@@ -133,8 +132,6 @@ struct RowPasses : Functor {
     work.revisited = revisited;
     work.lookahead = Lookahead;
     work.threads_to_fill = 65536 / registers / 256 * 256;
-    // Short of instructions and not of memory, it does better with full blocks.
-    if (Loss::kModerateCap) work.resident_planes = 16;
     return plan_teams<V>(work, logits, loss.second);
   }
 
@@ -159,11 +156,11 @@ struct RowPasses : Functor {
   struct Scored {
     V value, slope;
   };
-  template <bool kPlain = false, class Cap = SoftCap<V, Loss::kModerateCap>>
+  template <bool kPlain = false>
   INLINE Scored scored(const Row<V>& row, const V& logit) const {
     if ((kPlain && Loss::kCap == Has::kRarely) || !has_cap())
       return {tempered(row, logit), tempered(row, A(1))};
-    const Cap x(logit, softcap, inverse_softcap);
+    const SoftCap<V> x(logit, softcap, inverse_softcap);
     return {tempered(row, x.value), tempered(row, x.slope())};
   }
 
@@ -195,8 +192,7 @@ struct RowPasses : Functor {
                             const Gradient& out) const {
     if (zero || row.skipped || loss.vanishes(factors)) return clear(range(team, row), out);
     pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) {
-      using Cap = std::conditional_t<Loss::kModerateCap, RoughSoftCap<V>, SoftCap<V>>;
-      const Scored x = scored<at.kPlain, Cap>(row, logit);
+      const Scored x = scored<at.kPlain>(row, logit);
       out.store(at, loss.gradient(factors, row, at, x.value, second) * x.slope);
     });
   }
@@ -301,7 +297,7 @@ struct RowSinglePass : RowPasses<Loss, 8> {
     RowSinglePass op{{call}};
     op.main.require(op.main.dtype != DType::kF16,
                     "has the wrong dtype: its gradient would underflow");
-    using Limits = Budget<Loss::kModerateCap ? 64 : std::max(Loss::kRegisters, 80)>;
+    using Limits = Budget<std::max(Loss::kRegisters, 80)>;
     if constexpr (!std::is_same_v<T, Half>)
       launch<Limits>(call, op.plan(true, Limits::kRegisters), op);
   }

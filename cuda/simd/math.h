@@ -243,11 +243,8 @@ INLINE Vec<A, N> log1p_unit(const Vec<A, N>& x) {
   }
 }
 
-// Caps that models use. The powers of one stay in range, and so does an error in proportion to it.
-constexpr bool is_moderate_cap(double cap) { return cap >= 0.25 && cap <= 64; }
-
 // value = cap * tanh(x / cap), except that -inf stays.
-template <class V, bool kModerate = false>
+template <class V>
 struct SoftCap {
   using A = typename V::Value;
   V value, tanh;
@@ -258,38 +255,23 @@ struct SoftCap {
       tanh = by_lane(u, [](double lane) { return ::tanh(lane); });
       value = cap * tanh;
     } else {
-      // A moderate cap goes into the coefficients, which spares most packs the division.
-      const float a = kModerate ? inverse_cap * inverse_cap : 1, b = a * a;
-      const float limit = kModerate ? 0.39f * cap * cap : 0.39f;
-      const V square = kModerate ? x * x : u * u;
-      const V ratio =
-          polynomial(square, 1.f, -0.333333284f * a, 0.133327603f * b, -0.0538498573f * a * b,
-                     0.0209932681f * b * b, -0.00609218841f * a * b * b);
-      if (largest(square) < limit) {
+      constexpr float kSeriesLimit = 0.39f;
+      const V square = u * u;
+      const V ratio = polynomial(square, 1.f, -0.333333284f, 0.133327603f, -0.0538498573f,
+                                 0.0209932681f, -0.00609218841f);
+      if (largest(square) < kSeriesLimit) {
         value = x * ratio, tanh = u * ratio;
         return;
       }
       const V decay = exponential(-2.f * abs(u));
       const V magnitude = (1.f - decay) * reciprocal(1.f + decay);
-      tanh = select(square < limit, u * ratio, select(u < 0.f, -magnitude, magnitude));
+      tanh = select(square < kSeriesLimit, u * ratio, select(u < 0.f, -magnitude, magnitude));
       // A logit gets the same value whatever else its pack holds, so that ties stay ties.
-      value = select(square < limit, x * ratio, cap * tanh);
+      value = select(square < kSeriesLimit, x * ratio, cap * tanh);
     }
     value = select(x == -kInfinity<A>, x, value);
   }
   INLINE V slope() const { return A(1) - tanh * tanh; }
-};
-
-// The same in half the instructions, for a moderate cap and a 16-bit gradient. The value's error is
-// absolute, up to 3e-7 times the cap, and -inf gives -cap with a slope of 0.
-template <class V>
-struct RoughSoftCap {
-  V half_drop, value;  // The first is (1 - tanh) / 2.
-
-  INLINE RoughSoftCap(const V& x, float cap, float inverse_cap)
-      : half_drop(reciprocal(1.f + exponential_of_product(x, 2 * inverse_cap))),
-        value(cap - 2 * cap * half_drop) {}
-  INLINE V slope() const { return half_drop * (4.f - 4.f * half_drop); }
 };
 
 }  // namespace jax_ops

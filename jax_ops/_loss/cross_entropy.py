@@ -137,14 +137,15 @@ class CrossEntropy(RowLoss[Statistics]):
     def of_columns(self, gaps: list[Array], label: Array) -> Array | None:
         if self.soft_labels.ndim or self.z_loss:
             return None
-        least, mass, distance, rest = gaps[0], *[jnp.zeros_like(gaps[0])] * 3
+        mass = distance = rest = jnp.zeros_like(gaps[0])
+        top_is_seen = jnp.zeros_like(rest, bool)
         for k, gap in enumerate(gaps):
             a = jnp.where(label == k, self.on[k] if self.on.ndim else self.on, 0)
             if self.off is not None:
                 a += self.off[k] if self.off.ndim else self.off
             mass, distance = mass + a, distance + jnp.where(a == 0, 0, a * gap)
-            if k > 0:
-                least, rest = jnp.minimum(least, gap), rest + jnp.exp(-jnp.maximum(least, gap))
+            rest += jnp.where((gap == 0) & ~top_is_seen, 0, jnp.exp(-gap))
+            top_is_seen |= gap == 0
         return mass * jnp.log1p(rest) + distance
 
     def within(self, is_class: Array) -> "CrossEntropy":
