@@ -110,6 +110,7 @@ def test_label_dtypes(dtype, rng):
     ignored = -1 if dtype == "int8" else 255
     labels = np.where(labels < 0, ignored, labels).astype(dtype)
     options = {"ignore_index": ignored, "weights": uniform(rng, (2, 1)), "reduction": "mean"}
+    options["class_weights"] = uniform(rng, 3)
     check_both("softmax_cross_entropy", (x, labels), options)
 
 

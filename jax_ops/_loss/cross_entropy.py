@@ -137,15 +137,18 @@ class CrossEntropy(RowLoss[Statistics]):
     def of_columns(self, gaps: list[Array], label: Array) -> Array | None:
         if self.soft_labels.ndim or self.z_loss:
             return None
-        mass = distance = rest = jnp.zeros_like(gaps[0])
-        top_is_seen = jnp.zeros_like(rest, bool)
+        own_gap, rest, top_is_seen = gaps[0], jnp.zeros_like(gaps[0]), jnp.zeros_like(label, bool)
         for k, gap in enumerate(gaps):
-            a = jnp.where(label == k, self.on[k] if self.on.ndim else self.on, 0)
-            if self.off is not None:
-                a += self.off[k] if self.off.ndim else self.off
-            mass, distance = mass + a, distance + jnp.where(a == 0, 0, a * gap)
+            own_gap = jnp.where(label == k, gap, own_gap)
             rest += jnp.where((gap == 0) & ~top_is_seen, 0, jnp.exp(-gap))
             top_is_seen |= gap == 0
+        terms = [(self.on[jnp.maximum(label, 0)] if self.on.ndim else self.on, own_gap)]
+        if self.off is not None:
+            terms += zip(jnp.broadcast_to(self.off, len(gaps)), gaps, strict=True)
+        mass, distance = (
+            sum(a for a, _ in terms),
+            sum(jnp.where(a == 0, 0, a * gap) for a, gap in terms),
+        )
         return mass * jnp.log1p(rest) + distance
 
     def within(self, is_class: Array) -> "CrossEntropy":
