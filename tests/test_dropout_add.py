@@ -100,7 +100,7 @@ def test_norm_with_a_shared_mask(shape, shared, dtype, rng):
 
 
 @pytest.mark.parametrize(
-    "shape", [(4096, 24), exhaustive((4095, 24)), exhaustive((4096, 32))], ids=str
+    "shape", [(4096, 24), exhaustive((4095, 24)), exhaustive((4096, 128))], ids=str
 )
 def test_short_rows_of_a_plain_rms_norm(shape, rng):
     check_norm(rng, shape, "bfloat16", "bfloat16", "rms", 0)

@@ -22,7 +22,8 @@ def targets(f, *args):
 
 
 def least_rows(classes):
-    return max(64, 2 * classes * (jax.default_backend() == "gpu")) * classes
+    on_gpu = jax.default_backend() == "gpu"
+    return max(64, 2 * classes) * classes if on_gpu else min(64 * classes, 1024)
 
 
 def draw(rng, rows, classes, dtype):

@@ -79,7 +79,7 @@ class RowLoss(Record, Generic[Statistics]):
         raise NotImplementedError
 
     def of_columns(self, gaps: list[Array], label: Array) -> Array | None:
-        """The losses, not for derivatives, from each class's `max - score`. None has no lean way."""
+        """The losses from each class's `max - score`, if there is a lean way. Only for values."""
         return None
 
     def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:

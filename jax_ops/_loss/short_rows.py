@@ -27,7 +27,6 @@ from jax_ops._loss.saved_gradient import loss_tangent
 
 MAX_CLASSES = 255
 MAX_ROW_BYTES = 768  # With a teacher's or soft labels'.
-# A thread walks a whole row, so with fewer rows most of a GPU would wait.
 MIN_ROWS_PER_CLASS = 64
 # The kernel would gather classes that Auto axes split, which is worth risking only for many rows.
 _MIN_ROWS_TO_GATHER = 2**16
@@ -171,7 +170,10 @@ class _ShortRows(WithPullback[Named, Named]):
 
     def lower(self, lowering: Lowering) -> Named | None:
         layout, classes = lowering.layout(whole=1), self._logits.shape[-1]
-        least = max(MIN_ROWS_PER_CLASS, 2 * classes * (lowering.platform == "cuda")) * classes
+        least = MIN_ROWS_PER_CLASS * min(classes, 16)
+        if lowering.platform == "cuda":
+            # A thread walks a whole row, so with fewer rows most of a GPU would wait.
+            least = max(MIN_ROWS_PER_CLASS, 2 * classes) * classes
         if lowering.layout().pieces[-1] > 1:
             least = max(least, _MIN_ROWS_TO_GATHER)
         if or_large(math.prod(layout.shape[:-1])) < least:

@@ -185,7 +185,8 @@ class _NormBackward(Operator[Named]):
 
     def lower(self, lowering: Lowering) -> Named | None:
         layout, own = lowering.layout(whole=1), vars(self)
-        if _suits_xla(lowering, self.norm, self.draw) and layout.shape[-1] % _CPU_PACK:
+        width = or_large(layout.shape[-1])
+        if _suits_xla(lowering, self.norm, self.draw) and (width < 128 or width % _CPU_PACK):
             return None
         operands = {
             name: layout.dense_or_absent(own[name]) for name in ("dnormed", "dtotal", "total")
