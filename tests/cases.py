@@ -501,7 +501,7 @@ BY_NAME = {case.name: case for case in EVERY_CASE}
 VARIANTS = {"label_smooth_prior", "dropout_shared_mask", "dropout_add_rms_norm", "sigmoid"}
 VARIANTS |= {"softmax_soft", "softmax_soft_sum", "distillation_reverse_kl"}
 VARIANTS |= {"dropout_add_shared_mask", "add_norm", "stochastic_depth_norm", "focal"}
-VARIANTS |= {"short_log_probs", "short_distillation"}
+VARIANTS |= {"short_softmax", "short_log_probs", "short_distillation"}
 VARIANTS |= {"linear_tied", "linear_log_probs", "linear_distillation"}
 
 

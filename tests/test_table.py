@@ -29,7 +29,7 @@ wrappers_if_exhaustive = pytest.mark.parametrize(
 )
 quick = pytest.mark.quick
 # Their own files, or another case, test their second derivatives in less time.
-SECOND_ORDER_ELSEWHERE = "softmax", "linear_mean", "short_softmax", "distillation_jsd"
+SECOND_ORDER_ELSEWHERE = "softmax", "linear_mean", "distillation_jsd"
 
 
 def main_argument(args):
