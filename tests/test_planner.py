@@ -106,6 +106,14 @@ def test_a_row_takes_the_fewest_blocks_that_leave_room_for_others(classes, array
     assert (p.cluster, p.resident) == (blocks, True)
 
 
+@pytest.mark.parametrize(
+    ("features", "threads", "blocks"), [(128, 8, 1), (768, 32, 1), (4096, 256, 1), (5120, 320, 2)]
+)
+def test_threads_with_column_sums_have_equally_many_packs(features, threads, blocks, plan):
+    [p] = plan(DEVICES["sm_90"], Problem(16384, features // 8, 3, 6, 1, 2))
+    assert (p.size, p.cluster, p.resident) == (threads, blocks, True)
+
+
 @every_device
 def test_narrow_rows_share_a_warp_and_few_rows_fill_a_block(device, plan):
     narrow, many, few = plan(device, Problem(10**7, 1), Problem(10**6, 512), Problem(4, 512))

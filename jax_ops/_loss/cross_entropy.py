@@ -145,11 +145,8 @@ class CrossEntropy(RowLoss[Statistics]):
         terms = [(self.on[jnp.maximum(label, 0)] if self.on.ndim else self.on, own_gap)]
         if self.off is not None:
             terms += zip(jnp.broadcast_to(self.off, len(gaps)), gaps, strict=True)
-        mass, distance = (
-            sum(a for a, _ in terms),
-            sum(jnp.where(a == 0, 0, a * gap) for a, gap in terms),
-        )
-        return mass * jnp.log1p(rest) + distance
+        distance = sum(jnp.where(a == 0, 0, a * gap) for a, gap in terms)
+        return sum(a for a, _ in terms) * jnp.log1p(rest) + distance
 
     def within(self, is_class: Array) -> "CrossEntropy":
         off = None if self.off is None else jnp.where(is_class, self.off, 0)

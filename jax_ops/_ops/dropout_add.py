@@ -14,7 +14,8 @@ from jax_ops._random.mask import Draw, checked_dims, drop, numbered
 
 # The parameters whose gradients the backward kernel can sum, as bits of its attribute `sums`.
 SUMMED = "bias", "scale", "offset"
-COLUMNS, MOST_TEAMS = 1_650_000, 16384
+# The columns that a large GPU's backward teams hold at once, and how many such teams it has.
+_COLUMNS_AT_ONCE, _MOST_TEAMS = 1_650_000, 16384
 
 
 @standard_promotion
@@ -164,7 +165,8 @@ def call_backward(
     layout = numbered(lowering.layout(whole=1 if norm else 0), draw)
     vmaps, width, dtype = layout.vmaps, layout.shape[-1], draw.rate.dtype
     # A team for each place on a large GPU, but enough rows a team to outweigh its partial sums.
-    places = 32 if lowering.platform == "cpu" else min(COLUMNS // or_large(width) + 1, MOST_TEAMS)
+    on_gpu = min(_COLUMNS_AT_ONCE // or_large(width) + 1, _MOST_TEAMS)
+    places = 32 if lowering.platform == "cpu" else on_gpu
     teams = max(min(places, or_large(layout.piece_size(slice(vmaps, -1))) // 8), 1)
     partials = (*layout.partials(vmaps)[:-1], width)
     if len(layout.shape) - vmaps > 1:
