@@ -102,9 +102,10 @@ class _Norm(NamedTuple):
 
 def _suits_xla(lowering: Lowering, norm: _Norm, draw: Draw) -> bool:
     """On the CPU, starting a short row takes the kernel longer than a plain RMS norm does."""
-    *rows, width = map(or_large, lowering.layout(whole=1).shape)
+    *sizes, width = lowering.layout(whole=1).shape
+    rows = math.prod(sizes)
     is_plain = lowering.platform == "cpu" and norm.name == "rms" and draw.is_idle
-    return is_plain and width <= 256 and math.prod(rows) >= 4096
+    return is_plain and or_large(width) <= 256 and isinstance(rows, int) and rows >= 4096
 
 
 class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
