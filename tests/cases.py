@@ -9,8 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references as ref
+from draws import (
+    binary,
+    classes,
+    first_classes,
+    flags,
+    frame_counts,
+    key,
+    offsets,
+    positive,
+    repeated_classes,
+    share,
+    symbol_counts,
+    symbols,
+    values,
+)
 from jax.experimental import sparse
-from support import is_float, normal, uniform
+from support import is_float
 
 import jax_ops
 
@@ -58,31 +73,6 @@ class Case:
 SIZES = {"b": 4, "s": 6, "k": 44, "h": 5, "l": 2, "n": 3, "2": 2, "3": 3}
 
 
-def values(rng, shape, dtype, sizes):
-    return normal(rng, shape, dtype, 2.0)
-
-
-def positive(rng, shape, dtype, sizes):
-    return uniform(rng, shape, dtype)
-
-
-def share(rng, shape, dtype, sizes):
-    return uniform(rng, shape, dtype, 0.1, 0.4)
-
-
-def key(rng, shape, dtype, sizes):
-    return rng.integers(0, 2**32, shape, np.uint32)
-
-
-def classes(rng, shape, dtype, sizes):
-    labels = rng.integers(0, sizes["k"], shape, np.int32)
-    return np.where(rng.random(shape) < 0.2, np.int32(-100), labels)
-
-
-def first_classes(rng, shape, dtype, sizes):
-    return classes(rng, shape, dtype, {"k": 3})
-
-
 def without_last_classes(f):
     """The last two columns are padding, of all shards' if they are split."""
 
@@ -92,35 +82,6 @@ def without_last_classes(f):
         return f(x, *others, num_classes=columns * shards - 2, **options)
 
     return g
-
-
-def repeated_classes(rng, shape, dtype, sizes):
-    ids = classes(rng, shape, dtype, sizes)
-    return np.where(rng.random(shape) < 0.3, ids[..., :1], ids)
-
-
-def flags(rng, shape, dtype, sizes):
-    return rng.random(shape) < 0.7
-
-
-def binary(rng, shape, dtype, sizes):
-    return rng.choice(np.array([0, 1, -100], np.int32), shape)
-
-
-def offsets(rng, shape, dtype, sizes):
-    return np.sort(rng.integers(0, sizes["b"] + 1, shape, np.int32))
-
-
-def symbols(rng, shape, dtype, sizes):
-    return rng.integers(1, 3, shape, np.int32)
-
-
-def frame_counts(rng, shape, dtype, sizes):
-    return rng.integers(2 * sizes["l"], sizes["s"] + 1, shape, np.int32)
-
-
-def symbol_counts(rng, shape, dtype, sizes):
-    return rng.integers(0, sizes["l"] + 1, shape, np.int32)
 
 
 def keywords(f, *names, **fixed):
@@ -242,19 +203,6 @@ EVERY_CASE = [
         ("dropout_add",),
         ("dropout",),
     ),
-    *(
-        Case(
-            f"dropout_add_{norm}_norm",
-            keywords(jax_ops.dropout_add_norm, "bias", "scale", "offset", rate=0.25, norm=norm),
-            partial(ref.dropout_add_norm, rate=0.25, kind=norm),
-            (KEY, X, X, ("k", values), BY_CLASS, ("k", values)),
-            ("dropout_add_norm",),
-            ("dropout_add_norm_backward",),
-            splits="bs",
-            rounds_between=True,
-        )
-        for norm in ("layer", "rms")
-    ),
     Case(
         "dropout_add_shared_mask",
         keywords(jax_ops.dropout_add, "bias", rate=0.25, broadcast_dims=(1,)),
@@ -266,17 +214,19 @@ EVERY_CASE = [
     *(
         Case(
             name,
-            keywords(jax_ops.dropout_add_norm, "bias", "scale", "offset", norm="rms", **options),
-            partial(ref.dropout_add_norm, kind="rms", **options),
+            keywords(jax_ops.dropout_add_norm, "bias", "scale", "offset", norm=norm, **options),
+            partial(ref.dropout_add_norm, kind=norm, **options),
             (KEY, X, X, ("k", values), BY_CLASS, ("k", values)),
             ("dropout_add_norm",),
             ("dropout_add_norm_backward",),
             splits="bs",
             rounds_between=True,
         )
-        for name, options in [
-            ("add_norm", {"rate": 0.0}),
-            ("stochastic_depth_norm", {"rate": 0.5, "broadcast_dims": (1, 2)}),
+        for name, norm, options in [
+            ("dropout_add_layer_norm", "layer", {"rate": 0.25}),
+            ("dropout_add_rms_norm", "rms", {"rate": 0.25}),
+            ("add_norm", "rms", {"rate": 0.0}),
+            ("stochastic_depth_norm", "rms", {"rate": 0.5, "broadcast_dims": (1, 2)}),
         ]
     ),
     Case(

@@ -123,7 +123,7 @@ class _Picks(WholeLoss):
         return ["losses"] + ["entropies"] * cast(LogProbs, self.loss).with_entropy
 
     def in_general(self) -> Named:
-        out = _picked(self.driver, self.loss, cast(Array, self.driver.labels), self.driver.weights)
+        out = _picked(self.driver, self.loss)
         return {name: out[name] for name in self.names()}
 
     def following(self) -> WholeLoss:
@@ -146,7 +146,8 @@ class _Picks(WholeLoss):
         return out | {"labels": jnp.where(mask, out["labels"], 0)}
 
 
-def _picked(driver: Driver, loss: RowLoss, given: Array, mask: Array | None) -> Named:
+def _picked(driver: Driver, loss: RowLoss) -> Named:
+    given, mask = cast(Array, driver.labels), driver.weights
     is_single = given.ndim == driver.source.rows.ndim
     ids = given[..., None] if is_single else given
     source, rows = driver.source, driver.source.rows

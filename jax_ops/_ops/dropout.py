@@ -60,7 +60,7 @@ def dropout(
     upscale = checks.one_of("mode", mode, _MODES) == "upscale_in_train"
     dims = checked_dims(broadcast_dims, x.shape)
     if not checks.flag("deterministic", deterministic):
-        draw = Draw.checked(key, share, x.shape, dims)
+        draw = Draw.checked(key, share, x.ndim, dims)
         return x if draw.is_idle else Dropout(x, draw, upscale).bind()
     if not upscale:
         return multiply(x, share.dtype.type(1) - share)

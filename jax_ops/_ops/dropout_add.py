@@ -91,7 +91,7 @@ class DropoutAdd(WithPullback[Array, Array]):
         if checks.flag("deterministic", deterministic):
             draw = Draw.keeping_all(share * share.dtype.type(0), x.ndim)
         else:
-            draw = Draw.checked(key, share, x.shape, dims)
+            draw = Draw.checked(key, share, x.ndim, dims)
         offset = parameter("bias", bias, x, 0)
         return DropoutAdd(avals.following(x, residual), residual, offset, draw)
 

@@ -25,13 +25,13 @@ class Draw(Record):
     is_idle: Static[bool] = False  # Whether the rate is known to be 0.
 
     @staticmethod
-    def checked(key: object, rate: Array, shape: Sequence[int], broadcast_dims: object) -> "Draw":
-        dims = checked_dims(broadcast_dims, shape)
+    def checked(key: object, rate: Array, rank: int, shared: tuple[int, ...]) -> "Draw":
+        """Checks the key, which may be None at a known rate of 0."""
         if not checks.is_known(rate, 0):
-            return Draw(*key_words(key), rate, dims)
+            return Draw(*key_words(key), rate, shared)
         if key is not None:
             key_words(key)
-        return Draw.keeping_all(rate, len(shape))
+        return Draw.keeping_all(rate, rank)
 
     @staticmethod
     def keeping_all(zero: Array, rank: int) -> "Draw":
