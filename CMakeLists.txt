@@ -89,6 +89,9 @@ endif()
 
 set(CMAKE_CUDA_ARCHITECTURES 80)
 enable_language(CUDA)
+# The host code only sets up launches, and at -O2 nvcc's front end takes a third less time to make
+# kernels that are as fast.
+set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG -Xcicc=-O2")
 if(JAX_OPS_CUDA_ARCHITECTURES)
   string(REPLACE "," ";" CMAKE_CUDA_ARCHITECTURES "${JAX_OPS_CUDA_ARCHITECTURES}")
 else()

@@ -13,6 +13,7 @@ HEADLINES = {
     "softmax smoothed mean +grad, 8192 x 128256": "softmax loss, 128256 classes",
     "linear mean +grad, 16384 x 768": "linear + softmax loss",
     "ctc +grad, B 32": "CTC loss",
+    "rnnt +grad, B 16": "transducer loss",
 }
 
 

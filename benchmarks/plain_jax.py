@@ -187,16 +187,6 @@ def best_softmax_mean(logits: Array, labels: Array) -> Array:
 best_softmax_mean.defvjp(best_softmax, lambda saved, ct: ((saved * ct).astype(saved.dtype), None))
 
 
-def usual_ctc(logits: Array, frames: Array, labels: Array, counts: Array) -> Array:
-    def padding(lengths: Array, size: int) -> Array:
-        return (jnp.arange(size) >= lengths[:, None]).astype(jnp.float32)
-
-    x = logits.astype(jnp.float32)
-    return optax.ctc_loss(
-        x, padding(frames, x.shape[1]), labels, padding(counts, labels.shape[1])
-    ).sum()
-
-
 def usual_log_probs(logits: Array, ids: Array, temperature: float) -> tuple[Array, Array]:
     log_p = jax.nn.log_softmax(logits.astype(jnp.float32) / temperature)
     return jnp.take_along_axis(log_p, ids[:, None], -1)[:, 0], -(jnp.exp(log_p) * log_p).sum(-1)

@@ -18,6 +18,7 @@ import jax
 import linear_workloads
 import measure
 import post_training_workloads
+import speech_workloads
 import workloads
 
 HEADER = (
@@ -81,9 +82,10 @@ def main() -> None:
     parser.add_argument("--peers", choices=["all", "jax", "none"], default="all")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a directory")
     options = parser.parse_args()
+    kinds = workloads, everyday_workloads, linear_workloads, post_training_workloads
     available = [
         workload
-        for kind in (workloads, everyday_workloads, linear_workloads, post_training_workloads)
+        for kind in (*kinds, speech_workloads)
         for workload in (kind.for_gpu() if measure.on_gpu() else kind.for_cpu())
     ]
     chosen = [workload for workload in available if re.search(options.filter, workload.name)]

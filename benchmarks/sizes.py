@@ -7,6 +7,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
 import jax
 import linear_workloads
 import measure
+import speech_workloads
 import workloads
 
 
@@ -21,7 +22,7 @@ def jobs(scale: int, width: int) -> list[workloads.Workload]:
         next(workloads.sigmoids(8 * scale, width, dtype)),
         workloads.smoothed_softmax(8 * scale, width, dtype),
         linear_workloads.linear(8 * scale, 64, width, dtype),
-        workloads.ctc(scale, 50, min(width, 1024), 10, "float32"),
+        next(speech_workloads.on_frames(scale, 50, min(width, 1024), 10, "float32")),
     ]
 
 

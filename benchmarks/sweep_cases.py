@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import plain_jax as plain
+import plain_speech
 from jax import Array
 from workloads import Contenders, each, normal, with_backward
 
@@ -236,5 +237,5 @@ def ctc_loss(shape: Shape, dtype: str) -> Case:
         labels = _integers((batch, count), 1, classes)
         return [normal(shape, dtype), lengths, labels, lengths // 5]
 
-    forms = {"ours": partial(jax_ops.ctc_loss, reduction="sum"), "usual": plain.usual_ctc}
+    forms = {"ours": partial(jax_ops.ctc_loss, reduction="sum"), "usual": plain_speech.usual_ctc}
     return Case(classes, inputs, each(jax.value_and_grad, forms))

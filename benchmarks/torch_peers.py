@@ -9,6 +9,8 @@ from measure import installed, on_gpu
 if installed("torch"):
     import torch
     import torch.nn.functional as F
+if installed("torchaudio"):
+    import torchaudio.functional as audio
 
 Peers = dict[str, Callable[..., Any]]
 
@@ -175,3 +177,21 @@ def ctc() -> Peers:
     if on_gpu():
         peers["cuDNN"] = _with_gradient(functools.partial(loss, True))
     return peers
+
+
+@_optional
+def ctc_align() -> Peers:
+    def align(x: Any, _: Any, labels: Any, __: Any) -> Any:
+        # It takes one example at a time.
+        examples = zip(x.float().log_softmax(-1), labels, strict=True)
+        return [audio.forced_align(log_p[None], own[None]) for log_p, own in examples]
+
+    return {"torchaudio": align} if installed("torchaudio") else {}
+
+
+@_optional
+def transducer() -> Peers:
+    def loss(x: Any, frames: Any, labels: Any, counts: Any) -> Any:
+        return audio.rnnt_loss(x, labels, frames, counts, blank=0, reduction="sum")
+
+    return {"torchaudio": _with_gradient(loss)} if installed("torchaudio") else {}

@@ -206,25 +206,6 @@ def other_softmaxes(rows: int, classes: int, dtype: str) -> Iterator[Workload]:
     )
 
 
-def ctc(batch: int, frames: int, classes: int, labels: int, dtype: str) -> Workload:
-    def inputs() -> list[Array]:
-        return [
-            normal((batch, frames, classes), dtype),
-            jnp.full(batch, frames),
-            integers((batch, labels), 1, classes),
-            jnp.full(batch, labels),
-        ]
-
-    losses = {"ours": partial(jax_ops.ctc_loss, reduction="sum"), "usual": plain.usual_ctc}
-    return Workload(
-        f"ctc +grad, B {batch} T {frames} K {classes} L {labels} {dtype}",
-        inputs,
-        None,
-        each(jax.value_and_grad, losses),
-        torch_peers.ctc,
-    )
-
-
 def for_gpu() -> Iterator[Workload]:
     yield from scaling(8192, 32768, "bfloat16")
     yield from sequences(262144, "bfloat16")
@@ -238,8 +219,6 @@ def for_gpu() -> Iterator[Workload]:
     yield from other_softmaxes(8192, 128256, "bfloat16")
     for shape in (32768, 4096), (131072, 1024):
         yield from norms(*shape, "bfloat16")
-    for sizes in (32, 500, 1024, 100), (64, 1000, 32, 200), (256, 64, 6625, 25):
-        yield ctc(*sizes, "float32")
 
 
 def for_cpu() -> Iterator[Workload]:
@@ -252,4 +231,3 @@ def for_cpu() -> Iterator[Workload]:
             yield smoothed_softmax(*shape, dtype)
         yield from other_softmaxes(512, 32768, dtype)
         yield from norms(4096, 4096, dtype)
-        yield ctc(16, 500, 1024, 100, dtype)

@@ -3,6 +3,8 @@
 from jax_ops import sparse
 from jax_ops._core.backend import export_checks
 from jax_ops._loss.cross_entropy import SoftmaxAux
+from jax_ops._ops.ctc_align import ctc_align
+from jax_ops._ops.ctc_greedy_decode import ctc_greedy_decode
 from jax_ops._ops.ctc_loss import ctc_loss
 from jax_ops._ops.distillation_loss import distillation_loss, linear_distillation_loss
 from jax_ops._ops.dropout import dropout, dropout_mask
@@ -11,6 +13,7 @@ from jax_ops._ops.dropout_add_norm import dropout_add_norm
 from jax_ops._ops.label_smooth import label_smooth
 from jax_ops._ops.linear_cross_entropy import linear_cross_entropy
 from jax_ops._ops.log_probs import linear_log_probs, log_probs
+from jax_ops._ops.rnnt_loss import linear_rnnt_loss, rnnt_loss
 from jax_ops._ops.scale import scale
 from jax_ops._ops.sequence_scale import sequence_scale
 from jax_ops._ops.sigmoid_cross_entropy import sigmoid_cross_entropy
@@ -21,6 +24,8 @@ __version__ = "0.2.0"
 
 __all__ = [
     "SoftmaxAux",
+    "ctc_align",
+    "ctc_greedy_decode",
     "ctc_loss",
     "distillation_loss",
     "dropout",
@@ -32,7 +37,9 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_rnnt_loss",
     "log_probs",
+    "rnnt_loss",
     "scale",
     "sequence_scale",
     "sigmoid_cross_entropy",

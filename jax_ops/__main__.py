@@ -51,6 +51,10 @@ _RUNS: dict[str, Callable[[jax.Array], jax.Array]] = {
         x[:, :4], x, x[:, :2], x[:2], _LABELS, label_weight=0.5
     ),
     "ctc_loss": lambda x: jax_ops.ctc_loss(x[None], [4], [[1, 2]], [2]),
+    "ctc_align": lambda x: jnp.add(*jax_ops.ctc_align(x, 4, [1, 2], 2)),
+    "ctc_greedy_decode": lambda x: jnp.add(*jax_ops.ctc_greedy_decode(x, 4)) * x[0, 1],
+    "rnnt_loss": lambda x: jax_ops.rnnt_loss(x.reshape(2, 2, -1), 2, [1], 1),
+    "linear_rnnt_loss": lambda x: jax_ops.linear_rnnt_loss(x[:, :4].reshape(2, 2, 4), x, 2, [1], 1),
 }
 
 

@@ -54,15 +54,14 @@ class Case:
 
     @property
     def is_row_loss(self):
-        return self.targets[0].endswith("_statistics")
+        return self.splits != "b" and self.targets[0].endswith("_statistics")
 
     @property
     def is_linear(self):
         return self.name.startswith("linear")
 
     def draw(self, dtype="float32", seed=0, **sizes):
-        rng, sizes = np.random.default_rng(seed), SIZES | sizes | dict(self.fixed_sizes)
-        sizes["o"] = sizes["n"] + 1
+        rng, sizes = np.random.default_rng(seed), all_sizes(sizes | dict(self.fixed_sizes))
         return [
             make(rng, tuple(sizes[letter] for letter in dims), dtype, sizes)
             for dims, make in self.arguments
@@ -71,6 +70,12 @@ class Case:
 
 # Batch, sequence, classes, hidden, labels, sequences.
 SIZES = {"b": 4, "s": 6, "k": 44, "h": 5, "l": 2, "n": 3, "2": 2, "3": 3}
+
+
+def all_sizes(given):
+    """With those of the offsets, and of a transducer's positions."""
+    sizes = SIZES | given
+    return sizes | {"o": sizes["n"] + 1, "u": sizes["l"] + 1}
 
 
 def without_last_classes(f):
@@ -104,6 +109,12 @@ def sparse_values(operation, data, scalar):
     return operation(matrix, scalar).data
 
 
+def decoded(decode, logits, lengths):
+    """With a result that has a derivative."""
+    labels, counts = decode(logits, lengths)
+    return logits * (labels[..., None] > 0).astype(logits.dtype), labels, counts
+
+
 X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
 BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
 SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
@@ -117,6 +128,8 @@ ONE_PASS = ("softmax_statistics",), ("softmax_statistics_and_gradient",)
 PICKS = ("log_probs_statistics",), ("log_probs_gradient",)
 KL, BOTH = ("distillation_statistics",), ("distillation_statistics_and_gradient",)
 PROJECTION = ("bsh", share), ("hk", values), LABELS, ("k", values)
+TRANSCRIPTS = ("b", frame_counts), ("bl", symbols), ("b", symbol_counts)
+TRANSDUCER = ("log_probs_statistics", "rnnt_lattice"), ("log_probs_gradient",)
 
 EVERY_CASE = [
     Case("scale", jax_ops.scale, lambda x, a, b: a * x + b, (X, SHARE, SHARE), *SCALE),
@@ -435,7 +448,7 @@ EVERY_CASE = [
         Case(
             f"ctc_{reduction}",
             *pair(jax_ops.ctc_loss, ref.ctc_loss, reduction=reduction),
-            (X, ("b", frame_counts), ("bl", symbols), ("b", symbol_counts)),
+            (X, *TRANSCRIPTS),
             ("ctc_loss",),
             ("ctc_gradient",),
             splits="b",
@@ -443,6 +456,50 @@ EVERY_CASE = [
             is_wrapper=reduction == "mean",
         )
         for reduction in ("none", "mean")
+    ),
+    Case(
+        "ctc_align",
+        jax_ops.ctc_align,
+        ref.ctc_align,
+        (X, *TRANSCRIPTS),
+        ("ctc_align", "log_probs_statistics"),
+        ("log_probs_gradient",),
+        splits="b",
+        is_loss=True,
+    ),
+    Case(
+        "ctc_greedy_decode",
+        partial(decoded, jax_ops.ctc_greedy_decode),
+        partial(decoded, ref.ctc_greedy_decode),
+        (X, TRANSCRIPTS[0]),
+        (),
+        (),
+        splits="b",
+        fixed_sizes=(("k", 3),),
+    ),
+    Case(
+        "rnnt",
+        jax_ops.rnnt_loss,
+        ref.rnnt_loss,
+        (("bsuk", values), *TRANSCRIPTS),
+        *TRANSDUCER,
+        splits="b",
+        is_loss=True,
+    ),
+    Case(
+        "linear_rnnt",
+        *pair(
+            jax_ops.linear_rnnt_loss,
+            ref.projected(ref.rnnt_loss),
+            "bias",
+            chunk_size=32,
+            reduction="mean",
+        ),
+        (("bsuh", share), ("hk", values), *TRANSCRIPTS, ("k", values)),
+        *TRANSDUCER,
+        splits="b",
+        is_loss=True,
+        rounds_between=True,
     ),
 ]
 CASES = [case for case in EVERY_CASE if not case.is_wrapper]
@@ -453,6 +510,7 @@ VARIANTS |= {"softmax_soft", "softmax_soft_sum", "distillation_reverse_kl"}
 VARIANTS |= {"dropout_add_shared_mask", "add_norm", "stochastic_depth_norm", "focal"}
 VARIANTS |= {"short_softmax", "short_log_probs", "short_distillation"}
 VARIANTS |= {"linear_tied", "linear_log_probs", "linear_distillation"}
+VARIANTS |= {"ctc_align", "ctc_greedy_decode", "linear_rnnt"}
 
 
 def parameter(case, *others, is_exhaustive=False):

@@ -56,3 +56,16 @@ def frame_counts(rng, shape, dtype, sizes):
 
 def symbol_counts(rng, shape, dtype, sizes):
     return rng.integers(0, sizes["l"] + 1, shape, np.int32)
+
+
+def ctc_batch(rng, examples, frames, classes, labels, dtype="float32"):
+    """Ragged, with one example of full length. Every example has an alignment."""
+    counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
+    symbols = rng.integers(1, classes, (examples, labels))
+    needed = counts + [
+        (s[1:n] == s[: max(n - 1, 0)]).sum() for s, n in zip(symbols, counts, strict=True)
+    ]
+    lengths = np.append(frames, rng.integers(needed[1:], frames + 1))
+    return normal(rng, (examples, frames, classes), dtype), *map(
+        np.int32, (lengths, symbols, counts)
+    )

@@ -129,3 +129,38 @@ def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays):
         x, y = np.asarray(x).astype(float), np.asarray(y)
         assert np.linalg.norm(x - y) <= relative * np.linalg.norm(y), f"gradient {i}"
     return compiled
+
+
+def draw_transcripts(rng, examples, frames, labels, classes):
+    """Ragged, with one example of full size."""
+    lengths = np.append(frames, rng.integers(1, frames + 1, examples - 1))
+    counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
+    return (
+        np.int32(lengths),
+        rng.integers(1, classes, (examples, labels), np.int32),
+        np.int32(counts),
+    )
+
+
+def padded_cells(lengths, counts, frames, labels):
+    t, u = np.ogrid[:frames, : labels + 1]
+    return (t >= lengths[:, None, None]) | (u > counts[:, None, None])
+
+
+def check_transducer(rng, sizes, dtype, transposed, chunk_size):
+    """linear_rnnt_loss, with NaN in the padding. Returns the compiled program."""
+    examples, frames, labels, features, classes = sizes
+    hidden, kernel, _, _ = draw(rng, (examples, frames, labels + 1), features, classes, dtype)
+    transcripts = draw_transcripts(rng, examples, frames, labels, classes)
+    hidden[padded_cells(transcripts[0], transcripts[2], frames, labels)] = np.nan
+    options = {"transpose_kernel": transposed, "chunk_size": chunk_size, "fastemit": 0.25}
+
+    def ours(hidden, kernel, bias):
+        return jax_ops.linear_rnnt_loss(hidden, kernel, *transcripts, bias=bias, **options)
+
+    def reference(*arrays):
+        return ref.rnnt_loss(logits_of(*arrays, transposed), *transcripts, fastemit=0.25)
+
+    # As in a trained model, the blank often has nearly all the probability.
+    bias = normal(rng, classes) + np.float32(10) * (np.arange(classes) == 0)
+    return compare(ours, reference, [hidden, kernel.T if transposed else kernel, bias])

@@ -24,7 +24,7 @@ def check(case, mesh, run):
     ]
     with jax.set_mesh(mesh):
         compiled = jax.jit(f).lower(*specs).compile()
-    assert custom_calls(compiled.as_text()), case.name
+    assert custom_calls(compiled.as_text()) or not case.targets, case.name
     assert largest_transfer(compiled.as_text()) < next(filter(is_float, args)).size // 4, case.name
     if run:
         results = jax.tree.leaves(compiled(*place(case, args, mesh, layout)))

@@ -263,3 +263,61 @@ def ctc_loss(logits, logit_lengths, labels, label_lengths, blank=0, reduction="n
     if reduction == "mean":
         losses = losses / jnp.maximum(label_lengths, 1)
     return _reduce(losses, reduction, len(logits))
+
+
+def ctc_align(logits, logit_lengths, labels, label_lengths, blank=0):
+    """The textbook Viterbi algorithm over 2L + 1 states, for examples that have an alignment."""
+
+    def example(scores, frames, symbols, count):
+        states = jnp.full(2 * len(symbols) + 1, blank).at[1::2].set(symbols.astype(int))
+        log_p, index = jax.nn.log_softmax(scores), jnp.arange(len(states))
+        jump = (index % 2 == 1) & (index >= 3) & (states != jnp.roll(states, 2))
+        allowed, times = jnp.stack([index >= 0, index >= 1, jump]), jnp.arange(len(scores))
+
+        def step(best, t):
+            ways = jnp.where(allowed, jnp.stack([jnp.roll(best, n) for n in range(3)]), -np.inf)
+            new = ways.max(0) + log_p[t, states.clip(0, scores.shape[-1] - 1)]
+            return jnp.where(t < frames, new, best), jnp.where(t < frames, ways.argmax(0), 0)
+
+        start = jnp.where(index == 0, 0, -np.inf).astype(scores.dtype)
+        best, moves = jax.lax.stop_gradient(jax.lax.scan(step, start, times))
+        last = 2 * count - (best[jnp.maximum(2 * count - 1, 0)] > best[2 * count])
+        back = jax.lax.scan(lambda s, move: (s - move[s], s), last.astype(int), moves, reverse=True)
+        path, real = states[back[1]], times < frames
+        return jnp.where(real, path, -1), jnp.where(real, log_p[times, path], 0).sum()
+
+    return jax.vmap(example)(logits, logit_lengths, labels, label_lengths)
+
+
+def ctc_greedy_decode(logits, logit_lengths, blank=0):
+    best, times = logits.argmax(-1), jnp.arange(logits.shape[1])
+    is_new = (times == 0) | (best != jnp.roll(best, 1, 1))
+    kept = is_new & (best != blank) & (times < logit_lengths[:, None])
+    order = jnp.argsort(~kept, 1, stable=True)
+    return jnp.take_along_axis(jnp.where(kept, best, -1), order, 1), kept.sum(1)
+
+
+def rnnt_loss(
+    logits, logit_lengths, labels, label_lengths, blank=0, fastemit=0.0, reduction="none"
+):
+    """Graves's forward variables, cell by cell, for examples that have a frame."""
+    impossible = jnp.asarray(-1e30, logits.dtype)
+
+    def example(scores, frames, symbols, count):
+        log_p, positions = jax.nn.log_softmax(scores), jnp.arange(scores.shape[1])
+        emits = log_p[:, positions, jnp.pad(symbols, (0, 1)).clip(0, scores.shape[-1] - 1)]
+        emits += fastemit * (emits - jax.lax.stop_gradient(emits))
+
+        def cell(from_left, inputs):
+            from_below, wait, emit = inputs
+            alpha = jnp.logaddexp(from_below, from_left)
+            return alpha + emit, alpha + wait
+
+        def frame(from_below, moves):
+            return (jax.lax.scan(cell, impossible, (from_below, *moves))[1],) * 2
+
+        start = jnp.where(positions == 0, 0, impossible)
+        return -jax.lax.scan(frame, start, (log_p[..., blank], emits))[1][frames - 1, count]
+
+    losses = jax.vmap(example)(logits, logit_lengths, labels, label_lengths)
+    return _reduce(losses, reduction, len(logits))

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 import references as ref
+from draws import ctc_batch
 from support import FLOATS, assert_close, check, exhaustive, normal, precision_of, with_gradients
 
 from jax_ops import ctc_loss
@@ -37,19 +38,6 @@ def test_against_every_alignment(labels, x64, rng):
     check(ours, brute_force, normal(rng, (1, frames, 3), "float64", 2))
 
 
-def batch(rng, examples, frames, classes, labels, dtype="float32"):
-    """Ragged, with one example of full length. Every example has an alignment."""
-    counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
-    symbols = rng.integers(1, classes, (examples, labels))
-    needed = counts + [
-        (s[1:n] == s[: max(n - 1, 0)]).sum() for s, n in zip(symbols, counts, strict=True)
-    ]
-    lengths = np.append(frames, rng.integers(needed[1:], frames + 1))
-    return normal(rng, (examples, frames, classes), dtype), *map(
-        np.int32, (lengths, symbols, counts)
-    )
-
-
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
@@ -65,14 +53,14 @@ def batch(rng, examples, frames, classes, labels, dtype="float32"):
 )
 def test_sizes(sizes, dtype, rng):
     # A gradient is a probability less a share of the paths.
-    check(ctc_loss, ref.ctc_loss, *batch(rng, *sizes, dtype), at_least=1e-9, terms=0.05)
+    check(ctc_loss, ref.ctc_loss, *ctc_batch(rng, *sizes, dtype), at_least=1e-9, terms=0.05)
 
 
 @pytest.mark.parametrize(
     ("frames", "labels", "spread"), [(50, 10, 1), exhaustive(2000, 200, 1), (500, 50, 10)]
 )
 def test_float32_error_is_no_worse_than_optax(frames, labels, spread, rng):
-    logits, lengths, symbols, counts = batch(rng, 4, frames, 30, labels)
+    logits, lengths, symbols, counts = ctc_batch(rng, 4, frames, 30, labels)
 
     def theirs(x):
         paddings = np.arange(frames) >= lengths[:, None], np.arange(labels) >= counts[:, None]
@@ -140,7 +128,7 @@ def test_loss_is_never_negative(rng):
 
 
 def test_padding_has_no_effect(rng):
-    logits, lengths, labels, counts = batch(rng, 6, 20, 5, 6)
+    logits, lengths, labels, counts = ctc_batch(rng, 6, 20, 5, 6)
     want = value_and_gradient(logits, lengths, labels, counts)
     logits[np.arange(20) >= lengths[:, None]] = np.nan
     labels[np.arange(6) >= counts[:, None]] = -(2**31)
@@ -152,7 +140,7 @@ def test_padding_has_no_effect(rng):
     [(0, np.nan), (1, -1), (1, 21), (1, 2**32 + 20), (2, 0), (2, 5), (2, -1), (3, -1), (3, 7)],
 )
 def test_a_bad_example_spoils_only_itself(argument, value, rng):
-    args = [x if i == 0 else x.astype(np.int64) for i, x in enumerate(batch(rng, 3, 20, 5, 6))]
+    args = [x if i == 0 else x.astype(np.int64) for i, x in enumerate(ctc_batch(rng, 3, 20, 5, 6))]
     want = jax.tree.map(np.array, value_and_gradient(*args))
     args[argument].flat[0] = value
     want[0][0] = want[1][0] = np.nan
@@ -160,14 +148,14 @@ def test_a_bad_example_spoils_only_itself(argument, value, rng):
 
 
 def test_norm_by_times_divides_only_the_derivative(rng):
-    logits, lengths, labels, counts = batch(rng, 3, 20, 5, 4)
+    logits, lengths, labels, counts = ctc_batch(rng, 3, 20, 5, 4)
     losses, gradient = value_and_gradient(logits, lengths, labels, counts)
     got = value_and_gradient(logits, lengths, labels, counts, norm_by_times=True)
     assert_close(got, (losses, gradient / np.maximum(lengths, 1)[:, None, None]))
 
 
 def test_no_temporary_of_the_logits_size(rng):
-    args = batch(rng, 4, 50, 4096, 10)
+    args = ctc_batch(rng, 4, 50, 4096, 10)
     compiled = (
         jax.jit(jax.value_and_grad(partial(ctc_loss, reduction="mean"))).lower(*args).compile()
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import BY_NAME, SIZES
+from cases import BY_NAME, all_sizes
 from jax.experimental.sparse import BCOO
 from support import custom_calls
 
@@ -70,6 +70,15 @@ ADD = {
     "bias": [np.ones(2), X, INTEGERS[0]],
     "deterministic": [None],
 }
+
+TRANSCRIPT = {"logit_lengths": [2], "labels": [[1]], "label_lengths": [1]}
+BAD_TRANSCRIPTS = {
+    "logit_lengths": [[2.0], [2, 2], 2],
+    "labels": [[1], [[1.0]], [[1], [1]]],
+    "label_lengths": [[[1]]],
+    "blank": [3, -1, 0.0],
+}
+BAD_SPEECH_OPTIONS = {"zero_infinity": [None], "reduction": ["batchmean"]}
 
 # A function, good arguments, and bad values to try in their place.
 TABLE = [
@@ -170,17 +179,30 @@ TABLE = [
     ),
     (
         jax_ops.ctc_loss,
-        {"logits": X[None], "logit_lengths": [2], "labels": [[1]], "label_lengths": [1]},
-        {
-            "logits": [X],
-            "logit_lengths": [[2.0], [2, 2], 2],
-            "labels": [[1], [[1.0]], [[1], [1]]],
-            "label_lengths": [[[1]]],
-            "blank": [3, -1, 0.0],
-            "zero_infinity": [None],
-            "norm_by_times": ["no"],
-            "reduction": ["batchmean"],
-        },
+        {"logits": X[None]} | TRANSCRIPT,
+        {"logits": [X], "norm_by_times": ["no"]} | BAD_TRANSCRIPTS | BAD_SPEECH_OPTIONS,
+    ),
+    (
+        jax_ops.ctc_align,
+        {"logits": X, "logit_lengths": 2, "labels": [1], "label_lengths": 1},
+        {"logits": [X[0], X[:, :0, None, None]], "labels": [1, [[1]]], "label_lengths": [[1]]},
+    ),
+    (
+        jax_ops.ctc_greedy_decode,
+        {"logits": X[None], "logit_lengths": [2]},
+        {"logits": [X]} | {name: BAD_TRANSCRIPTS[name] for name in ("logit_lengths", "blank")},
+    ),
+    (
+        jax_ops.rnnt_loss,
+        {"logits": np.ones((1, 2, 2, 3))} | TRANSCRIPT,
+        {"logits": [X[None], np.ones((1, 2, 1, 3))], "fastemit": [-0.1, np.inf, [0.1], None, True]}
+        | BAD_TRANSCRIPTS
+        | BAD_SPEECH_OPTIONS,
+    ),
+    (
+        jax_ops.linear_rnnt_loss,
+        {"hidden": np.ones((1, 2, 2, 2)), "kernel": X} | TRANSCRIPT,
+        {"hidden": [np.ones((1, 2, 2)), np.ones((1, 2, 3, 2))], "kernel": [X.T]} | BAD_TRANSCRIPTS,
     ),
 ]
 
@@ -199,7 +221,7 @@ def test_error_names_the_argument(function, good, bad):
 
 
 def shapes_of(case, **sizes):
-    sizes = {**SIZES, "o": SIZES["n"] + 1, **sizes}
+    sizes = all_sizes(sizes)
     return [
         jax.ShapeDtypeStruct([sizes[letter] for letter in dims], x.dtype)
         for x, (dims, _) in zip(case.draw(), case.arguments, strict=True)
@@ -214,6 +236,7 @@ def shapes_of(case, **sizes):
         ("dropout_add_rms_norm", "k", "x .* features"),
         ("ctc_mean", "k", "logits .* classes"),
         ("ctc_mean", "s", "logits .* frames"),
+        ("linear_rnnt", "s", "hidden .* frames"),
     ],
 )
 def test_a_row_too_long_for_32_bits(name, letter, message):

@@ -81,10 +81,19 @@ def test_linear_labels(chunk_size, rng):
     assert np.isnan(losses).tolist() == np.isnan(gradient).any(1).tolist() == [True] * 6 + [False]
 
 
+SPEECH = {
+    "ctc_loss": with_pullback(jax_ops.ctc_loss),
+    "ctc_align": with_pullback(lambda *args: jax_ops.ctc_align(*args)[1]),
+    "rnnt_loss": with_pullback(jax_ops.rnnt_loss),
+}
+
+
 @pytest.mark.parametrize(("frames", "classes", "labels"), [(9, 5, 3), (60, 1001, 40), (5, 9, 1100)])
 @pytest.mark.parametrize("argument", range(3))
-def test_ctc_lengths_and_labels(frames, classes, labels, argument, rng):
-    f, logits = with_pullback(jax_ops.ctc_loss), normal(rng, (13, frames, classes))
+@pytest.mark.parametrize("name", ["ctc_loss", "ctc_align", "rnnt_loss"])
+def test_lengths_and_labels(name, frames, classes, labels, argument, rng):
+    shape = (labels + 1, classes := min(classes, 41)) if name == "rnnt_loss" else (classes,)
+    f, logits = SPEECH[name], normal(rng, (13, frames, *shape))
     args = [
         np.full(13, frames),
         rng.integers(1, classes, (13, labels)),
@@ -93,6 +102,8 @@ def test_ctc_lengths_and_labels(frames, classes, labels, argument, rng):
     losses, gradient = f(logits, *args)
     args[argument].reshape(13, -1)[1::2, 0] = GARBAGE
     losses[1::2] = gradient[1::2] = np.nan
+    if name == "rnnt_loss" and argument != 2:
+        gradient[1::2, :, args[2][0] + 1 :] = 0
     assert_close(f(logits, *args), (losses, gradient))
 
 

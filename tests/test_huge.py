@@ -165,3 +165,30 @@ def test_ctc_loss(x, x64):
         widened(BLOCK[np.arange(ROWS - 4, ROWS) % PERIOD])
     )
     assert_close(gradient[-4:], want)
+
+
+def test_ctc_align_and_decode(x):
+    args = np.full(ROWS // 2, 2), np.full((ROWS // 2, 1), 3), np.full(ROWS // 2, 1)
+
+    def both(module, x, *args):
+        x = x.reshape(-1, 2, WIDTH)
+        return module.ctc_align(x, *args), module.ctc_greedy_decode(x, args[0])
+
+    got = jax.tree.map(lambda y: y[-7:], jax.jit(partial(both, jax_ops))(x, *args))
+    with jax.enable_x64():
+        last = widened(BLOCK[np.arange(ROWS - 14, ROWS) % PERIOD])
+        assert_close(got, both(ref, last, *(y[-7:] for y in args)))
+
+
+def test_rnnt_loss(x):
+    def total(f, x):
+        count = len(x) // 26
+        args = np.full(count, 13), np.full((count, 1), 3), np.full(count, 1)
+        losses = f(x.reshape(count, 13, 2, WIDTH), *args)
+        return losses.sum(), losses[-1]
+
+    gradient, loss = jax.jit(jax.grad(partial(total, jax_ops.rnnt_loss), has_aux=True))(x)
+    with jax.enable_x64():
+        last = widened(BLOCK[np.arange(ROWS - 26, ROWS) % PERIOD])
+        want = jax.grad(partial(total, ref.rnnt_loss), has_aux=True)(last)
+    assert_close((gradient[-26:], loss), want)

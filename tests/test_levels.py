@@ -13,7 +13,11 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize(
     ("sources", "levels", "use"),
     [
-        ("jax_ops/_[!_]*", "_core _affine _random _loss _linear _ops", r"^from jax_ops\.(\w+)"),
+        (
+            "jax_ops/_[!_]*",
+            "_core _affine _random _loss _linear _speech _ops",
+            r"^from jax_ops\.(\w+)",
+        ),
         ("cuda/*/", "simd ffi loop gemm shared ops", r'^#include "(?!xla)(\w+)/'),
     ],
     ids=["python", "c++"],

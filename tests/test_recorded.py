@@ -1,5 +1,6 @@
 """Agreement with values recorded from Paddle and PyTorch."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -52,8 +53,13 @@ def softmax_cross_entropy(logits, labels, soft_label, weight=None, **options):
     return jax_ops.softmax_cross_entropy(logits, labels, class_weights=weight, **options)
 
 
-def ctc_loss(logits, labels, input_lengths, label_lengths, **options):
-    return jax_ops.ctc_loss(logits, input_lengths, labels.astype(int), label_lengths, **options)
+def on_transcripts(f):
+    @functools.wraps(f)
+    def adapter(logits, labels, input_lengths, label_lengths, **options):
+        out = f(logits, input_lengths, labels.astype(int), label_lengths, **options)
+        return dict(zip(("path", "log_prob"), out, strict=True)) if f is jax_ops.ctc_align else out
+
+    return adapter
 
 
 def recorded(adapter, tolerance):
@@ -75,7 +81,9 @@ def recorded(adapter, tolerance):
         *recorded(sigmoid_cross_entropy, 1e-10),
         *recorded(jax_ops.sigmoid_focal_loss, 1e-10),
         *recorded(softmax_cross_entropy, 1e-10),
-        *recorded(ctc_loss, 1e-10),
+        *recorded(on_transcripts(jax_ops.ctc_loss), 1e-10),
+        *recorded(on_transcripts(jax_ops.ctc_align), 1e-10),
+        *recorded(on_transcripts(jax_ops.rnnt_loss), 2e-4),
     ],
 )
 def test_recorded(adapter, tolerance, case, x64):
@@ -94,8 +102,12 @@ def test_recorded(adapter, tolerance, case, x64):
         return output, *pullback(jnp.asarray(case["cotangent"], float).reshape(output.shape))
 
     output, gradients = run(moving)
-    if jnp.issubdtype(output.dtype, jnp.integer):
-        np.testing.assert_array_equal(output, case["output"])
-    np.testing.assert_allclose(output, case["output"], tolerance, tolerance)
+
+    def compare(got, want):
+        if jnp.issubdtype(got.dtype, jnp.integer):
+            np.testing.assert_array_equal(got, want)
+        np.testing.assert_allclose(got, want, tolerance, tolerance)
+
+    jax.tree.map(compare, output, case["output"])
     for name, gradient in wanted.items():
         np.testing.assert_allclose(gradients[name], gradient, tolerance, tolerance, err_msg=name)

@@ -47,7 +47,7 @@ def check_sharded(case, mesh, layout):
         outputs, gradients = compiled(*placed)
     assert_close((outputs, gradients), expected, 3e-5)
     main = next(filter(is_float, placed))
-    assert custom_calls(compiled.as_text())
+    assert custom_calls(compiled.as_text()) or not case.targets
     assert largest_transfer(compiled.as_text()) < main.size // 4
     # The probe's cotangents are constants, which XLA leaves whole unless the input is involved.
     full_size = gradients[0] if case.is_loss else jax.tree.leaves(outputs)[0]

@@ -45,7 +45,7 @@ def test_symbolic_sizes_keep_the_kernels(case):
     args, f = case.draw(), with_pullback(floats)
     shapes = [", ".join(d if d in "bs" else "_" for d in dims) for dims, _ in case.arguments]
     program = exported(f, jax.export.symbolic_args_specs(args, shapes))
-    assert custom_calls(program.mlir_module())
+    assert custom_calls(program.mlir_module()) or not case.targets
     assert_close(program.call(*args), jax.jit(f)(*args))
 
 

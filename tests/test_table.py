@@ -63,7 +63,7 @@ def test_value_gradient_and_dtype(case, dtype):
     terms = 0.1 if case.is_linear and dtype.endswith("16") else case.terms
     check(case.function, case.reference, *args, at_least=slack, terms=terms)
     with precision_of(dtype):
-        first = jax.tree.leaves(jax.eval_shape(case.function, *args))[0]
+        first = next(filter(is_float, jax.tree.leaves(jax.eval_shape(case.function, *args))))
     assert first.dtype == (dtype if dtype == "float64" or not case.is_loss else "float32")
 
 
@@ -132,7 +132,7 @@ def test_vmap(case, mapped):
 
     once, batched = jax.jit(case.function), jax.jit(jax.vmap(case.function, axes))
     once, batched = once.lower(*draws[0]).as_text(), batched.lower(*args).as_text()
-    assert custom_calls(batched) == custom_calls(once)
+    assert sorted(custom_calls(batched)) == sorted(custom_calls(once))
     assert batched.count("stablehlo.while") == once.count("stablehlo.while")
 
 

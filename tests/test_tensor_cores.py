@@ -89,11 +89,19 @@ def test_any_shape_and_options(rng, rows, features, columns, chunk_size, wrt):
     st.sampled_from([5, 256, 601]),
     st.sampled_from([None, None, 100]),
 )
-def test_log_probs(rng, rows, columns, chunk_size):
-    args, options = heads.draw_for_log_probs(rng, rows, 64, columns, "bfloat16")
+@pytest.mark.parametrize("ids_per_row", [None, 2])
+def test_log_probs(ids_per_row, rng, rows, columns, chunk_size):
+    args, options = heads.draw_for_log_probs(rng, rows, 64, columns, "bfloat16", ids_per_row)
     if options["return_entropy"]:
         options.pop("softcap", None)
     check_on_route(args, options | {"chunk_size": chunk_size}, pair=heads.LOG_PROBS)
+
+
+@pytest.mark.parametrize(("transposed", "chunk_size"), [(False, 100), exhaustive(True, None)])
+def test_transducer(transposed, chunk_size, rng):
+    program = heads.check_transducer(rng, (3, 14, 6, 64, 300), "bfloat16", transposed, chunk_size)
+    others = {name for name in custom_calls(program.as_text()) if not name.startswith("head_")}
+    assert others == {"rnnt_lattice"}
 
 
 @pytest.mark.parametrize("used", [0, 1], ids=["log_probs", "entropy"])

@@ -87,9 +87,8 @@ struct Walks {
   int directions;
 
   INLINE void operator()(Block& block, int64_t task) const {
-    // Two calls, so that the compiler knows which kind of memory each one reads.
-    if (block.scratch()) return walk(block, task, static_cast<Position<A>*>(block.scratch()));
-    walk(block, task, spare_states + task * 2 * saved.batch.positions());
+    with_states(block, spare_states + task * 2 * saved.batch.positions(),
+                [&](Position<A>* states) { walk(block, task, states); });
   }
 
   INLINE void walk(const Block& block, int64_t task, Position<A>* states) const {

@@ -6,7 +6,7 @@
 // over the reversed labels.
 #pragma once
 
-#include "loop/team.h"
+#include "shared/lockstep.h"
 #include "simd/wide_float.h"
 
 namespace jax_ops {
@@ -22,44 +22,29 @@ struct alignas(16) Position {
   }
 };
 
-// Lengths and labels are clamped into range here. The caller makes the bad examples NaN.
-struct Batch {
-  int64_t examples, frames, classes, max_labels, blank;
-  const int32_t *frame_counts, *labels, *label_counts;
+// Labels are clamped into range too.
+struct Batch : Lengths {
+  int64_t classes, blank;
+  const int32_t* labels;
   Divisor by_frames;
 
   Batch(const Call& call, const Buffer& logits)
-      : frames(logits.extent(2)),
+      : Lengths(call, 1, call.operand("labels").extent(1)),
         classes(logits.extent(1)),
-        max_labels(call.operand("labels").extent(1)),
         blank(call.integer("blank")),
+        labels(data_of<int32_t>(call.operand("labels").sized(examples * max_labels))),
         by_frames(frames) {
-    examples = logits.size(0, logits.rank - 2);
     logits.require(0 <= blank && blank < classes, "has no class `blank`");
-    logits.require(frames <= INT32_MAX && max_labels < INT32_MAX / 2, "is too long");
-    frame_counts = data_of<int32_t>(call.operand("logit_lengths").sized(examples));
-    labels = data_of<int32_t>(call.operand("labels").sized(examples * max_labels));
-    label_counts = data_of<int32_t>(call.operand("label_lengths").sized(examples));
   }
 
-  INLINE int frame_count(int64_t example) const {
-    return int(clamp<int64_t>(frame_counts[example], 0, frames));
-  }
-  INLINE int label_count(int64_t example) const {
-    return int(clamp<int64_t>(label_counts[example], 0, max_labels));
-  }
   INLINE int label(int64_t example, int u) const {
     return int(clamp<int64_t>(labels[example * max_labels + u], 0, classes - 1));
   }
-  INLINE int64_t positions() const { return max_labels + 1; }
-  int64_t frame_positions() const { return examples * frames * (max_labels + 1); }
 };
 
 template <class A>
 struct Lattice {
   using Wide = WideFloat<A>;
-  // Frames whose emissions a thread has in flight, since a load takes longer than a step.
-  static constexpr int kFrames = 4;
   Batch batch;
   A* all_emissions;           // [example, frame, (blank, labels...)], log2 of the probability
   Position<A>* all_arrivals;  // [example, direction, frame, position], or null
@@ -74,76 +59,49 @@ struct Lattice {
     const int frames = batch.frame_count(example), count = batch.label_count(example);
     const int positions = int(batch.positions()), stride = backward ? -positions : positions;
     const auto label_index = [&](int u) { return backward ? count - 1 - u : u; };
-    const auto may_skip = [&](int u) {
-      return u > 0 && u < count &&
-             batch.label(example, label_index(u)) != batch.label(example, label_index(u - 1));
-    };
-    // The last position has no label. It reads the blank's emission, and nothing uses the result.
-    const auto column = [&](int u) { return u < count ? 1 + label_index(u) : 0; };
     const int first_frame = backward && frames > 0 ? frames - 1 : 0;
     const A* emissions = all_emissions + (example * batch.frames + first_frame) * positions;
     Position<A>* arrivals = all_arrivals ? arrivals_at(example, backward, first_frame) : nullptr;
+    const auto before = [&](int t, int u) -> auto& { return states[(t & 1) * positions + u]; };
+    const auto blank_arrival = [&](int t, int u) {
+      const Wide previous = before(t, u - (u > 0)).label;
+      return before(t, u).blank + Wide{previous.mantissa, u ? previous.exponent : -kInfinity<A>};
+    };
 
-    int before = 0, after = positions;
-    for (int u = block.thread; u <= count; u += block.size) states[u] = {u ? Wide() : Wide::one()};
-    const auto blank_arrival = [&](int u) {
-      const Wide previous = states[before + u - (u > 0)].label;
-      return states[before + u].blank +
-             Wide{previous.mantissa, u ? previous.exponent : -kInfinity<A>};
+    struct Own {
+      int u, column;
+      bool may_skip;
     };
     A all_blanks = 0;
-    const auto advance = [&](int u, bool skip, A blank_emission, A label_emission) {
-      const Position<A> own = states[before + u];
-      const Wide blank = blank_arrival(u);
-      const Wide label = own.label + Wide{skip ? blank.mantissa : own.blank.mantissa,
-                                          skip ? blank.exponent : own.blank.exponent};
-      states[after + u] = {(blank * Wide::from_log2(blank_emission)).normalised(),
-                           (label * Wide::from_log2(label_emission)).normalised()};
-      if (all_arrivals) arrivals[u] = {blank, label};
-      all_blanks += blank_emission;
-    };
-
-    const int arrivals_stride = all_arrivals ? stride : 0;
-    const auto next_frame = [&] {
-      emissions += stride, arrivals += arrivals_stride;
-      before = after, after = positions - after;
-      block.sync();  // The new state is written, and the old one is no longer read.
-    };
-    block.sync();  // The start state is written.
-
-    int left = frames;
-    // Where each thread has one position, a step is short enough for loads and branches to count.
-    // Loads go out in batches, because waiting for one waits for all that are in flight.
-    if (kOnGpu && count < block.size && left >= kFrames) {
-      const bool skip = may_skip(block.thread);
-      const int own_column = column(block.thread);
-      struct {
-        A blank[kFrames], label[kFrames];
-      } ahead;
-      const A* row = emissions;
-      const auto fetch = [&] {
-        UNROLL for (int i = 0; i < kFrames; ++i, row += stride) {
-          ahead.blank[i] = row[0], ahead.label[i] = row[own_column];
-          if (left >= 4 * kFrames) prefetch(row + int64_t{2 * kFrames} * stride + own_column);
-        }
-      };
-      for (fetch(); left >= kFrames; left -= kFrames) {
-        const auto now = ahead;
-        if (left >= 2 * kFrames) fetch();
-        UNROLL for (int i = 0; i < kFrames; ++i, next_frame()) {
-          if (block.thread <= count) advance(block.thread, skip, now.blank[i], now.label[i]);
-        }
-      }
-    }
-    NO_UNROLL for (; left > 0; --left, next_frame()) {
-      NO_UNROLL for (int u = block.thread; u <= count; u += block.size) {
-        advance(u, may_skip(u), emissions[0], emissions[column(u)]);
-      }
-    }
+    for (int u = block.thread; u <= count; u += block.size) states[u] = {u ? Wide() : Wide::one()};
+    in_lockstep<0>(
+        block, frames, count,
+        [&](int u) {
+          // The last position has no label. It reads the blank's emission, to no effect.
+          if (u == count) return Own{u, 0, false};
+          const auto label = [&](int v) { return batch.label(example, label_index(v)); };
+          return Own{u, 1 + label_index(u), u > 0 && label(u) != label(u - 1)};
+        },
+        [&](const Own& own, int t) {
+          const A* row = emissions + int64_t{t} * stride;
+          return Ways<A>{row[0], row[own.column]};
+        },
+        [&](const Own& own, int t, const Ways<A>& emission) {
+          const Position<A> state = before(t, own.u);
+          const Wide blank = blank_arrival(t, own.u);
+          const Wide label =
+              state.label + Wide{own.may_skip ? blank.mantissa : state.blank.mantissa,
+                                 own.may_skip ? blank.exponent : state.blank.exponent};
+          before(t + 1, own.u) = {(blank * Wide::from_log2(emission.blank)).normalised(),
+                                  (label * Wide::from_log2(emission.label)).normalised()};
+          if (all_arrivals) arrivals[int64_t{t} * stride + own.u] = {blank, label};
+          all_blanks += emission.blank;
+        });
 
     if (backward || block.thread != 0) return 0;
     // A NaN logit reaches every emission of its frame, the blank's too.
-    return all_blanks != all_blanks ? kNaN<A> : smaller(blank_arrival(count).log(), A(-0.0));
+    return all_blanks != all_blanks ? kNaN<A>
+                                    : smaller(blank_arrival(frames, count).log(), A(-0.0));
   }
 };
 

@@ -17,8 +17,6 @@ struct ShortLoss : Functor {
   using Logits = AnyLogits;
   static constexpr int kRegisters = 80;  // For a GPU thread.
   Absent<float> second;                  // An array of the logits' shape.
-
-  INLINE int start(int64_t) const { return 0; }
 };
 
 // The rows in a thread's lanes.

@@ -130,6 +130,15 @@ def fraction(name: str, value: object, dtype: DTypeLike) -> Values:
     return x.astype(dtype)
 
 
+def not_negative(name: str, value: object, dtype: DTypeLike) -> Values:
+    """A finite scalar of at least 0. A JAX array that is none becomes NaN."""
+    x = scalar(name, value)
+    if isinstance(x, jax.Array):
+        return x.astype(dtype) + or_nan((x >= 0) & jnp.isfinite(x), 0, dtype)
+    static_float(name, x.item())
+    return x.astype(dtype)
+
+
 def invertible(name: str, value: object, dtype: DTypeLike) -> Values:
     """A positive scalar with a finite reciprocal. A JAX array that is none becomes NaN."""
     x, least = scalar(name, value), float(np.finfo(dtype).tiny)

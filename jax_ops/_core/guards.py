@@ -60,8 +60,12 @@ def _ratio_or_zero_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> t
 
 def or_nan(good: Array, value: float, dtype: DTypeLike) -> Array:
     """`value` where `good`, and NaN elsewhere."""
-    bits = np.array([value, np.nan], dtype).view(f"u{np.dtype(dtype).itemsize}")
-    return lax.bitcast_convert_type(jnp.where(good, bits[0], bits[1]), dtype)
+    return either(good, value, np.nan, dtype)
+
+
+def either(condition: Array, yes: float, no: float, dtype: DTypeLike) -> Array:
+    bits = np.array([yes, no], dtype).view(f"u{np.dtype(dtype).itemsize}")
+    return lax.bitcast_convert_type(jnp.where(condition, bits[0], bits[1]), dtype)
 
 
 def is_plus_infinity(x: Array) -> Array:

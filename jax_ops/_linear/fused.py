@@ -4,7 +4,7 @@ With `pull`, `push`, `max` and `off` as in cross_entropy.py, the gradient of the
 
     dx = factor * E - push * off,     factor = pull * exp(reference - max),
 
-once the label's entry of E is set to suit. A factor for each row commutes with both backward
+once the labels' entries of E are set to suit. A factor for each row commutes with both backward
 products, and the second term is an outer product, so no pass over E is needed. Two cases take one,
 in place. A cap's slope does not commute with the second term, so a cap with smoothing stores tanh.
 An entropy's gradient has the factor x, which is `log(E)`.
@@ -12,6 +12,7 @@ An entropy's gradient has the factor x, which is `log(E)`.
 
 from typing import NamedTuple, Self, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,7 +23,7 @@ from jax_ops._linear.job import Job
 from jax_ops._linear.slopes import Slopes
 from jax_ops._loss import cross_entropy, log_probs
 from jax_ops._loss.cross_entropy import CrossEntropy
-from jax_ops._loss.log_probs import ELSEWHERE, LogProbs
+from jax_ops._loss.log_probs import ELSEWHERE, LEADING, LogProbs
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, Statistics
 from jax_ops._loss.row_loss import RowLoss
 
@@ -80,26 +81,28 @@ class Fused(hopper.Products):
         by_row = by_row if inverse is None else by_row * inverse
         return jnp.where(self.job.measure.label == SKIP_ROW, 0, by_row)
 
-    def _for_label(self, dscore: Array, own: Array) -> Array:
+    def _for_class(self, index: Array, dscore: Array, own: Array) -> Array:
         scoring = self.job.measure.scoring
         if cap := scoring.softcap:
             largest = cap * (
                 1 if scoring.inverse_temperature is None else scoring.inverse_temperature
             )
             dscore *= jnp.maximum(1 - (own / largest) ** 2, 0)
-        return jnp.where(self.job.measure.label >= 0, self._for_logits(dscore), 0)
+        return jnp.where(index >= 0, self._for_logits(dscore), 0)
 
     def _lift(self, stored: Stored, top: Array) -> Array:
         return jnp.where(self.job.measure.label == SKIP_ROW, 1, jnp.exp(top - stored.reference))
 
-    def _with_label(
-        self, bits: Array, lift: Array, pull: Array, push: Array, dlabel: Array
+    def _with_entries(
+        self, bits: Array, lift: Array, pull: Array, push: Array, ids: Array, dx: Array
     ) -> Slopes:
-        # The label's entry needs a factor even where the other classes have no gradient.
-        label, least = self.job.measure.label, 2.0**-30 * abs(dlabel)
+        """`dx` is the gradient at a row's `ids`, which are different or negative."""
+        # Those entries need a factor even where the other classes have no gradient.
+        least = 2.0**-30 * abs(dx).max(1)
         pull = jnp.where(abs(pull) < least, least, pull)
-        entries = jnp.arange(len(label)), jnp.where(label >= 0, label, bits.shape[1])
-        own = (guards.ratio_or_zero(dlabel, pull) * lift).astype(jnp.bfloat16)
+        columns = jnp.where(ids >= 0, ids, bits.shape[1] + jnp.arange(ids.shape[1]))
+        entries = jnp.arange(len(ids))[:, None], columns
+        own = (guards.ratio_or_zero(dx, pull[:, None]) * lift[:, None]).astype(jnp.bfloat16)
         bits = bits.at[entries].set(own.view(np.uint16), mode="drop", unique_indices=True)
         return Slopes(bits, pull, lift, push, self.off)
 
@@ -149,12 +152,11 @@ class _CrossEntropy(Fused):
         pull, push = (self._for_logits(self.loss.factors(s, d)[n]) for n in ("pull", "push"))
         own = jnp.where(label >= 0, stored.own, top)
         at_label = self.loss.replace(on=self._at_label(self.loss.on), off=self._at_label(off))
-        dlabel = self._for_label(at_label.gradient(own, label >= 0, s, d), own)
+        dlabel = self._for_class(label, at_label.gradient(own, label >= 0, s, d), own)
         if not self.stores_tanh:
             dlabel += push * self._at_label(off)
-            return self._with_label(
-                stored.exponentials, self._lift(stored, top), pull, push, dlabel
-            )
+            bits, lift = stored.exponentials, self._lift(stored, top)
+            return self._with_entries(bits, lift, pull, push, label[:, None], dlabel[:, None])
         by_row = {"top": top, "pull": pull, "push": push, "dlabel": dlabel}
         bits = self.slopes_from_tanh(stored.exponentials, by_row, cast(Array, off))
         return Slopes(bits, (label != SKIP_ROW).astype(np.float32), jnp.ones_like(top), push, None)
@@ -169,13 +171,13 @@ class _CrossEntropy(Fused):
 
 
 class _LogProbs(Fused):
-    """A row's one id is its label."""
+    """A row's first id is its label. A second one's score is a dot product of its own."""
 
     @staticmethod
     def suits(measure: Measure) -> bool:
         # With the cap's slope in it, E no longer tells the score.
         hides_scores = measure.scoring.softcap and cast(LogProbs, measure.loss).with_entropy
-        return cast(Array, measure.ids).shape[-1] == 1 and not hides_scores
+        return cast(Array, measure.ids).shape[-1] <= 2 and not hides_scores
 
     @classmethod
     def of(cls, job: Job, count: Array) -> Self:
@@ -187,6 +189,11 @@ class _LogProbs(Fused):
         return cast(LogProbs, self.job.measure.loss)
 
     @property
+    def ids(self) -> Array:
+        skipped = self.job.measure.label[:, None] == SKIP_ROW
+        return jnp.where(skipped, SKIP_ROW, cast(Array, self.job.measure.ids))
+
+    @property
     def wanted(self) -> tuple[str, ...]:
         return ("max", "rest") + ("spread",) * self.loss.with_entropy
 
@@ -195,24 +202,36 @@ class _LogProbs(Fused):
         entropy = jnp.log1p(rests) + tiles.get("spread", 0) / (1 + rests)
         parts = log_probs.Statistics(tiles["max"], rests, entropy, rests[..., None][..., :0])
         s = cast(log_probs.Statistics, self._across_tiles(parts))
-        found = own - guards.finite(s.max) - jnp.log1p(s.rest)
-        return s._replace(
-            log_probs=jnp.where(self.job.measure.label >= 0, found, ELSEWHERE)[:, None]
-        )
+        of_top = -jnp.log1p(s.rest)[:, None]
+        found = self._scores(own) - guards.finite(s.max)[:, None] + of_top
+        # The dot product rounds in its own way, which would swamp a confident row's value.
+        found = jnp.where(found > LEADING, of_top, found)
+        return s._replace(log_probs=jnp.where(self.ids >= 0, found, ELSEWHERE))
 
     def slopes(self, op: Gradients, stored: Stored, top: Array) -> Slopes:
         s, d = cast(tuple[log_probs.Statistics, ...], op.with_zeros())
         pull, tilt = (self._for_logits(self.loss.factors(s, d)[n]) for n in ("pull", "tilt"))
-        entry = self.loss.entries(self.job.measure.label[:, None], s, d)["entries"][:, 0]
+        entries = self.loss.entries(self.ids, s, d)
+        ids, scores = entries["ids"], self._scores(stored.own)
+        dx = jax.vmap(self._for_class, 1, 1)(ids, entries["entries"], scores)
         bits, lift = stored.exponentials, self._lift(stored, top)
         if cast(log_probs.Statistics, op.cotangents).entropy is not None:
             factor = jnp.maximum(abs(pull), abs(tilt))
             by_row = {"pull": pull, "tilt": tilt}
             by_row = {name: guards.ratio_or_zero(x, factor) for name, x in by_row.items()}
             bits, pull = self.tilted(bits, by_row | {"scale": 1 / lift}), factor
-        return self._with_label(
-            bits, lift, pull, jnp.zeros_like(pull), self._for_label(entry, stored.own)
-        )
+        return self._with_entries(bits, lift, pull, jnp.zeros_like(pull), ids, dx)
+
+    def _scores(self, own: Array) -> Array:
+        """Those of the ids, from the label's."""
+        if self.ids.shape[1] == 1:
+            return own[:, None]
+        head, second = self.job.head, jnp.maximum(self.ids[:, 1], 0)
+        table = head.matrix if head.transposed else head.matrix.T
+        x = (head.hidden.astype(np.float32) * table[second].astype(np.float32)).sum(1)
+        if head.bias is not None:
+            x += head.bias[second].astype(np.float32)
+        return jnp.stack([own, self.job.measure.scoring.replace(classes=None).scores(x)[0]], 1)
 
 
 FUSED: dict[type[RowLoss], type[Fused]] = {CrossEntropy: _CrossEntropy, LogProbs: _LogProbs}

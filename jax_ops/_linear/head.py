@@ -27,6 +27,7 @@ class Head(Source):
     vocabulary_axes: Static[tuple[Hashable, ...] | None]
     hopper: Static[str | None]  # The platform that has the tensor-core kernels.
     explicit_axes: Static[tuple[Hashable, ...]] = ()  # The caller's. A formula sees them as Auto.
+    spares_memory: Static[bool] = False  # Chunks are worth a fourth product, even if all rows fit.
 
     row_array = "hidden"
 

@@ -67,8 +67,8 @@ class Job(Record):
         return self.measure.before_gradient or self.cotangents is not None
 
     def fits_at_once(self, row_bytes: int) -> bool:
-        rows = len(self.head.hidden)
-        return rows <= (self.head.chunk_size or _ALL_ROWS_BYTES // row_bytes)
+        room = 0 if self.head.spares_memory else _ALL_ROWS_BYTES
+        return len(self.head.hidden) <= (self.head.chunk_size or room // row_bytes)
 
     def with_head(self, **fields: object) -> "Job":
         return self.replace(measure=self.measure.replace(source=self.head.replace(**fields)))

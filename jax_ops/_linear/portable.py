@@ -7,8 +7,6 @@ from jax_ops._core import Named
 from jax_ops._linear import sweep
 from jax_ops._linear.job import Done, Job
 
-# Less than this is not worth a turn of the loop. On a GPU each turn waits for the host.
-_LEAST_CHUNK_BYTES = {"cpu": 2**20, "cuda": 2**27}
 # With fewer rows a product waits for the matrix to be read.
 _LEAST_ROWS = {"cpu": 64, "cuda": 512}
 # With fewer rows a product waits for the matrix's sum to be read and written.
@@ -80,7 +78,7 @@ def _chunk_rows(job: Job, platform: str) -> int:
         # From 4 H rows on, a third of them and the sum take less than half of what all would.
         third = rows if rows < 4 * head.hidden.shape[1] else -(-rows // 24) * 8
         least = max(least, min(_LEAST_SUMMED_ROWS[platform], third))
-    least = max(_LEAST_CHUNK_BYTES[platform] // row_bytes, least)
+    least = max(sweep.LEAST_CHUNK_BYTES[platform] // row_bytes, least)
     multiple = 64 if rows >= 512 * _CHUNKS else 8
     share = -(-rows // (_CHUNKS * multiple)) * multiple
     return sweep.even_chunk(rows, max(min(max(share, least), room // row_bytes), 1), multiple)

@@ -14,6 +14,8 @@ from jax_ops._loss.operators import SKIP_ROW
 
 # Logits smaller than this are not worth the time that a sum across chunks costs.
 CHUNK_BYTES = 2**30
+# Less than this is not worth a turn of the loop. On a GPU each turn waits for the host.
+LEAST_CHUNK_BYTES = {"cpu": 2**20, "cuda": 2**27}
 # Takes some rows, how many of the first of them may be needed, and the sums so far.
 Step = Callable[[Job, Array, Named], Done]
 

@@ -62,9 +62,11 @@ def _chunk_rows(job: Job) -> int:
     if head.chunk_size is not None:
         return sweep.even_chunk(rows, head.chunk_size, hopper.TILE)
     row_bytes, room = 2 * head.logits_type()[1], sweep.CHUNK_BYTES
+    if head.spares_memory:
+        room = min(room, max(rows * row_bytes // 8, sweep.LEAST_CHUNK_BYTES["cuda"]))
     if "matrix" in job.moving:
         sum_bytes = 4 * head.matrix.size
-        room = max(sweep.CHUNK_BYTES, sum_bytes)
+        room = max(room, sum_bytes)
         if job.fits_at_once(row_bytes) or rows * row_bytes <= sum_bytes + room:
             return rows
     elif not job.moving:

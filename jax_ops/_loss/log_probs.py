@@ -26,6 +26,8 @@ from jax_ops._loss.short_rows import WholeLoss
 
 # In place of the log-probability of an id that is not among the columns.
 ELSEWHERE = 1
+# Only a row's top class can have a log-probability above this.
+LEADING = -0.5
 
 
 class Statistics(NamedTuple):
@@ -71,8 +73,10 @@ class LogProbs(RowLoss[Statistics]):
         rest, entropy, drest, dentropy, total = (
             y[..., None] for y in (s.rest, s.entropy, d.rest, d.entropy, d.log_probs.sum(-1))
         )
+        # For a class that leads, `own - total` would cancel.
+        others = jnp.where(s.log_probs > LEADING, 0, d.log_probs).sum(-1, keepdims=True)
         p = jnp.exp(log_p)
-        dx = jnp.where(p < 0.5, own - total * p, own - total - total * jnp.expm1(log_p))
+        dx = jnp.where(log_p > LEADING, -others - total * jnp.expm1(log_p), own - total * p)
         dx += p * drest * (1 + rest) - dentropy * times_or_zero(p, log_p + entropy)
         return {"ids": ids, "entries": dx}
 
@@ -85,6 +89,10 @@ def _without_repeats(ids: Array, cotangents: Array, log_p: Array) -> tuple[Array
     """One of a row's equal ids gets the sum of their cotangents. The others become NO_CLASS."""
     if ids.shape[-1] == 1:
         return ids, cotangents, log_p
+    if ids.shape[-1] == 2:  # A sort would take longer than a short row's gradient.
+        repeats, is_second = ids[..., :1] == ids[..., 1:], jnp.arange(2) == 1
+        cotangents = jnp.where(repeats, cotangents[..., :1] + cotangents[..., 1:], cotangents)
+        return jnp.where(repeats & is_second, NO_CLASS, ids), cotangents, log_p
     ids, cotangents, log_p = lax.sort((ids, cotangents, log_p))
 
     def ahead(x: Array, step: int) -> Array:

@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
 from jax_ops._core.derivatives import WithPullback, scale_derivative
-from jax_ops._core.guards import is_minus_infinity, or_nan
-from jax_ops._core.layout import Layout
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._speech.batch import Frames, Transcripts, finished, within
+from jax_ops._speech.lattice import as_loss, at_start, behind, by_example, log_add
 
 _Pair = tuple[Array, Array]
 
@@ -41,7 +41,7 @@ def ctc_loss(
     with Recurrent Neural Networks" (2006).
 
     Args:
-      logits: `[B, T, K]` floats, not normalised.
+      logits: `[B, T, K]` floats, not normalised. For one example, leave B out everywhere.
       logit_lengths: `[B]` integers in `[0, T]`.
       labels: `[B, L]` integers.
       label_lengths: `[B]` integers in `[0, L]`.
@@ -58,22 +58,10 @@ def ctc_loss(
     0.3333
     """
     x = checks.floating("logits", logits)
-    checks.rank("logits", x, 3, 3, "[B, T, K]")
-    checks.short_enough("logits", x, 1, "frames")
-    checks.short_enough("logits", x, 2, "classes")
-    symbols = checks.integers("labels", labels)
-    if symbols.ndim != 2 or symbols.shape[0] != x.shape[0]:
-        raise ValueError(f"labels must have shape ({x.shape[0]}, L), got {symbols.shape}")
-    lengths = []
-    for name, value in ("logit_lengths", logit_lengths), ("label_lengths", label_lengths):
-        lengths.append(checks.integers(name, value))
-        checks.shape(name, lengths[-1], x.shape[:1], "one for each example")
-    if not 0 <= checks.static_int("blank", blank) < x.shape[2]:
-        raise ValueError(f"blank must be in [0, {x.shape[2]}), a class of logits, got {blank}")
+    frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
     return _ctc_loss(
-        x,
-        *map(checks.saturated, (lengths[0], symbols, lengths[1])),
-        blank=int(blank),
+        frames.batched(x),
+        Transcripts.checked(frames, labels, label_lengths),
         zero_infinity=checks.flag("zero_infinity", zero_infinity),
         norm_by_times=checks.flag("norm_by_times", norm_by_times),
         reduction=checks.reduction(reduction),
@@ -81,37 +69,24 @@ def ctc_loss(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("blank", "zero_infinity", "norm_by_times", "reduction"), inline=True
+    jax.jit, static_argnames=("zero_infinity", "norm_by_times", "reduction"), inline=True
 )
 def _ctc_loss(
     logits: Array,
-    frames: Array,
-    labels: Array,
-    counts: Array,
+    transcripts: Transcripts,
     *,
-    blank: int,
     zero_infinity: bool,
     norm_by_times: bool,
     reduction: str,
 ) -> Array:
-    batch, max_frames, classes = logits.shape
-    wrong = (labels < 0) | (labels >= classes) | (labels == blank)
-    bad_frames = (frames < 0) | (frames > max_frames)
-    bad = bad_frames | (counts < 0) | (counts > labels.shape[1])
-    bad |= (wrong & (jnp.arange(labels.shape[1]) < counts[:, None])).any(1)
-    frames, counts = jnp.where(bad_frames, max_frames, frames), jnp.where(bad, 0, counts)
-    if labels.shape[1] == 0:
-        labels = jnp.pad(labels, [(0, 0), (0, 1)])
-
-    losses = _CtcLoss(avals.following(logits, labels), frames, labels, counts, blank).bind()
-    if zero_infinity:
-        losses = jnp.where(is_minus_infinity(-losses), 0, losses)
-    losses *= or_nan(~bad, 1, losses.dtype)
+    frames, counts, bad, labels = transcripts.for_ctc()
+    logits, blank = avals.following(logits, labels), transcripts.frames.blank
+    losses = finished(_CtcLoss(logits, frames, labels, counts, blank).bind(), bad, zero_infinity)
     if norm_by_times:
         losses = scale_derivative(losses, 1 / jnp.maximum(frames, 1).astype(losses.dtype))
     if reduction == "mean":
-        return (losses / jnp.maximum(counts, 1)).sum() / jnp.maximum(batch * 1.0, 1)
-    return losses.sum() if reduction == "sum" else losses
+        losses /= jnp.maximum(counts, 1)
+    return transcripts.frames.reduced(losses, reduction)
 
 
 class _Saved(NamedTuple):
@@ -124,18 +99,9 @@ class _Saved(NamedTuple):
     links: Array
 
 
-def _log_add(a: Array, b: Array) -> Array:
-    """logaddexp whose derivatives are 0, not NaN, where both are -inf."""
-    top = lax.stop_gradient(jnp.maximum(a, b))
-    nothing = top == -np.inf
-    top = jnp.where(nothing, 0, top)
-    total = jnp.where(nothing, 1, jnp.exp(a - top) + jnp.exp(b - top))
-    return jnp.where(nothing, -np.inf, top + jnp.log(total))
-
-
 def _formula(logits: Array, frames: Array, labels: Array, counts: Array, blank: int) -> Array:
     """The recurrence of cuda/shared/lattice.h, in logarithms."""
-    real = jnp.arange(logits.shape[1]) < frames[:, None]
+    real = within(frames, logits.shape[1])
     x = jnp.where(real[..., None], logits.astype(avals.arithmetic_type(logits.dtype)), 0)
     all_masked = (x == -np.inf).all(-1, keepdims=True)
     log_p = jnp.where(all_masked, -np.inf, jax.nn.log_softmax(jnp.where(all_masked, 0, x)))
@@ -143,7 +109,7 @@ def _formula(logits: Array, frames: Array, labels: Array, counts: Array, blank: 
     may_skip = labels != jnp.roll(labels, 1, axis=1)
 
     def blank_arrival(blanks: Array, symbols: Array) -> Array:
-        return _log_add(blanks, jnp.pad(symbols[:, :-1], [(0, 0), (1, 0)], constant_values=-np.inf))
+        return log_add(blanks, behind(symbols))
 
     def step(state: _Pair, frame: _Pair) -> tuple[_Pair, None]:
         (blanks, symbols), (scores, is_real) = state, frame
@@ -151,16 +117,13 @@ def _formula(logits: Array, frames: Array, labels: Array, counts: Array, blank: 
         emitted = jnp.take_along_axis(scores, labels, axis=1)
         new = (
             arrival + scores[:, blank, None],
-            _log_add(symbols, jnp.where(may_skip, arrival, blanks)) + emitted,
+            log_add(symbols, jnp.where(may_skip, arrival, blanks)) + emitted,
         )
         return jax.tree.map(functools.partial(jnp.where, is_real[:, None]), new, state), None
 
     never = jnp.full_like(labels, -np.inf, x.dtype)
-    start = jnp.where(jnp.arange(labels.shape[1]) == 0, 0, never), never
-    state, _ = lax.scan(step, start, (log_p.swapaxes(0, 1), real.T))
-    loss = -jnp.take_along_axis(blank_arrival(*state), counts[:, None], axis=1)[:, 0]
-    loss = jnp.where(loss == np.inf, np.inf, loss)
-    return loss - lax.stop_gradient(jnp.minimum(loss, 0))
+    state, _ = lax.scan(step, (at_start(never), never), (log_p.swapaxes(0, 1), real.T))
+    return as_loss(jnp.take_along_axis(blank_arrival(*state), counts[:, None], axis=1)[:, 0])
 
 
 class _CtcLoss(WithPullback[Array, _Saved]):
@@ -209,7 +172,7 @@ class _CtcLoss(WithPullback[Array, _Saved]):
             name: (layout.shape[:-2] + (own or (1, 1)), dtype) for name, (own, dtype) in types
         }
         attributes = {"blank": self.blank, "for_gradient": for_gradient}
-        out = layout.call("ctc_loss", _by_example(layout), results, **attributes)
+        out = layout.call("ctc_loss", by_example(layout, layout.own, 2), results, **attributes)
         return _Saved._make(map(out.get, _Saved._fields))._replace(loss=out["loss"][..., 0, 0])
 
 
@@ -243,16 +206,5 @@ class _CtcGradient(Operator[Array]):
     def lower(self, lowering: Lowering) -> Array:
         layout = lowering.layout(whole=2)
         out = {"gradient": (layout.shape, self.of.logits.dtype)}
-        operands = _by_example(layout)
+        operands = by_example(layout, layout.own, 2)
         return layout.call("ctc_gradient", operands, out, blank=self.of.blank)["gradient"]
-
-
-def _by_example(layout: Layout) -> Named:
-    """Gives each operand all of the examples, and exactly two dimensions after them."""
-    rank, examples = len(layout.shape), layout.shape[:-2]
-
-    def aligned(x: Array) -> Array:
-        x = jnp.expand_dims(x, range(rank - 2, 2 * rank - 2 - x.ndim))
-        return jnp.broadcast_to(x, examples + x.shape[-2:])
-
-    return jax.tree.map(aligned, layout.own)

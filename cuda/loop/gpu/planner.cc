@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kPlaneBytes = kBlock * 16;
 
-// With tiles of this size, an H100's multiprocessor holds 48 warps.
+// With tiles of this size, registers and not shared memory limit a multiprocessor's warps.
 constexpr int kTileBytes = 4096;
 
 // A power of two within a warp, or whole warps.

@@ -1,0 +1,1 @@
+"""What the operators on frames and labels share."""
