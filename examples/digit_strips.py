@@ -1,7 +1,6 @@
-"""Reads strips of scikit-learn's digits with ctc_loss, never being told where each digit is."""
+"""Reads strips of scikit-learn's digits with CTC or a transducer, never told where each one is."""
 
 import argparse
-import itertools
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,14 +15,14 @@ from tqdm import trange
 
 import jax_ops
 
-Params = list[tuple[Array, Array]]
+Params = dict[str, Array]
 
 SIDE = 8  # of a digit, in pixels
 MAX_DIGITS, MAX_GAP = 6, 3
 WINDOW, STRIDE = 12, 2  # A frame sees WINDOW columns, STRIDE further on than the last frame.
 FRAMES = MAX_DIGITS * (SIDE + MAX_GAP) // STRIDE
-BLANK = 10
-WIDTHS = WINDOW * SIDE, 128, 128, BLANK + 1
+BLANK, CLASSES = 10, 11
+WIDTH = 128
 BATCH = 32
 HELD_OUT = 360
 TARGET = 0.10
@@ -52,35 +51,79 @@ def make_strips(
 
 
 def initial_params(rng: np.random.Generator) -> Params:
-    layers = itertools.pairwise(WIDTHS)
-    return jax.device_put([(rng.normal(0, m**-0.5, (m, n)), np.zeros(n)) for m, n in layers])
+    sizes = {"first": (WINDOW * SIDE, WIDTH), "second": (WIDTH, WIDTH), "head": (WIDTH, CLASSES)}
+    params = {name: rng.normal(0, size[0] ** -0.5, size) for name, size in sizes.items()}
+    params |= {f"{name}_bias": np.zeros(size[1]) for name, size in sizes.items()}
+    return jax.device_put(params | {"context": np.zeros((2, CLASSES, WIDTH))})
 
 
-@jax.jit
-def read(params: Params, columns: Array) -> Array:
-    """`[count, FRAMES, classes]` logits, from one small network slid along the strips."""
+def layer(params: Params, name: str, x: Array) -> Array:
+    return x @ params[name] + params[f"{name}_bias"]
+
+
+def encode(params: Params, strips: Strips) -> Array:
+    """`[count, FRAMES, WIDTH]`, from one small network slid along the strips."""
     windows = STRIDE * np.arange(FRAMES)[:, None] + np.arange(WINDOW)
-    x = jnp.reshape(columns[:, windows], (len(columns), FRAMES, -1))
-    for weight, bias in params[:-1]:
-        x = jax.nn.relu(x @ weight + bias)
-    weight, bias = params[-1]
-    return x @ weight + bias
+    x = jnp.reshape(strips.columns[:, windows], (len(strips.columns), FRAMES, -1))
+    return layer(params, "second", jax.nn.relu(layer(params, "first", x)))
 
 
-def loss(params: Params, strips: Strips) -> Array:
-    logits = read(params, strips.columns)
-    return jax_ops.ctc_loss(
-        logits, strips.frames, strips.labels, strips.lengths, blank=BLANK, reduction="mean"
-    )
+class Ctc:
+    @staticmethod
+    def logits(params: Params, strips: Strips) -> Array:
+        return layer(params, "head", jax.nn.relu(encode(params, strips)))
+
+    def loss(self, params: Params, strips: Strips) -> Array:
+        logits = self.logits(params, strips)
+        return jax_ops.ctc_loss(logits, *strips[1:], blank=BLANK, reduction="mean")
+
+    def read(self, params: Params, strips: Strips) -> tuple[Array, Array]:
+        """The digits, with -1 for none, and the true digits' alignment to the frames."""
+        logits = self.logits(params, strips)
+        digits, _ = jax_ops.ctc_greedy_decode(logits, strips.frames, blank=BLANK)
+        return digits, jax_ops.ctc_align(logits, *strips[1:], blank=BLANK)[0]
 
 
-def decode(params: Params, strips: Strips) -> list[str]:
-    """Takes each frame's best class, merges runs, and drops blanks."""
-    paths = np.asarray(read(params, strips.columns)).argmax(-1)
-    return [
-        "".join(str(symbol) for symbol, _ in itertools.groupby(path[:frames]) if symbol != BLANK)
-        for path, frames in zip(paths, strips.frames, strict=True)
-    ]
+class Transducer:
+    @staticmethod
+    def joint(params: Params, encoded: Array, last: Array, before: Array) -> Array:
+        """The predictor is a table for each of the last two digits."""
+        return jax.nn.relu(encoded + params["context"][0, last] + params["context"][1, before])
+
+    def loss(self, params: Params, strips: Strips) -> Array:
+        history = jnp.pad(strips.labels, [(0, 0), (2, 0)], constant_values=BLANK)[:, None]
+        encoded = encode(params, strips)[:, :, None]
+        return jax_ops.linear_rnnt_loss(
+            self.joint(params, encoded, history[..., 1:], history[..., :-1]),
+            params["head"],
+            *strips[1:],
+            bias=params["head_bias"],
+            blank=BLANK,
+            reduction="mean",
+        )
+
+    def read(self, params: Params, strips: Strips) -> tuple[Array, Array]:
+        """Greedily, with at most one digit a frame. The alignment is that of the digits read."""
+
+        def step(history: Array, encoded: Array) -> tuple[Array, Array]:
+            best = layer(params, "head", self.joint(params, encoded, *history)).argmax(-1)
+            return jnp.where(best == BLANK, history, jnp.stack([best, history[0]])), best
+
+        start = jnp.full((2, len(strips.frames)), BLANK)
+        _, paths = jax.lax.scan(step, start, encode(params, strips).swapaxes(0, 1))
+        paths = jnp.where(np.arange(FRAMES) < strips.frames[:, None], paths.T, -1)
+        return jnp.where(paths == BLANK, -1, paths), paths
+
+
+MODELS: dict[str, Ctc | Transducer] = {"ctc": Ctc(), "transducer": Transducer()}
+
+
+def draw(columns: np.ndarray, path: np.ndarray) -> None:
+    """A strip, with each frame's class under the middle of its window."""
+    path = path[path >= 0]
+    for row in columns[WINDOW // 2 :][: len(path) * STRIDE + 1].T:
+        print("".join(" .:*#"[round(4 * pixel)] for pixel in row))
+    print("".join(f"{'-' if symbol == BLANK else symbol:<{STRIDE}}" for symbol in path))
 
 
 def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:
@@ -95,7 +138,9 @@ def edit_distance(a: Sequence[str], b: Sequence[str]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
-    steps = parser.parse_args().steps
+    parser.add_argument("--loss", choices=MODELS, default="ctc", help="default: %(default)s")
+    options = parser.parse_args()
+    steps, model = options.steps, MODELS[options.loss]
     if steps < 1:
         parser.error(f"--steps must be at least 1, got {steps}")
     print(f"backend: {jax.default_backend()} ({jax.devices()[0].device_kind})")
@@ -115,7 +160,7 @@ def main() -> None:
     def update(
         params: Params, state: optax.OptState, strips: Strips
     ) -> tuple[Params, optax.OptState, Array]:
-        value, gradients = jax.value_and_grad(loss)(params, strips)
+        value, gradients = jax.value_and_grad(model.loss)(params, strips)
         updates, state = optimiser.update(gradients, state)
         return optax.apply_updates(params, updates), state, value
 
@@ -123,7 +168,10 @@ def main() -> None:
         params, state, value = update(params, state, make_strips(rng, images, digits, BATCH))
         progress.set_postfix(loss=f"{value:.4f}", refresh=False)
 
-    guesses = decode(params, unseen)
+    found, paths = jax.device_get(jax.jit(model.read)(params, unseen))
+    guesses = ["".join(map(str, row[row >= 0])) for row in found]
+    longest = unseen.lengths.argmax()
+    draw(unseen.columns[longest], paths[longest])
     truths = ["".join(map(str, x[:n])) for x, n in zip(unseen.labels, unseen.lengths, strict=True)]
     for truth, guess in zip(truths[:5], guesses, strict=False):
         print(f"{truth:>{MAX_DIGITS}} read as {guess}")

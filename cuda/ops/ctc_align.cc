@@ -39,11 +39,10 @@ struct BestPath {
   State* spare_states;        // [example, 2, position]
 
   INLINE void operator()(Block& block, int64_t example) const {
-    with_states(block, spare_states + example * 2 * lengths.positions(),
-                [&](State* states) { align(block, example, states); });
+    walk_with_states(*this, block, example, spare_states + example * 2 * lengths.positions());
   }
 
-  INLINE void align(const Block& block, int64_t example, State* states) const {
+  INLINE void walk(const Block& block, int64_t example, State* states) const {
     const int frames = lengths.frame_count(example), count = lengths.label_count(example);
     const int positions = int(lengths.positions());
     const A* scores = all_scores + example * lengths.frames * positions;

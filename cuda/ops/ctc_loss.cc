@@ -87,8 +87,7 @@ struct Walks {
   int directions;
 
   INLINE void operator()(Block& block, int64_t task) const {
-    with_states(block, spare_states + task * 2 * saved.batch.positions(),
-                [&](Position<A>* states) { walk(block, task, states); });
+    walk_with_states(*this, block, task, spare_states + task * 2 * saved.batch.positions());
   }
 
   INLINE void walk(const Block& block, int64_t task, Position<A>* states) const {

@@ -55,7 +55,7 @@ struct DropoutAddNorm : Functor {
     const A factor = whole.factor(true);
     const auto biases = reader(bias, begin), scales = reader(scale, begin),
                offsets = reader(offset, begin);
-    const auto normalise = [&](int64_t row) {
+    const auto normalise = [&](int64_t row) LONG_LAMBDA {
       const auto draw = mask.for_row(whole, row * schedule.width, schedule.width);
       const auto range = schedule.range<V, kUsualLookahead>(team, row, draw.plain);
       Moments<A> moments;
@@ -151,7 +151,7 @@ struct Backward : Functor {
     const A factor = whole.factor(true), per_column = A(1) / width;
     const Run scales = scale.along_row(begin, width);
 
-    const auto backpropagate = [&](int64_t row) {
+    const auto backpropagate = [&](int64_t row) LONG_LAMBDA {
       const auto draw = mask.for_row(whole, row * width, width);
       const auto range = schedule.range<V, kLookahead>(team, row, draw.plain);
       const A mean = normed ? means[row] : A(0), rstd = normed ? rstds[row] : A(0);

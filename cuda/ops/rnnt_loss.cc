@@ -19,17 +19,19 @@ struct Transducer {
   Ways<double>* spare_states;  // [example, 2, position]
 
   INLINE void operator()(Block& block, int64_t example) const {
-    with_states(block, spare_states + example * 2 * lengths.positions(), [&](Ways<double>* states) {
-      const int frames = lengths.frame_count(example), count = lengths.label_count(example);
-      const int64_t first = example * lengths.frames * lengths.positions();
-      const Example own{block, frames, count, int(lengths.positions()), states};
-      const double total = own.sum_paths(all_log_probs + first, all_shares, first);
-      if (block.thread == 0) losses[example] = total > 0 ? 0 : A(0 - total);
-      if (!all_shares) return;
-      block.sync();  // Every thread has read the total.
-      own.share_out(all_shares + first, total != total ? total : total > -kInfinity<double>);
-      own.clear_padding(all_shares + first, lengths.frames);
-    });
+    walk_with_states(*this, block, example, spare_states + example * 2 * lengths.positions());
+  }
+
+  INLINE void walk(const Block& block, int64_t example, Ways<double>* states) const {
+    const int frames = lengths.frame_count(example), count = lengths.label_count(example);
+    const int64_t first = example * lengths.frames * lengths.positions();
+    const Example own{block, frames, count, int(lengths.positions()), states};
+    const double total = own.sum_paths(all_log_probs + first, all_shares, first);
+    if (block.thread == 0) losses[example] = total > 0 ? 0 : A(0 - total);
+    if (!all_shares) return;
+    block.sync();  // Every thread has read the total.
+    own.share_out(all_shares + first, total != total ? total : total > -kInfinity<double>);
+    own.clear_padding(all_shares + first, lengths.frames);
   }
 
   struct Example {

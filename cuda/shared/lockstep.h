@@ -37,12 +37,12 @@ struct alignas(sizeof(T) < 8 ? 8 : 16) Ways {
   T blank, label;
 };
 
-// Calls f(states), with the block's scratch if it has any.
-template <class State, class F>
-INLINE void with_states(const Block& block, State* spare, F f) {
+// Calls op.walk with two states for each position: in the block's scratch, or else in `spare`.
+template <class Op, class State>
+INLINE void walk_with_states(const Op& op, const Block& block, int64_t task, State* spare) {
   // Two calls, so that the compiler knows which kind of memory each one reads.
-  if (block.scratch()) return f(static_cast<State*>(block.scratch()));
-  f(spare);
+  if (block.scratch()) return op.walk(block, task, static_cast<State*>(block.scratch()));
+  op.walk(block, task, spare);
 }
 
 // For each frame t and each position u up to `last`, with own = prepare(u), calls

@@ -20,6 +20,8 @@
 #define UNROLL_BY_4
 #define NO_UNROLL
 #endif
+// For a lambda so long that nvcc would make it a call, and keep what it captures on the stack.
+#define LONG_LAMBDA __attribute__((always_inline))
 
 namespace jax_ops {
 
