@@ -134,6 +134,15 @@ def test_schedules(rows, features, columns, rng):
     check_on_route(draw(rng, (rows,), features, columns, "bfloat16"), {"reduction": "mean"})
 
 
+@pytest.mark.parametrize(("transposed", "chunk_size"), [(True, 2100), exhaustive(False, None)])
+def test_a_small_kernels_gradient_is_summed_in_parts(transposed, chunk_size, rng):
+    hidden, kernel, _, labels = draw(rng, (4200,), 8, 270, "bfloat16")
+    labels[:1000] = -100
+    options = {"reduction": "mean", "label_smoothing": 0.125, "chunk_size": chunk_size}
+    args = hidden, kernel.T if transposed else kernel, None, labels
+    check_on_route(args, options | {"transpose_kernel": transposed}, wrt=[1])
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("chunk_size", [None, 30])
 def test_the_kernels_gradient_in_each_layout(transposed, chunk_size, rng):

@@ -56,20 +56,20 @@ struct BestPath {
     const auto label_behind = [&](int t, int u) { return u ? before(t, u - 1).label : Score<A>(); };
 
     struct Own {
+      Ways<int> columns;
       int u;
       bool may_skip;
     };
     for (int u = block.thread; u <= count; u += block.size) {
       before(0, u) = {u ? Score<A>() : Score<A>{0}, {}};
     }
-    in_lockstep<0>(
-        block, frames, count,
-        [&](int u) { return Own{u, u > 0 && u < count && labels[u] != labels[u - 1]}; },
-        [&](const Own& own, int t) {
-          const A* row = scores + int64_t{t} * positions;
-          return Ways<A>{row[0], row[smaller(own.u + 1, count)]};
+    in_lockstep<false>(
+        block, frames, count, scores, {0, positions},
+        [&](int u) {
+          return Own{
+              {0, smaller(u + 1, count)}, u, u > 0 && u < count && labels[u] != labels[u - 1]};
         },
-        [&](const Own& own, int t, const Ways<A>& score) {
+        [&](const Own& own, int t, int64_t, const Ways<A>& score) {
           State best = before(t, own.u);
           const Score<A> behind = label_behind(t, own.u);
           uint8_t from = 0;

@@ -2,7 +2,8 @@
 //   head_hidden_gradient   parts[s, row, h] = the sth part of sum_k dlogits[row, k] * matrix[h, k]
 //   head_matrix_gradient   out[h, k] = scale * sum_row hidden[row, h] * dlogits[row, k]
 //                                      + by_feature[h] * by_class[k] + (adds ? sum[h, k] : 0)
-// A part has whole tiles of rows.
+// A part has whole tiles of rows. With the attribute `splits`, the second sum has parts too, which
+// follow each other along k.
 // Columns of dlogits from the attribute `columns` on count as 0. The features run along m, whose
 // tiles are the smaller, because there are few of them.
 #include "gemm/outlet.cuh"
@@ -80,18 +81,19 @@ void matrix_gradient(const Call& call) {
   const Matrix dlogits{call.operand("dlogits")}, hidden{call.operand("hidden")};
   const Matrix<T> out{call.result("out")};
   const Buffer& sum = call.operand("sum");
-  const int rows = dlogits.rows, features = hidden.stride,
-            classes = kTransposed ? out.rows : out.stride;
+  const int rows = dlogits.rows, features = hidden.stride, splits = call.integer("splits");
+  const int width = kTransposed ? out.rows : out.stride, classes = width / std::max(splits, 1);
+  out.buffer.require(splits == 1 || classes % kTileN == 0, "must have parts of whole tiles");
   sum.require(!sum.rank || (sizeof(T) == 4 && sum.data == out.buffer.data),
               "must be the float32 result itself");
   using Epilogue = Write<T, kTransposed>;
-  Epilogue write{Epilogue::Out::to(out, features, classes), features, classes};
+  Epilogue write{Epilogue::Out::to(out, features, width), features, classes, classes};
   if (sum.rank) write.adds = scalar_data<int32_t>(call.operand("adds"));
   write.scale = scalar_data<float>(call.operand("scale"));
   write.by_m = optional_data<float>(call.operand("by_feature"), features);
   if (write.by_m) write.by_n = data_of<float>(call.operand("by_class").sized(classes));
   const int32_t* count = scalar_data<int32_t>(call.operand("count"));
-  const Shape shape{features, classes, rows, kDepth, count, 1, pairs_along(features)};
+  const Shape shape{features, classes, rows, kDepth, count, splits, pairs_along(features)};
   const TensorMap a = hidden.factor(true, features, rows);
   const TensorMap b = dlogits.factor(true, call.integer("columns"), rows);
   Product<true, true, Epilogue>{a, b, write, shape}.launch(call);

@@ -87,6 +87,10 @@ struct ById {
     buffer.require(0 <= count && count <= stride, "has too few values for each row");
   }
   INLINE Value get(const Part& part, int i) const { return values[part.row * stride + i]; }
+  // They are needed after the pass, where a short row's team would wait for them alone.
+  INLINE void prefetch(const Team& team, const Part& part) const {
+    if (kOnGpu && team.thread == 0) jax_ops::prefetch(values + part.row * stride);
+  }
 };
 
 // Also gives each id's log-probability within each part.
@@ -99,6 +103,7 @@ struct Picks : RowStatistics<Loss> {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const auto row = this->row(task);
+    ids.prefetch(team, row.part);
     const auto s = this->loss.stored(this->measure(team, row), row.skipped);
     if (team.thread == 0) this->out.set(task, s);
     NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
@@ -126,15 +131,17 @@ struct Patches : RowGradient<Loss> {
   ById<A> entries{*this, "entries"};
 
   INLINE void operator()(Team& team, int64_t task) const {
-    RowGradient<Loss>::operator()(team, task);
     const auto row = this->row(task);
+    ids.prefetch(team, row.part), entries.prefetch(team, row.part);
+    RowGradient<Loss>::operator()(team, task);
     if (row.skipped) return;
     team.reduce(Barrier());  // Another thread may have written an id's pack.
     NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
       const int offset = row.offset_of(ids.get(row.part, i));
       if (offset < 0) continue;
       const int64_t index = row.part.begin + offset;
-      const A slope = this->scored(row, this->logits.template get<A>(index)).slope[0];
+      const A logit = this->softcap != 0 ? this->logits.template get<A>(index) : 0;
+      const A slope = this->scored(row, logit).slope[0];
       this->gradient.set(index, entries.get(row.part, i) * slope);
     }
   }

@@ -59,9 +59,8 @@ struct Lattice {
     const int frames = batch.frame_count(example), count = batch.label_count(example);
     const int positions = int(batch.positions()), stride = backward ? -positions : positions;
     const auto label_index = [&](int u) { return backward ? count - 1 - u : u; };
-    const int first_frame = backward && frames > 0 ? frames - 1 : 0;
-    const A* emissions = all_emissions + (example * batch.frames + first_frame) * positions;
-    Position<A>* arrivals = all_arrivals ? arrivals_at(example, backward, first_frame) : nullptr;
+    const int64_t first_row = backward && frames > 0 ? int64_t{frames - 1} * positions : 0;
+    Position<A>* arrivals = all_arrivals ? arrivals_at(example, backward, 0) : nullptr;
     const auto before = [&](int t, int u) -> auto& { return states[(t & 1) * positions + u]; };
     const auto blank_arrival = [&](int t, int u) {
       const Wide previous = before(t, u - (u > 0)).label;
@@ -69,24 +68,22 @@ struct Lattice {
     };
 
     struct Own {
-      int u, column;
+      Ways<int> columns;
+      int u;
       bool may_skip;
     };
     A all_blanks = 0;
     for (int u = block.thread; u <= count; u += block.size) states[u] = {u ? Wide() : Wide::one()};
-    in_lockstep<0>(
-        block, frames, count,
+    in_lockstep<false>(
+        block, frames, count, all_emissions + example * batch.frames * positions,
+        {first_row, stride},
         [&](int u) {
           // The last position has no label. It reads the blank's emission, to no effect.
-          if (u == count) return Own{u, 0, false};
+          if (u == count) return Own{{0, 0}, u, false};
           const auto label = [&](int v) { return batch.label(example, label_index(v)); };
-          return Own{u, 1 + label_index(u), u > 0 && label(u) != label(u - 1)};
+          return Own{{0, 1 + label_index(u)}, u, u > 0 && label(u) != label(u - 1)};
         },
-        [&](const Own& own, int t) {
-          const A* row = emissions + int64_t{t} * stride;
-          return Ways<A>{row[0], row[own.column]};
-        },
-        [&](const Own& own, int t, const Ways<A>& emission) {
+        [&](const Own& own, int t, int64_t row, const Ways<A>& emission) {
           const Position<A> state = before(t, own.u);
           const Wide blank = blank_arrival(t, own.u);
           const Wide label =
@@ -94,7 +91,7 @@ struct Lattice {
                                  own.may_skip ? blank.exponent : state.blank.exponent};
           before(t + 1, own.u) = {(blank * Wide::from_log2(emission.blank)).normalised(),
                                   (label * Wide::from_log2(emission.label)).normalised()};
-          if (all_arrivals) arrivals[int64_t{t} * stride + own.u] = {blank, label};
+          if (all_arrivals) (arrivals + own.u)[row] = {blank, label};
           all_blanks += emission.blank;
         });
 

@@ -233,14 +233,15 @@ INLINE Vec<A, N> reciprocal(const Vec<A, N>& x) {
 }
 
 // log(1 + x) for x in [0, 1], accurate relative to a tiny x too.
-template <class A, int N>
-INLINE Vec<A, N> log1p_unit(const Vec<A, N>& x) {
-  if constexpr (std::is_same_v<A, double>) {
-    return by_lane(x, [](double value) { return ::log1p(value); });
-  } else {
-    return x * polynomial(x, 0.99999994f, -0.499994367f, 0.333179355f, -0.248339459f, 0.190713093f,
-                          -0.135905996f, 0.0773807392f, -0.0289919563f, 0.00510582561f);
-  }
+template <class Floats>
+INLINE Floats log1p_unit(const Floats& x) {
+  return x * polynomial(x, 0.99999994f, -0.499994367f, 0.333179355f, -0.248339459f, 0.190713093f,
+                        -0.135905996f, 0.0773807392f, -0.0289919563f, 0.00510582561f);
+}
+INLINE double log1p_unit(double x) { return ::log1p(x); }
+template <int N>
+INLINE Vec<double, N> log1p_unit(const Vec<double, N>& x) {
+  return by_lane(x, [](double value) { return ::log1p(value); });
 }
 
 // value = cap * tanh(x / cap), except that -inf stays.

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_ops._core import Named, guards
 from jax_ops._linear import hopper
@@ -229,6 +229,7 @@ class _LogProbs(Fused):
         head, second = self.job.head, jnp.maximum(self.ids[:, 1], 0)
         table = head.matrix if head.transposed else head.matrix.T
         x = (head.hidden.astype(np.float32) * table[second].astype(np.float32)).sum(1)
+        x = lax.optimization_barrier(x)  # Fused into the stack, the sum takes four times as long.
         if head.bias is not None:
             x += head.bias[second].astype(np.float32)
         return jnp.stack([own, self.job.measure.scoring.replace(classes=None).scores(x)[0]], 1)

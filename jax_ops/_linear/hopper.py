@@ -110,7 +110,12 @@ class Products(Record):
     def times_matrix(self, dlogits: Array) -> Array:
         """`[rows, H]`, in float32."""
         head, (rows, features) = self.job.head, self.job.head.hidden.shape
-        shape = _splits(rows, features, self.columns), -(-rows // TILE) * TILE, features
+        # With fewer than three rounds, masked rows would leave much of the GPU idle.
+        shape = (
+            _splits(_pair_tiles(features, rows), self.columns, 3),
+            -(-rows // TILE) * TILE,
+            features,
+        )
         operands = {"dlogits": dlogits, "matrix": head.matrix, "count": self.count}
         results = {"parts": (shape, np.float32)}
         return self._call("head_hidden_gradient", operands, results)["parts"][:, :rows].sum(0)
@@ -127,29 +132,57 @@ class Products(Record):
 
         The first chunk does not read `so_far`.
         """
+        head, classes = self.job.head, self.job.head.logits_type()[1]
         narrow = so_far is None and dict(self.job.dtypes)["matrix"] == jnp.bfloat16
         operands: dict = {"dlogits": dlogits, "hidden": hidden, "count": self.count, "scale": scale}
-        operands["by_feature"], operands["by_class"] = outer or (_NO_FLOATS, _NO_FLOATS)
-        operands["sum"] = _NO_FLOATS if so_far is None else so_far
-        operands["adds"] = _NO_INTEGERS if so_far is None else jnp.int32(self.job.follows_another)
-        results = {"out": (self.job.head.matrix.shape, jnp.bfloat16 if narrow else np.float32)}
+        operands |= dict.fromkeys(("by_feature", "by_class", "sum"), _NO_FLOATS)
+        operands["adds"], tiles = _NO_INTEGERS, _pair_tiles(hidden.shape[1], classes)
+        if tiles < 2 * _PAIRS and (splits := _splits(tiles, len(hidden), 1)) > 1:
+            out = self._in_parts(operands, splits) + (0 if outer is None else jnp.outer(*outer))
+            out = out.T if head.transposed else out
+            return out if so_far is None else out + jnp.where(self.job.follows_another, so_far, 0)
+
+        if outer:
+            operands["by_feature"], operands["by_class"] = outer
+        if so_far is not None:
+            operands |= {"sum": so_far, "adds": jnp.int32(self.job.follows_another)}
+        results = {"out": (head.matrix.shape, jnp.bfloat16 if narrow else np.float32)}
         in_place = None if so_far is None else ("sum", "out")
-        return self._call("head_matrix_gradient", operands, results, in_place)["out"]
+        return self._call("head_matrix_gradient", operands, results, in_place, splits=1)["out"]
+
+    def _in_parts(self, operands: Named, splits: int) -> Array:
+        """The `[H, K]` product, for a matrix that has too few tiles to fill the GPU."""
+        head, features = self.job.head, operands["hidden"].shape[1]
+        classes = head.logits_type()[1]
+        shape = features, splits * -(-classes // TILE) * TILE
+        results = {"out": (shape[::-1] if head.transposed else shape, np.float32)}
+        parts = self._call("head_matrix_gradient", operands, results, splits=splits)["out"]
+        parts = parts.T if head.transposed else parts
+        return parts.reshape(features, splits, -1).sum(1)[:, :classes]
 
     def _call(
-        self, target: str, operands: Named, results: dict, in_place: tuple[str, str] | None = None
+        self,
+        target: str,
+        operands: Named,
+        results: dict,
+        in_place: tuple[str, str] | None = None,
+        **attributes: int,
     ) -> Named:
-        attributes = {"columns": self.columns, "row_for_each_class": self.job.head.transposed}
+        attributes |= {"columns": self.columns, "row_for_each_class": self.job.head.transposed}
         return call_whole(target, operands, results, in_place, **attributes)
 
 
-def _splits(rows: int, features: int, classes: int) -> int:
-    """Into how many parts to cut the sum over classes, so that its few tiles fill the GPU."""
-    tiles = -(-rows // TILE) * -(-features // (TILE // 2)) / 2
+def _pair_tiles(features: int, others: int) -> int:
+    """Of a backward product. See `pairs_along` in head_gradients.sm_90a.cu."""
+    down, across = -(-features // (TILE // 2)), -(-others // TILE)
+    return down * -(-across // 2) if down % 2 else down // 2 * across
+
+
+def _splits(tiles: int, depth: int, least_rounds: int) -> int:
+    """Into how many parts to cut a product's sum, so that its few tiles fill the GPU."""
 
     def busy_share(splits: int) -> float:
-        # With fewer than three rounds, masked rows would leave much of the GPU idle.
-        return tiles * splits / _PAIRS / max(-(-tiles * splits // _PAIRS), 3)
+        return tiles * splits / _PAIRS / max(-(-tiles * splits // _PAIRS), least_rounds)
 
-    choices = range(1, min(max(classes // 1024, 1), 16) + 1)
+    choices = range(1, min(max(depth // 1024, 1), 16) + 1)
     return next((n for n in choices if busy_share(n) > 0.93), max(choices, key=busy_share))

@@ -112,7 +112,8 @@ class _BestPath(Operator[Array]):
     def scores(self) -> Array:
         """Those of the `classes`. With its largest at 0, no frame swamps another's differences."""
         x = jnp.take_along_axis(self.logits, self.classes()[:, None], 2, mode="promise_in_bounds")
-        x = x.astype(avals.arithmetic_type(x.dtype))
+        # XLA would gather once for the maximum, and again for the difference.
+        x = lax.optimization_barrier(x).astype(avals.arithmetic_type(x.dtype))
         return x - guards.finite(x.max(2, keepdims=True))
 
     def formula(self) -> Array:

@@ -53,9 +53,17 @@ class TransducerLoss(Operator[Array]):
             "shares": (layout.shape if for_gradient else (*examples, 1, 1, 1), dtype),
             "states": ((*examples, 2, positions, 4), np.dtype(np.uint32)),
         }
-        operands = by_example(layout, layout.own, 3)
+        operands = by_example(layout, layout.own | {"log_probs": _sheared(self.log_probs, 1)}, 3)
         out = layout.call("rnnt_lattice", operands, results, for_gradient=for_gradient)
-        return out["loss"][..., 0, 0, 0], out["shares"]
+        return out["loss"][..., 0, 0, 0], _sheared(out["shares"], -1)
+
+
+def _sheared(cells: Array, direction: int) -> Array:
+    """Rolls position u by u frames. The kernel wants the cells of one step in one row."""
+    frames, positions = cells.shape[-3:-1]
+    u = jnp.arange(positions, dtype=np.int32)
+    t = (jnp.arange(frames, dtype=np.int32)[:, None] - direction * u) % frames
+    return cells.at[..., t, u, :].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class _TransducerShares(Operator[tuple[Array, Array]]):
