@@ -3,7 +3,8 @@
 // log_probs.cc:
 //   max,   rest = sum_k exp(x_k - max) - 1,   distance = sum_k off_k (max - x_k),   argmax,
 //   spread = sum_k exp(x_k - max) (max - x_k),
-// and the label's score. For the gradient it stores, as bfloat16 and with 0 for the label,
+// and the scores of the label and of any second class. For the gradient it stores, as bfloat16 and
+// with 0 for the label,
 //   exp(x_k - reference) * (the cap's slope),
 // or with the attribute stores_tanh, tanh(logit / softcap) in fixed point.
 #include "gemm/outlet.cuh"
@@ -41,7 +42,8 @@ struct Exponentials {
   const float* inverse_temperature;
   const float *bias, *off;  // With whole tiles of entries, or null.
   const float* reference;   // Null if nothing is stored.
-  float* own;
+  const int32_t* second;    // A class for each row, or null.
+  float *own, *of_second;
   float *max, *rest, *distance, *spread;  // [tiles, rows], or null.
   int32_t* argmax;
 
@@ -58,6 +60,7 @@ struct Exponentials {
       const int row = tile.m + seat.row(2 * r);
       if (row < rows) state.label[r] = label[row];
       if (row < rows && reference) state.reference[r] = reference[row];
+      if (row < rows && second) prefetch_into_l1(second + row);
     }
     if (const int ahead = tile.n + 32 * seat.lane; seat.lane < kTileN / 32) {
       if (bias) prefetch_into_l1(bias + ahead);
@@ -109,6 +112,7 @@ struct Exponentials {
         write(argmax, r, across_row(found, [](int a, int b) { return smaller(a, b); }));
       }
     }
+    if (second) EACH_SIDE(r) pick_second(tile, seat, r, x);
     Shares shares[2];
     EACH_SIDE(r) shares[r] = take_out_label(tile, seat, state.label[r], r, finite[r], x);
     // With no branch inside, the other instructions fill the waits for the exponentials.
@@ -158,6 +162,17 @@ struct Exponentials {
     const bool padded = smaller(ends[0], ends[1]) <= Seat::offset(127);
     if (padded) EACH_SUM(i) x[i] = Seat::offset(i) < ends[side(i)] ? x[i] : -kInfinity<float>;
     return padded;
+  }
+
+  INLINE void pick_second(const Tile& tile, const Seat& seat, int r, const Sums& x) const {
+    const int row = tile.m + seat.row(2 * r);
+    const uint32_t offset = uint32_t(row < rows ? second[row] : -1) - tile.n - seat.first_column();
+    if (offset >= kTileN || offset % 8 > 1) return;
+    float found = 0;
+    EACH_SUM(i) {
+      if (side(i) == r && Seat::offset(i) == offset) found = x[i];
+    }
+    of_second[row] = found;
   }
 
   // Returns this thread's share of the label's terms, less the top's 1. The other terms of a
@@ -224,6 +239,8 @@ void run(const Call& call) {
   e.off = optional_data<float>(call.operand("off"), tiles * kTileN);
   e.reference = optional_data<float>(call.operand("reference"), rows);
   e.own = data_of<float>(call.result("own").sized(rows));
+  e.second = optional_data<int32_t>(call.operand("second"), rows);
+  if (e.second) e.of_second = data_of<float>(call.result("second").sized(rows));
   e.max = optional_data<float>(call.result("max"), tiles * rows);
   e.rest = optional_data<float>(call.result("rest"), tiles * rows);
   e.distance = optional_data<float>(call.result("distance"), tiles * rows);
@@ -242,8 +259,9 @@ void run(const Call& call) {
 // The operand "stored" is for the result to overwrite, when only some rows are `wanted` again.
 const Target exponentials("head_exponentials",
                           "hidden matrix bias label count wanted classes inverse_temperature off "
-                          "reference stored",
-                          "own max rest distance spread argmax stored", [](const Call& call) {
+                          "reference stored second",
+                          "own max rest distance spread argmax stored second",
+                          [](const Call& call) {
                             const bool capped = call.real("softcap") != 0;
                             if (call.integer("row_for_each_class")) {
                               return capped ? run<false, true>(call) : run<false, false>(call);

@@ -10,12 +10,12 @@ in place. A cap's slope does not commute with the second term, so a cap with smo
 An entropy's gradient has the factor x, which is `log(E)`.
 """
 
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jax_ops._core import Named, guards
 from jax_ops._linear import hopper
@@ -23,7 +23,7 @@ from jax_ops._linear.job import Job
 from jax_ops._linear.slopes import Slopes
 from jax_ops._loss import cross_entropy, log_probs
 from jax_ops._loss.cross_entropy import CrossEntropy
-from jax_ops._loss.log_probs import ELSEWHERE, LEADING, LogProbs
+from jax_ops._loss.log_probs import ELSEWHERE, LogProbs
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, Statistics
 from jax_ops._loss.row_loss import RowLoss
 
@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
     exponentials: Array
     reference: Array
-    own: Array  # The label's score.
+    own: Array  # The scores of the ids.
 
 
 class Fused(hopper.Products):
@@ -64,8 +64,21 @@ class Fused(hopper.Products):
     def stores_tanh(self) -> bool:
         return bool(self.job.measure.scoring.softcap) and self.off is not None
 
+    @property
+    def ids(self) -> Array:
+        """`[rows, 1]` or `[rows, 2]`: the label and any second class, or negative numbers."""
+        label, ids = self.job.measure.label[:, None], self.job.measure.ids
+        return label if ids is None else jnp.where(label == SKIP_ROW, SKIP_ROW, ids)
+
+    def with_scores(self, statistics: tuple[str, ...], **options: Any) -> tuple[Named, Array]:
+        """`exponentials`, and the scores of the ids."""
+        count = self.ids.shape[1]
+        out = self.exponentials(statistics, second=self.ids[:, 1] if count > 1 else None, **options)
+        scores = jnp.stack([out[name] for name in ("own", "second")[:count]], 1)
+        return out, jnp.where(self.ids >= 0, scores, 0)
+
     def statistics(self, tiles: Named, own: Array) -> Statistics:
-        """Those of this device's classes, from the `wanted` ones and the label's score."""
+        """Those of this device's classes, from the `wanted` ones and the scores of the ids."""
         raise NotImplementedError
 
     def slopes(self, op: Gradients, stored: Stored, top: Array) -> Slopes:
@@ -143,20 +156,20 @@ class _CrossEntropy(Fused):
             )
         s = self._across_tiles(cross_entropy.Statistics(**parts | tiles))
         return self.loss.with_mass_at(
-            cast(cross_entropy.Statistics, s), own, self._at_label(self.loss.on)
+            cast(cross_entropy.Statistics, s), own[:, 0], self._at_label(self.loss.on)
         )
 
     def slopes(self, op: Gradients, stored: Stored, top: Array) -> Slopes:
         s, d = cast(tuple[cross_entropy.Statistics, ...], op.with_zeros())
         label, off = self.job.measure.label, self.off
         pull, push = (self._for_logits(self.loss.factors(s, d)[n]) for n in ("pull", "push"))
-        own = jnp.where(label >= 0, stored.own, top)
+        own = jnp.where(label >= 0, stored.own[:, 0], top)
         at_label = self.loss.replace(on=self._at_label(self.loss.on), off=self._at_label(off))
         dlabel = self._for_class(label, at_label.gradient(own, label >= 0, s, d), own)
         if not self.stores_tanh:
             dlabel += push * self._at_label(off)
             bits, lift = stored.exponentials, self._lift(stored, top)
-            return self._with_entries(bits, lift, pull, push, label[:, None], dlabel[:, None])
+            return self._with_entries(bits, lift, pull, push, self.ids, dlabel[:, None])
         by_row = {"top": top, "pull": pull, "push": push, "dlabel": dlabel}
         bits = self.slopes_from_tanh(stored.exponentials, by_row, cast(Array, off))
         return Slopes(bits, (label != SKIP_ROW).astype(np.float32), jnp.ones_like(top), push, None)
@@ -171,7 +184,7 @@ class _CrossEntropy(Fused):
 
 
 class _LogProbs(Fused):
-    """A row's first id is its label. A second one's score is a dot product of its own."""
+    """A row's first id is its label, and it may have a second."""
 
     @staticmethod
     def suits(measure: Measure) -> bool:
@@ -189,11 +202,6 @@ class _LogProbs(Fused):
         return cast(LogProbs, self.job.measure.loss)
 
     @property
-    def ids(self) -> Array:
-        skipped = self.job.measure.label[:, None] == SKIP_ROW
-        return jnp.where(skipped, SKIP_ROW, cast(Array, self.job.measure.ids))
-
-    @property
     def wanted(self) -> tuple[str, ...]:
         return ("max", "rest") + ("spread",) * self.loss.with_entropy
 
@@ -202,18 +210,15 @@ class _LogProbs(Fused):
         entropy = jnp.log1p(rests) + tiles.get("spread", 0) / (1 + rests)
         parts = log_probs.Statistics(tiles["max"], rests, entropy, rests[..., None][..., :0])
         s = cast(log_probs.Statistics, self._across_tiles(parts))
-        of_top = -jnp.log1p(s.rest)[:, None]
-        found = self._scores(own) - guards.finite(s.max)[:, None] + of_top
-        # The dot product rounds in its own way, which would swamp a confident row's value.
-        found = jnp.where(found > LEADING, of_top, found)
+        found = own - guards.finite(s.max)[:, None] - jnp.log1p(s.rest)[:, None]
         return s._replace(log_probs=jnp.where(self.ids >= 0, found, ELSEWHERE))
 
     def slopes(self, op: Gradients, stored: Stored, top: Array) -> Slopes:
         s, d = cast(tuple[log_probs.Statistics, ...], op.with_zeros())
         pull, tilt = (self._for_logits(self.loss.factors(s, d)[n]) for n in ("pull", "tilt"))
         entries = self.loss.entries(self.ids, s, d)
-        ids, scores = entries["ids"], self._scores(stored.own)
-        dx = jax.vmap(self._for_class, 1, 1)(ids, entries["entries"], scores)
+        ids = entries["ids"]
+        dx = jax.vmap(self._for_class, 1, 1)(ids, entries["entries"], stored.own)
         bits, lift = stored.exponentials, self._lift(stored, top)
         if cast(log_probs.Statistics, op.cotangents).entropy is not None:
             factor = jnp.maximum(abs(pull), abs(tilt))
@@ -221,18 +226,6 @@ class _LogProbs(Fused):
             by_row = {name: guards.ratio_or_zero(x, factor) for name, x in by_row.items()}
             bits, pull = self.tilted(bits, by_row | {"scale": 1 / lift}), factor
         return self._with_entries(bits, lift, pull, jnp.zeros_like(pull), ids, dx)
-
-    def _scores(self, own: Array) -> Array:
-        """Those of the ids, from the label's."""
-        if self.ids.shape[1] == 1:
-            return own[:, None]
-        head, second = self.job.head, jnp.maximum(self.ids[:, 1], 0)
-        table = head.matrix if head.transposed else head.matrix.T
-        x = (head.hidden.astype(np.float32) * table[second].astype(np.float32)).sum(1)
-        x = lax.optimization_barrier(x)  # Fused into the stack, the sum takes four times as long.
-        if head.bias is not None:
-            x += head.bias[second].astype(np.float32)
-        return jnp.stack([own, self.job.measure.scoring.replace(classes=None).scores(x)[0]], 1)
 
 
 FUSED: dict[type[RowLoss], type[Fused]] = {CrossEntropy: _CrossEntropy, LogProbs: _LogProbs}

@@ -1,6 +1,7 @@
 """The three products of a head on Hopper's tensor cores, for the first `count` rows of a job."""
 
 import os
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -55,11 +56,13 @@ class Products(Record):
         reference: Array | None = None,
         stores_tanh: bool = False,
         again: tuple[Array, Array] | None = None,
+        second: Array | None = None,
     ) -> Named:
         """`own`, the `statistics` of each tile of classes, and with a `reference`, `stored`.
 
         `again` has an earlier `stored`, and which of its rows to overwrite. `same_off` promises one
-        value for every class but the padding.
+        value for every class but the padding. With a `second` class for each row, the result of
+        that name has its score.
         """
         measure, head, columns = self.job.measure, self.job.head, columns or self.columns
         rows, float32 = len(head.hidden), np.dtype(np.float32)
@@ -70,6 +73,7 @@ class Products(Record):
             operands[name] = _NO_FLOATS if x is None else self.by_tiles(x, columns)
         operands["reference"] = _NO_FLOATS if reference is None else reference
         operands |= {"count": self.count, "wanted": _NO_INTEGERS, "stored": _NO_INTEGERS}
+        operands["second"] = _NO_INTEGERS if second is None else second
         if again:
             wanted = jnp.pad(again[1], (0, -rows % TILE)).reshape(-1, TILE).any(1)
             operands |= {"stored": again[0], "wanted": wanted.astype(np.int32)}
@@ -77,6 +81,7 @@ class Products(Record):
 
         stored = () if reference is None else (rows, stride_for(head.logits_type()[1]))
         results: dict = {"own": ((rows,), float32), "stored": (stored, np.uint16)}
+        results["second"] = () if second is None else (rows,), float32
         for name in "max", "rest", "distance", "spread", "argmax":
             shape = (-(-columns // TILE), rows) if name in statistics else ()
             results[name] = shape, np.int32 if name == "argmax" else float32
@@ -137,15 +142,16 @@ class Products(Record):
         operands: dict = {"dlogits": dlogits, "hidden": hidden, "count": self.count, "scale": scale}
         operands |= dict.fromkeys(("by_feature", "by_class", "sum"), _NO_FLOATS)
         operands["adds"], tiles = _NO_INTEGERS, _pair_tiles(hidden.shape[1], classes)
+        follows = cast(Array, self.job.follows_another)
         if tiles < 2 * _PAIRS and (splits := _splits(tiles, len(hidden), 1)) > 1:
             out = self._in_parts(operands, splits) + (0 if outer is None else jnp.outer(*outer))
             out = out.T if head.transposed else out
-            return out if so_far is None else out + jnp.where(self.job.follows_another, so_far, 0)
+            return out if so_far is None else out + jnp.where(follows, so_far, 0)
 
         if outer:
             operands["by_feature"], operands["by_class"] = outer
         if so_far is not None:
-            operands |= {"sum": so_far, "adds": jnp.int32(self.job.follows_another)}
+            operands |= {"sum": so_far, "adds": jnp.int32(follows)}
         results = {"out": (head.matrix.shape, jnp.bfloat16 if narrow else np.float32)}
         in_place = None if so_far is None else ("sum", "out")
         return self._call("head_matrix_gradient", operands, results, in_place, splits=1)["out"]

@@ -94,22 +94,21 @@ def _measured(fused: Fused, stores: bool) -> tuple[Statistics, Stored | None]:
         [first] = fused.exponentials(("max",), columns=min(fused.columns, hopper.TILE))["max"]
         reference = jnp.where(jnp.isfinite(first), first + _HEADROOM, 0)
     options: dict = {"same_off": fused.same_off, "stores_tanh": fused.stores_tanh}
-    out = fused.exponentials(fused.wanted, off=fused.off, reference=reference, **options)
-    own = jnp.where(job.measure.label >= 0, out["own"], 0)
+    out, own = fused.with_scores(fused.wanted, off=fused.off, reference=reference, **options)
     s = job.whole(job.measure.loss, fused.statistics({n: out[n] for n in fused.wanted}, own))
     return s, None if reference is None else Stored(out["stored"], reference, own)
 
 
 def _in_range(fused: Fused, top: Array, rest: Array, stored: Stored | None, live: Array) -> Stored:
     """`stored`, with the rows made again that are out of range or hold NaN."""
-    make = functools.partial(fused.exponentials, (), stores_tanh=fused.stores_tanh)
+    options: dict = {"statistics": (), "stores_tanh": fused.stores_tanh}
     if stored is None:
-        out = make(reference=top)
-        return Stored(out["stored"], top, out["own"])
+        out, own = fused.with_scores(reference=top, **options)
+        return Stored(out["stored"], top, own)
     near = (abs(top - stored.reference) <= _REACH) | fused.stores_tanh
     stale = live & ~(near & jnp.isfinite(rest))
     reference = jnp.where(stale, top, stored.reference)
-    out = make(reference=reference, again=(stored.exponentials, stale))
+    out = fused.exponentials(reference=reference, again=(stored.exponentials, stale), **options)
     return Stored(out["stored"], reference, stored.own)
 
 

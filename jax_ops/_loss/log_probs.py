@@ -27,7 +27,7 @@ from jax_ops._loss.short_rows import WholeLoss
 # In place of the log-probability of an id that is not among the columns.
 ELSEWHERE = 1
 # Only a row's top class can have a log-probability above this.
-LEADING = -0.5
+_LEADING = -0.5
 
 
 class Statistics(NamedTuple):
@@ -74,9 +74,9 @@ class LogProbs(RowLoss[Statistics]):
             y[..., None] for y in (s.rest, s.entropy, d.rest, d.entropy, d.log_probs.sum(-1))
         )
         # For a class that leads, `own - total` would cancel.
-        others = jnp.where(s.log_probs > LEADING, 0, d.log_probs).sum(-1, keepdims=True)
+        others = jnp.where(s.log_probs > _LEADING, 0, d.log_probs).sum(-1, keepdims=True)
         p = jnp.exp(log_p)
-        dx = jnp.where(log_p > LEADING, -others - total * jnp.expm1(log_p), own - total * p)
+        dx = jnp.where(log_p > _LEADING, -others - total * jnp.expm1(log_p), own - total * p)
         dx += p * drest * (1 + rest) - dentropy * times_or_zero(p, log_p + entropy)
         return {"ids": ids, "entries": dx}
 
