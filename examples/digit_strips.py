@@ -54,7 +54,8 @@ def initial_params(rng: np.random.Generator) -> Params:
     sizes = {"first": (WINDOW * SIDE, WIDTH), "second": (WIDTH, WIDTH), "head": (WIDTH, CLASSES)}
     params = {name: rng.normal(0, size[0] ** -0.5, size) for name, size in sizes.items()}
     params |= {f"{name}_bias": np.zeros(size[1]) for name, size in sizes.items()}
-    return jax.device_put(params | {"context": np.zeros((2, CLASSES, WIDTH))})
+    tables = {"frame": FRAMES, "last": CLASSES, "count": MAX_DIGITS + 1}
+    return jax.device_put(params | {name: np.zeros((n, WIDTH)) for name, n in tables.items()})
 
 
 def layer(params: Params, name: str, x: Array) -> Array:
@@ -65,7 +66,7 @@ def encode(params: Params, strips: Strips) -> Array:
     """`[count, FRAMES, WIDTH]`, from one small network slid along the strips."""
     windows = STRIDE * np.arange(FRAMES)[:, None] + np.arange(WINDOW)
     x = jnp.reshape(strips.columns[:, windows], (len(strips.columns), FRAMES, -1))
-    return layer(params, "second", jax.nn.relu(layer(params, "first", x)))
+    return layer(params, "second", jax.nn.relu(layer(params, "first", x))) + params["frame"]
 
 
 class Ctc:
@@ -86,15 +87,15 @@ class Ctc:
 
 class Transducer:
     @staticmethod
-    def joint(params: Params, encoded: Array, last: Array, before: Array) -> Array:
-        """The predictor is a table for each of the last two digits."""
-        return jax.nn.relu(encoded + params["context"][0, last] + params["context"][1, before])
+    def joint(params: Params, encoded: Array, last: Array, count: Array) -> Array:
+        """The predictor knows the last digit and the count so far, which tells repeats apart."""
+        return jax.nn.relu(encoded + params["last"][last] + params["count"][count])
 
     def loss(self, params: Params, strips: Strips) -> Array:
-        history = jnp.pad(strips.labels, [(0, 0), (2, 0)], constant_values=BLANK)[:, None]
+        last = jnp.pad(strips.labels, [(0, 0), (1, 0)], constant_values=BLANK)[:, None]
         encoded = encode(params, strips)[:, :, None]
         return jax_ops.linear_rnnt_loss(
-            self.joint(params, encoded, history[..., 1:], history[..., :-1]),
+            self.joint(params, encoded, last, jnp.arange(MAX_DIGITS + 1)),
             params["head"],
             *strips[1:],
             bias=params["head_bias"],
@@ -105,11 +106,12 @@ class Transducer:
     def read(self, params: Params, strips: Strips) -> tuple[Array, Array]:
         """Greedily, with at most one digit a frame. The alignment is that of the digits read."""
 
-        def step(history: Array, encoded: Array) -> tuple[Array, Array]:
-            best = layer(params, "head", self.joint(params, encoded, *history)).argmax(-1)
-            return jnp.where(best == BLANK, history, jnp.stack([best, history[0]])), best
+        def step(state: Array, encoded: Array) -> tuple[Array, Array]:
+            best = layer(params, "head", self.joint(params, encoded, *state)).argmax(-1)
+            emitted = jnp.stack([best, jnp.minimum(state[1] + 1, MAX_DIGITS)])
+            return jnp.where(best == BLANK, state, emitted), best
 
-        start = jnp.full((2, len(strips.frames)), BLANK)
+        start = jnp.tile(jnp.array([[BLANK], [0]]), len(strips.frames))
         _, paths = jax.lax.scan(step, start, encode(params, strips).swapaxes(0, 1))
         paths = jnp.where(np.arange(FRAMES) < strips.frames[:, None], paths.T, -1)
         return jnp.where(paths == BLANK, -1, paths), paths

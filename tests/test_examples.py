@@ -61,9 +61,11 @@ def test_digits_fails_when_it_has_not_learned(refusal):
     assert "below the 95%" in refusal("digits", "--steps", 1)
 
 
-def test_digit_strips_are_read():
-    result = run("digit_strips", "--steps", "200")
+@pytest.mark.parametrize(("loss", "steps"), [("ctc", "200"), ("transducer", "600")])
+def test_digit_strips_are_read(loss, steps):
+    result = run("digit_strips", "--loss", loss, "--steps", steps)
     assert figures("character error rate", result)[0] < 10
+    assert re.search(r"#.*\n([-\d] ){20,}\n", result.stdout), "an alignment under its strip"
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ template <class T>
 struct LogProbs : RowLoss<T> {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
+  bool with_entropy = this->call.integer("with_entropy");
 
   struct Statistics {
     A max = -kInfinity<A>;
@@ -55,7 +56,7 @@ struct LogProbs : RowLoss<T> {
     // A sum that held the top's 1 has lost what is much smaller.
     if (leads && others < A(0.0625)) others = sum(select(e < A(0.5), e, A(0)));
     s.rest += others;
-    s.spread -= sum(e * at_least(below, -kFar<A>));
+    if (with_entropy) s.spread -= sum(e * at_least(below, -kFar<A>));
   }
 
   INLINE Stored stored(const Statistics& s, bool skipped) const {
@@ -119,7 +120,7 @@ struct Picks : RowStatistics<Loss> {
 
   static void run(const Call& call) {
     Picks op{{{call}}};
-    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kSums), op);
   }
 };
 
@@ -149,7 +150,7 @@ struct Patches : RowGradient<Loss> {
   static void run(const Call& call) {
     Patches op{{{call}}};
     op.rows.split();
-    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
   }
 };
 

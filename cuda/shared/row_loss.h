@@ -107,6 +107,8 @@ struct RowLoss : Functor {
   }
 };
 
+enum class Passes { kSums, kGradient, kBoth };
+
 // What the three kernels share.
 template <class Loss, int Lookahead = kUsualLookahead>
 struct RowPasses : Functor {
@@ -126,10 +128,12 @@ struct RowPasses : Functor {
   Broadcast<A> inverse_temperature = if_given<A>("inverse_temperature");
   Broadcast<int32_t> classes = if_given<int32_t>("classes");
 
-  Plan plan(bool revisited, int registers = Loss::kRegisters) {
+  Plan plan(Passes passes, int registers = Loss::kRegisters) {
     main.require(main.extent(1) > 0, "has no classes");
     Work work = rows.work();
-    work.revisited = revisited;
+    work.revisited = passes == Passes::kBoth;
+    // In rows of a few thousand classes, merging favours few threads, and storing favours many.
+    if (work.length <= 1280 * V::kSize) work.packs_per_thread = passes == Passes::kSums ? 20 : 10;
     work.lookahead = Lookahead;
     work.threads_to_fill = 65536 / registers / 256 * 256;
     return plan_teams<V>(work, logits, loss.second);
@@ -177,7 +181,7 @@ struct RowPasses : Functor {
     return statistics;
   }
 
-  // kRevisited is as for `plan`.
+  // kRevisited is for a plan with both passes.
   template <bool kRevisited = false, class AnyRow>
   INLINE auto measure(Team& team, const AnyRow& row) const {
     const Statistics first =
@@ -249,7 +253,7 @@ struct RowStatistics : RowPasses<Loss> {
 
   static void run(const Call& call) {
     RowStatistics op{{call}};
-    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kSums), op);
   }
 };
 
@@ -269,7 +273,7 @@ struct RowGradient : RowPasses<Loss> {
   static void run(const Call& call) {
     RowGradient op{{call}};
     op.rows.split();
-    launch<Budget<Loss::kRegisters>>(call, op.plan(false), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
   }
 };
 
@@ -299,7 +303,7 @@ struct RowSinglePass : RowPasses<Loss, 8> {
                     "has the wrong dtype: its gradient would underflow");
     using Limits = Budget<std::max(Loss::kRegisters, 80)>;
     if constexpr (!std::is_same_v<T, Half>)
-      launch<Limits>(call, op.plan(true, Limits::kRegisters), op);
+      launch<Limits>(call, op.plan(Passes::kBoth, Limits::kRegisters), op);
   }
 };
 
