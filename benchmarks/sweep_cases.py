@@ -228,14 +228,20 @@ def linear_loss(shape: Shape, dtype: str, features: int, form: str, loss: str) -
     return Case(classes, inputs, _in_form(form, {"ours": ours[loss], "usual": usual}, 2))
 
 
-def ctc_loss(shape: Shape, dtype: str) -> Case:
-    batch, frames, classes = shape
+def speech(shape: Shape, dtype: str, operator: str) -> Case:
+    batch, frames, *positions, classes = shape
+    count = positions[0] - 1 if positions else math.ceil(frames / 5)
 
     def inputs() -> list[Array]:
-        count = math.ceil(frames / 5)
         lengths = _integers((batch,), frames // 2, frames + 1)
         labels = _integers((batch, count), 1, classes)
-        return [normal(shape, dtype), lengths, labels, lengths // 5]
+        return [normal(shape, dtype), lengths, labels, lengths * count // frames]
 
-    forms = {"ours": partial(jax_ops.ctc_loss, reduction="sum"), "usual": plain_speech.usual_ctc}
+    ours = getattr(jax_ops, operator)
+    if operator == "ctc_align":
+        return Case(
+            classes, inputs, {"ours": ours, "usual": jax.vmap(plain_speech.usual_alignment)}
+        )
+    usual = plain_speech.usual_transducer if positions else plain_speech.usual_ctc
+    forms = {"ours": partial(ours, reduction="sum"), "usual": usual}
     return Case(classes, inputs, each(jax.value_and_grad, forms))

@@ -113,9 +113,14 @@ class _Draw(random.Random):
         x["shape"] = (4 * x["shape"][0], classes)
         return cases.linear_loss, x | options | {"loss": loss}
 
-    def ctc_loss(self) -> _Recipe:
+    def speech(self) -> _Recipe:
         classes = self.choice([29, 32, 96, 500, 1025, 4233, 6625])
-        return cases.ctc_loss, self.array(self.choice([64, 250, 500]), classes)
+        frames, operator = (
+            self.choice([64, 250, 500]),
+            self.choice(["ctc_loss", "ctc_align", "rnnt_loss"]),
+        )
+        inner = (frames // 2, frames // 10) if operator == "rnnt_loss" else (frames,)
+        return cases.speech, self.array(*inner, classes) | {"operator": operator}
 
 
 # How many cases of each a round of the sweep has.
@@ -132,7 +137,7 @@ OPERATORS = {
     "log_probs": 2,
     "distillation_loss": 2,
     "linear_losses": 1,
-    "ctc_loss": 1,
+    "speech": 2,
 }
 
 

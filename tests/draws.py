@@ -1,4 +1,4 @@
-"""The ways in which a case draws an argument."""
+"""The ways in which a case draws an argument, and ragged batches for the speech operators."""
 
 import numpy as np
 from support import normal, uniform
@@ -69,3 +69,19 @@ def ctc_batch(rng, examples, frames, classes, labels, dtype="float32"):
     return normal(rng, (examples, frames, classes), dtype), *map(
         np.int32, (lengths, symbols, counts)
     )
+
+
+def draw_transcripts(rng, examples, frames, labels, classes):
+    """Ragged, with one example of full size."""
+    lengths = np.append(frames, rng.integers(1, frames + 1, examples - 1))
+    counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
+    return (
+        np.int32(lengths),
+        rng.integers(1, classes, (examples, labels), np.int32),
+        np.int32(counts),
+    )
+
+
+def padded_cells(lengths, counts, frames, labels):
+    t, u = np.ogrid[:frames, : labels + 1]
+    return (t >= lengths[:, None, None]) | (u > counts[:, None, None])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import references as ref
+from draws import draw_transcripts, padded_cells
 from support import normal, uniform, widened, with_gradients
 
 import jax_ops
@@ -129,22 +130,6 @@ def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays):
         x, y = np.asarray(x).astype(float), np.asarray(y)
         assert np.linalg.norm(x - y) <= relative * np.linalg.norm(y), f"gradient {i}"
     return compiled
-
-
-def draw_transcripts(rng, examples, frames, labels, classes):
-    """Ragged, with one example of full size."""
-    lengths = np.append(frames, rng.integers(1, frames + 1, examples - 1))
-    counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
-    return (
-        np.int32(lengths),
-        rng.integers(1, classes, (examples, labels), np.int32),
-        np.int32(counts),
-    )
-
-
-def padded_cells(lengths, counts, frames, labels):
-    t, u = np.ogrid[:frames, : labels + 1]
-    return (t >= lengths[:, None, None]) | (u > counts[:, None, None])
 
 
 def check_transducer(rng, sizes, dtype, transposed, chunk_size):

@@ -10,7 +10,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import assert_close, assert_docstring_runs, normal
+import references as ref
+from draws import draw_transcripts
+from support import assert_close, assert_docstring_runs, check, normal
 
 from jax_ops._core import primitive
 
@@ -58,6 +60,18 @@ def test_recipes(rng):
         )
         assert_close(got, want, 1e-4)
     assert len(blocks) == 6
+
+
+def test_recipe_for_a_joint_network(rng):
+    [block] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/speech.md").read_text(), re.DOTALL)
+    exec(block, names := {})
+
+    def plain(encoded, predicted, kernel, *transcripts):
+        logits = jax.numpy.tanh(encoded[:, :, None] + predicted[:, None]) @ kernel
+        return ref.rnnt_loss(logits, *transcripts, reduction="mean")
+
+    arrays = [normal(rng, shape) for shape in [(8, 6, 5), (8, 4, 5), (5, 7)]]
+    check(names["transducer_loss"], plain, *arrays, *draw_transcripts(rng, 8, 6, 3, 7), terms=0.1)
 
 
 def test_example_of_a_row_loss(rng):

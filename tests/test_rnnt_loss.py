@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import references as ref
+from draws import draw_transcripts, padded_cells
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import generators
@@ -23,7 +24,7 @@ def value_and_gradient(logits, *args, **options):
 
 
 def batch(rng, examples, frames, labels, classes, dtype="float32"):
-    return normal(rng, (examples, frames, labels + 1, classes), dtype), *heads.draw_transcripts(
+    return normal(rng, (examples, frames, labels + 1, classes), dtype), *draw_transcripts(
         rng, examples, frames, labels, classes
     )
 
@@ -122,7 +123,7 @@ def test_huge_losses_keep_their_shares(mask):
 def test_padding_has_no_effect(rng):
     logits, lengths, labels, counts = batch(rng, 6, 20, 6, 5)
     want = value_and_gradient(logits, lengths, labels, counts)
-    padding = heads.padded_cells(lengths, counts, 20, 6)
+    padding = padded_cells(lengths, counts, 20, 6)
     logits[padding], labels[np.arange(6) >= counts[:, None]] = np.nan, -(2**31)
     assert_close(value_and_gradient(logits, lengths, labels, counts), want)
     assert not want[1][padding].any()
