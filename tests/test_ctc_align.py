@@ -87,7 +87,7 @@ def test_no_alignment_and_bad_examples(lowering):
     assert path.dtype == np.int32
     assert path.tolist() == [[1, 0, 1]] + [[-1] * 3] * 7
     assert_close(log_prob, np.array([-np.log(27), -np.inf, -np.inf, *[np.nan] * 4, 0]))
-    assert not gradient[np.array([1, 2, 7])].any() and np.isnan(gradient[3:7]).any((1, 2)).all()
+    assert not gradient[np.array([1, 2, 7])].any() and np.isnan(gradient[3:7, :2]).any(2).all()
 
 
 @pytest.mark.parametrize("frames", [0, 2])

@@ -63,8 +63,9 @@ def test_recipes(rng):
 
 
 def test_recipe_for_a_joint_network(rng):
-    [block] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/speech.md").read_text(), re.DOTALL)
-    exec(block, names := {})
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/speech.md").read_text(), re.DOTALL)
+    exec("".join(blocks), names := {})
+    assert np.isfinite(names["losses"]).all()
 
     def plain(encoded, predicted, kernel, *transcripts):
         logits = jax.numpy.tanh(encoded[:, :, None] + predicted[:, None]) @ kernel

@@ -1,6 +1,7 @@
 """Every case on four CPU devices: the single-device result, and no gathering of a large operand."""
 
 import contextlib
+import dataclasses
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from cases import BY_NAME, CASES, each_case, parameter
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from sharded import LAYOUTS, SIZES, largest_transfer, place, shardings_for, spec_for
-from support import assert_close, custom_calls, is_float, with_gradients
+from support import assert_close, custom_calls, exhaustive, is_float, with_gradients
 
 import jax_ops
 from jax_ops._core import lowering
@@ -188,6 +189,26 @@ def test_smoothing_over_split_classes(kind):
             lambda x: jax_ops.softmax_cross_entropy(x, [3], label_smoothing=0.1, reduction="mean")
         )(logits)
     assert_close((loss, gradient), (0.779791, np.array([[0.1, 0.1, 0.225, -0.425]])))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("ctc_align", EXPLICIT), ("rnnt", EXPLICIT), ("rnnt", AUTO)]
+    + [exhaustive(name, EXPLICIT) for name in ("ctc_mean", "ctc_greedy_decode", "linear_rnnt")],
+)
+@pytest.mark.parametrize(
+    ("own", "others"),
+    [({"s": "x", "k": "y"}, {"b": "x", "l": "y"}), exhaustive({}, {"b": "x", "l": "y"})],
+    ids=["frames and classes", "whole"],
+)
+def test_transcripts_need_not_be_split_as_the_logits_are(name, kind, own, others):
+    case, mesh = BY_NAME[name], mesh_of(kind, kind)
+    case = dataclasses.replace(case, fixed_sizes=())
+    args, f = case.draw(), jax.jit(with_gradients(case.function))
+    expected = f(*args)
+    with jax.set_mesh(mesh):
+        placed = place(case, args, mesh, own)[0], *place(case, args, mesh, others)[1:]
+        assert_close(f(*placed), expected, 3e-5)
 
 
 @pytest.mark.parametrize("norm", ["layer", "rms"])

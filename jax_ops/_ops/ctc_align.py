@@ -55,14 +55,15 @@ def ctc_align(
 
 @functools.partial(jax.jit, inline=True)
 def _ctc_align(logits: Array, transcripts: Transcripts) -> tuple[Array, Array]:
-    frames, counts, bad, labels = transcripts.for_ctc()
-    logits = avals.following(logits, labels[:, 0])
+    logits = avals.following(logits, transcripts.examples())
+    frames, counts, bad, labels = transcripts.split_as(logits).for_ctc()
     fixed, blank = lax.stop_gradient(logits), transcripts.frames.blank
     path = _BestPath(fixed, frames, labels, counts, blank).bind()
     real = avals.sharded_as(within(frames, logits.shape[1]), path)
     # Frames are read without a path too, for their NaN.
     total = log_probs(logits, jnp.maximum(path, 0)[..., None], mask=real).sum((1, 2))
     found = ((path >= 0) == real).all(1) & (counts <= frames)
+    bad |= jnp.isnan(total)
     log_prob = finished(total + guards.either(found, 0, -np.inf, total.dtype), bad, False)
     log_prob = jnp.where(guards.is_minus_infinity(log_prob), lax.stop_gradient(log_prob), log_prob)
     return jnp.where(jnp.isfinite(log_prob)[:, None], path, -1), log_prob

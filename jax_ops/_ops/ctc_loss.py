@@ -79,8 +79,8 @@ def _ctc_loss(
     norm_by_times: bool,
     reduction: str,
 ) -> Array:
-    frames, counts, bad, labels = transcripts.for_ctc()
-    logits, blank = avals.following(logits, labels), transcripts.frames.blank
+    logits, blank = avals.following(logits, transcripts.examples()), transcripts.frames.blank
+    frames, counts, bad, labels = transcripts.split_as(logits).for_ctc()
     losses = finished(_CtcLoss(logits, frames, labels, counts, blank).bind(), bad, zero_infinity)
     if norm_by_times:
         losses = scale_derivative(losses, 1 / jnp.maximum(frames, 1).astype(losses.dtype))

@@ -157,6 +157,8 @@ def _rnnt_loss(
     zero_infinity: bool,
     reduction: str,
 ) -> Array:
+    source = source.following(transcripts.examples())
+    transcripts = transcripts.split_as(source.rows)
     frames, counts, bad = transcripts.in_range()
     _, size, positions = source.rows.shape
     blanks = jnp.where(within(counts + 1, positions), transcripts.frames.blank, SKIP_ROW)

@@ -78,6 +78,17 @@ class Transcripts(Record):
             frames, *(frames.batched(checks.saturated(x)) for x in (symbols, lengths))
         )
 
+    def examples(self) -> avals.Aval:
+        """`[B]`, split as the first of these arrays whose examples are."""
+        own = [avals.like(x, dims=slice(1)) for x in jax.tree.leaves(self)]
+        return next((x for x in own if any(avals.spec_of(x))), own[0])
+
+    def split_as(self, x: avals.Aval) -> "Transcripts":
+        """With the examples split as those of `x` are, and the labels whole."""
+        return jax.tree.map(
+            lambda y: avals.sharded_as(y, avals.like(x, dims=slice(1), extra=y.shape[1:])), self
+        )
+
     def in_range(self) -> tuple[Array, Array, Array]:
         """The numbers of frames and of labels, as in `Frames`, and which examples are bad."""
         (frames, bad), labels = self.frames.in_range(), self.labels
@@ -107,4 +118,4 @@ def finished(losses: Array, bad: Array, zero_infinity: bool) -> Array:
     if zero_infinity:
         losses = jnp.where(is_plus_infinity(losses), 0, losses)
     # As a factor, a NaN reaches the gradient too.
-    return losses * avals.sharded_as(or_nan(~bad, 1, losses.dtype), losses)
+    return losses * or_nan(~bad, 1, losses.dtype)
