@@ -9,7 +9,7 @@ import references as ref
 from support import assert_close, check, normal
 
 from jax_ops import linear_cross_entropy as loss
-from jax_ops._linear import portable
+from jax_ops._linear import portable, sweep
 from jax_ops._linear.head import Head
 
 
@@ -151,7 +151,7 @@ def rows_multiplied(monkeypatch):
 @pytest.mark.parametrize("gradient", [False, True], ids=["value", "gradient"])
 def test_masked_rows_cost_no_product(reduction, gradient, rows_multiplied, rng, monkeypatch):
     # A GPU would take so few rows in one chunk.
-    for least in portable._LEAST_CHUNK_BYTES, portable._LEAST_ROWS, portable._LEAST_SUMMED_ROWS:
+    for least in sweep.LEAST_CHUNK_BYTES, portable._LEAST_ROWS, portable._LEAST_SUMMED_ROWS:
         monkeypatch.setitem(least, "cuda", least["cpu"])
     hidden, kernel, _, labels = heads.draw(rng, (4, 256), 8, 4096, "float32")
 
