@@ -44,7 +44,9 @@ class _GreedyDecode(Operator[tuple[Array, Array]]):
 
     def formula(self) -> tuple[Array, Array]:
         (lengths, bad), size = self.frames.in_range(), self.logits.shape[1]
-        best, real = lax.argmax(self.logits, 2, np.int32), within(lengths, size)
+        # On the CPU, XLA's argmax takes twice as long in 16 bits.
+        wide = self.logits.astype(avals.arithmetic_type(self.logits.dtype))
+        best, real = lax.argmax(wide, 2, np.int32), within(lengths, size)
         # argmax finds a NaN if there is one.
         top = jnp.take_along_axis(self.logits, best[..., None], 2, mode="promise_in_bounds")
         bad |= (real & jnp.isnan(top[..., 0])).any(1)
