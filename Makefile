@@ -16,7 +16,8 @@ NATIVE := pyproject.toml constraints.txt CMakeLists.txt $(shell find cuda -type 
 INSTALLED := $(VENV)/installed-$(JAX_OPS_CUDA_ARCHITECTURES)
 # Every worker on a GPU holds its own CUDA context.
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
-SEARCHES := tests/test_properties.py tests/test_log_probs.py tests/test_distillation.py
+SEARCHES := tests/test_properties.py tests/test_log_probs.py tests/test_distillation.py \
+            tests/test_rnnt_loss.py tests/test_ctc_align.py
 SANITIZED := $(SEARCHES) tests/test_garbage.py
 LONG := --hypothesis-profile=long -m ''
 
