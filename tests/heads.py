@@ -128,7 +128,9 @@ def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays):
     for i, x, y in zip(wrt or range(len(dgot)), dgot, dwant, strict=True):
         assert (x.shape, x.dtype) == (arrays[i].shape, arrays[i].dtype)
         x, y = np.asarray(x).astype(float), np.asarray(y)
-        assert np.linalg.norm(x - y) <= relative * np.linalg.norm(y), f"gradient {i}"
+        # So few entries may all cancel, and show that their terms were rounded to bfloat16.
+        limit = 2e-2 if y.size <= 5 and arrays[0].dtype == jnp.bfloat16 else relative
+        assert np.linalg.norm(x - y) <= limit * np.linalg.norm(y), f"gradient {i}"
     return compiled
 
 
