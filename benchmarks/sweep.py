@@ -96,7 +96,7 @@ def plot(records: list[Record], title: str, image: Path) -> None:
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", yscale="log", title=title)
     axes.set(xlabel="width: classes or features", ylabel="speed / fastest plain JAX")
-    axes.set_yticks(ticks := [1, 1.5, 2, 3, 5, 10, 30], map(str, ticks))
+    axes.set_yticks(ticks := [0.5, 1, 1.5, 2, 3, 5, 10, 30], map(str, ticks))
     axes.tick_params(axis="y", which="minor", left=False, labelleft=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
