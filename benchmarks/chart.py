@@ -11,7 +11,7 @@ HEADLINES = {
     "dropout_add_norm +grad, 32768 x 4096": "dropout + residual + norm",
     "sigmoid mean +grad, 65536 x 4096": "sigmoid loss",
     "softmax smoothed mean +grad, 8192 x 128256": "softmax loss, 128256 classes",
-    "linear mean +grad, 16384 x 768": "linear + softmax loss",
+    "linear mean +grad, 16384 x 768 x 50304": "linear + softmax loss",
     "ctc +grad, B 32": "CTC loss",
     "rnnt +grad, B 16": "transducer loss",
 }
