@@ -4,6 +4,7 @@ project(jax_ops LANGUAGES CXX)
 # pyproject.toml fills these from the environment variables of the same names.
 set(JAX_OPS_CUDA_ARCHITECTURES "" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES, or none")
 set(JAX_OPS_NVCC "" CACHE STRING "An nvcc to use instead of the one from PyPI")
+set(JAX_OPS_JAXLIB "" CACHE STRING "A jaxlib package to take XLA's headers from, instead of the oldest")
 set(JAX_OPS_SANITIZE "" CACHE STRING "Value of -fsanitize for the CPU handlers")
 
 set(CMAKE_CXX_STANDARD 17)
@@ -27,12 +28,17 @@ endfunction()
 find_python_package(nanobind nanobind_package)
 find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_package}/cmake")
 find_python_package(jaxlib jaxlib_package)
-if(NOT jaxlib_package)
-  message(FATAL_ERROR "jaxlib must be installed: its XLA headers are needed to build jax_ops")
+if(JAX_OPS_JAXLIB)
+  set(jaxlib_package "${JAX_OPS_JAXLIB}")
+endif()
+if(NOT EXISTS "${jaxlib_package}/include/xla/ffi/api/ffi.h")
+  message(FATAL_ERROR "The build needs XLA's headers, which '${jaxlib_package}' lacks. Install "
+                      "jaxlib, or set JAX_OPS_JAXLIB to the folder of an installed jaxlib package")
 endif()
 # An older jaxlib cannot load these handlers, so the import checks for one.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import importlib.metadata as m; print(m.version('jaxlib'))"
+  COMMAND "${Python_EXECUTABLE}" -c "import runpy, sys; print(runpy.run_path(sys.argv[1])['_version'])"
+          "${jaxlib_package}/version.py"
   OUTPUT_VARIABLE jaxlib_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 # A conda Python loads its own libstdc++, which may be older than this compiler's.
@@ -92,8 +98,14 @@ enable_language(CUDA)
 # The host code only sets up launches, and at -O2 nvcc's front end takes a third less time to make
 # kernels that are as fast.
 set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG -Xcicc=-O2")
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known_gpus)
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                OUTPUT_VARIABLE local_gpus ERROR_QUIET)
+
 if(JAX_OPS_CUDA_ARCHITECTURES)
-  string(REPLACE "," ";" CMAKE_CUDA_ARCHITECTURES "${JAX_OPS_CUDA_ARCHITECTURES}")
+  include(cuda/architectures.cmake)
+  expand_architectures("${JAX_OPS_CUDA_ARCHITECTURES}" "${known_gpus}" "${local_gpus}"
+                       CMAKE_CUDA_ARCHITECTURES)
 else()
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
@@ -101,14 +113,11 @@ else()
     set(later_architectures 100 120)
   endif()
   # sm_75 takes a third run, so it is built only on a machine that has such a GPU.
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE local_gpus ERROR_QUIET)
   if(local_gpus MATCHES "7\\.5")
     list(PREPEND CMAKE_CUDA_ARCHITECTURES 75-real)
   endif()
 endif()
 
-execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known_gpus)
 string(REGEX MATCHALL "[0-9]+" wanted_gpus "${CMAKE_CUDA_ARCHITECTURES}")
 foreach(gpu ${wanted_gpus})
   if(gpu LESS 75)

@@ -6,7 +6,7 @@
 #include "ffi/call.h"
 
 #ifdef JAX_OPS_CUDA_ARCHITECTURES
-#include <cuda_runtime_api.h>
+#include "loop/gpu/device.h"
 constexpr bool kCuda = true;
 #else
 constexpr bool kCuda = false;
@@ -43,5 +43,7 @@ EXPANDED_MODULE(JAX_OPS_MODULE, m) {
 #ifdef JAX_OPS_CUDA_ARCHITECTURES
   m.attr("architectures") = JAX_OPS_CUDA_ARCHITECTURES;
   m.attr("runtime_version") = CUDART_VERSION;
+  m.attr("initialize") = nb::capsule(jax_ops::initialize_entry_point(jax_ops::load_kernels));
+  m.def("devices_with_kernels_loaded", jax_ops::devices_with_kernels_loaded);
 #endif
 }

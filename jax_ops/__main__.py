@@ -1,6 +1,7 @@
 """`python -m jax_ops`: says what is installed, and runs each operator against its formula."""
 
 import importlib.util
+import os
 import platform
 import sys
 from collections.abc import Callable
@@ -67,6 +68,43 @@ def _value_and_gradient(f: Callable[[jax.Array], jax.Array]) -> tuple[np.ndarray
         return jax.device_get(jax.jit(run)(np.sin(np.arange(4 * 37.0)).reshape(4, 37) * 2))
 
 
+def _check_head(dtype: str) -> str:
+    """Runs a linear loss at JAX's default matmul precision, and says whose matmuls it took.
+
+    On a GPU it is large enough for the Hopper kernels.
+    """
+    on_gpu, rng = jax.default_backend() == "gpu", np.random.default_rng(0)
+    rows, classes = (1024, 20480) if on_gpu else (128, 1024)
+    arrays = [
+        jnp.asarray(rng.normal(0, 0.4, shape), dtype) for shape in ((rows, 64), (64, classes))
+    ]
+    labels = rng.integers(0, classes, rows)
+
+    def fused(hidden: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax_ops.linear_cross_entropy(hidden, kernel, labels, reduction="mean")
+
+    def plain(hidden: jax.Array, kernel: jax.Array) -> jax.Array:
+        logits = jnp.dot(hidden, kernel, precision="highest")
+        return -jax.nn.log_softmax(logits)[np.arange(rows), labels].mean()
+
+    program = jax.jit(jax.value_and_grad(fused, (0, 1))).lower(*arrays)
+    expected = jax.jit(jax.value_and_grad(plain, (0, 1)))(*(x.astype(np.float32) for x in arrays))
+    for got, want in zip(
+        *map(jax.tree.leaves, (program.compile()(*arrays), expected)), strict=True
+    ):
+        if not (error := jnp.linalg.norm(got - want) / jnp.linalg.norm(want)) <= 5e-3:
+            sys.exit(f"{dtype} linear head: it is {error:.3g} of its size from plain JAX")
+    if "jax_ops_head_exponentials" in program.as_text():
+        return "the Hopper kernels"
+    if dtype != "bfloat16" or getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        return "XLA's matmuls"
+    if os.environ.get("JAX_OPS_TENSOR_CORES") == "0":
+        return "XLA's matmuls, because JAX_OPS_TENSOR_CORES is 0"
+    if "head_exponentials" not in backend.SIGNATURES:
+        return "XLA's matmuls, because JAX_OPS_CUDA_ARCHITECTURES had no machine code for sm_90"
+    sys.exit(f"{dtype} linear head: this GPU has the Hopper kernels, but they were not chosen")
+
+
 def _describe() -> None:
     cuda = "not built"
     if backend.cuda:
@@ -99,6 +137,8 @@ def main() -> None:
             if not np.allclose(got, want, rtol=1e-4, atol=1e-4):
                 sys.exit(f"{name}: its {kind} is {np.abs(got - want).max():.3g} from the formula's")
         print(f"{name}: ok")
+    for dtype in "float32", "bfloat16":
+        print(f"{dtype} linear head: ok, with {_check_head(dtype)}")
 
 
 if __name__ == "__main__":

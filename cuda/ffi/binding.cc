@@ -137,4 +137,21 @@ void* entry_point(size_t index, bool cuda) {
   return reinterpret_cast<void*>(trampolines(std::make_index_sequence<kMaxTargets>())[index]);
 }
 
+void* initialize_entry_point(void (*initialize)()) {
+  const auto run = [initialize](auto /*args*/, auto /*rets*/, auto /*attributes*/) {
+    try {
+      return initialize(), ffi::Error::Success();
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string("jax_ops: ") + error.what());
+    }
+  };
+  static ffi::Ffi* const handler = ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                                       .RemainingArgs()
+                                       .RemainingRets()
+                                       .Attrs()
+                                       .To(run, {ffi::Traits::kCmdBufferCompatible})
+                                       .release();
+  return reinterpret_cast<void*>(+[](XLA_FFI_CallFrame* frame) { return handler->Call(frame); });
+}
+
 }  // namespace jax_ops

@@ -19,11 +19,23 @@ const Buffer& named(const std::vector<Buffer>& buffers, const char* name) {
   throw std::logic_error(std::string("the Target names no such buffer: ") + name);
 }
 
-void require_count(const char* kind, size_t given, size_t expected) {
-  if (given != expected) {
-    throw std::invalid_argument("got " + std::to_string(given) + " " + kind + ", expected " +
-                                std::to_string(expected));
+std::vector<size_t> counts_before_bars(const std::string& list) {
+  std::vector<size_t> counts;
+  for (size_t bar = 0; (bar = list.find('|', bar)) != list.npos; ++bar) {
+    counts.push_back(names_in(list.substr(0, bar)).size());
   }
+  return counts;
+}
+
+// Names all but the `unlisted` last buffers. They must use every name, or stop at a shorter count.
+void assign_names(const char* kind, std::vector<Buffer>& buffers, size_t unlisted,
+                  const std::vector<std::string>& names, const std::vector<size_t>& shorter) {
+  const size_t count = buffers.size() - unlisted;
+  if (count != names.size() && !std::count(shorter.begin(), shorter.end(), count)) {
+    throw std::invalid_argument("got " + std::to_string(buffers.size()) + " " + kind +
+                                ", expected " + std::to_string(names.size() + unlisted));
+  }
+  for (size_t i = 0; i < count; ++i) buffers[i].name = names[i].c_str();
 }
 
 }  // namespace
@@ -42,10 +54,9 @@ Target::Target(const std::string& name, const std::string& operands, const char*
     : name("jax_ops_" + name),
       operands(names_in(operands)),
       results(names_in(results)),
+      shorter_counts(counts_before_bars(operands)),
+      shorter_result_counts(counts_before_bars(results)),
       handler(handler) {
-  for (size_t bar = 0; (bar = operands.find('|', bar)) != operands.npos; ++bar) {
-    shorter_counts.push_back(names_in(operands.substr(0, bar)).size());
-  }
   all().push_back(this);
 }
 
@@ -68,23 +79,19 @@ const Buffer& Buffer::sized(int64_t expected) const {
 
 void Call::name_buffers(const Target& target) {
   target_ = &target;
-  size_t count = target.operands.size();
-  for (const size_t shorter : target.shorter_counts) {
-    if (operands_.size() == shorter + 1) count = shorter;
-  }
-  require_count("operands", operands_.size(), count + 1);
-  require_count("results", results_.size(), target.results.size());
-  for (size_t i = 0; i < count; ++i) operands_[i].name = target.operands[i].c_str();
+  assign_names("operands", operands_, 1, target.operands, target.shorter_counts);
+  assign_names("results", results_, 0, target.results, target.shorter_result_counts);
   operands_.back().name = "origin";
-  for (size_t i = 0; i < results_.size(); ++i) results_[i].name = target.results[i].c_str();
 }
 
 const Buffer& Call::operand(const char* name) const { return named(operands_, name); }
 const Buffer& Call::result(const char* name) const { return named(results_, name); }
 
-bool Call::lacks(const char* operand) const {
-  const std::vector<std::string>& all = target_->operands;
-  return !find(operands_, operand) && std::count(all.begin(), all.end(), operand);
+bool Call::lacks(const char* name) const {
+  const auto left_out = [&](const auto& buffers, const std::vector<std::string>& names) {
+    return !find(buffers, name) && std::count(names.begin(), names.end(), name);
+  };
+  return left_out(operands_, target_->operands) || left_out(results_, target_->results);
 }
 
 int Call::leading_rank(const char* attribute, const Buffer& buffer) const {

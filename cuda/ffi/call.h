@@ -51,8 +51,8 @@ class Call {
   const Buffer& operand(const char* name) const;
   const Buffer& result(const char* name) const;
   const Buffer& first_operand() const { return operands_[0]; }
-  // Whether the call ends its operands before that one of the Target's.
-  bool lacks(const char* operand) const;
+  // Whether the Target lists this operand or result after a "|", and the call leaves it out.
+  bool lacks(const char* name) const;
 
   // Stored programs lack the attributes that were added after them.
   virtual bool has(const char* attribute) const = 0;
@@ -84,7 +84,7 @@ using Handler = void (*)(const Call&);
 // A static one of these makes `handler` the FFI target jax_ops_<name>.
 //
 // The lists of names give the order of the buffers, for Python too, and no release may change it.
-// Operands after a "|" were added later. A call may end its operands at any "|".
+// Buffers after a "|" were added later. A call may end its operands, and its results, at any "|".
 struct Target {
   Target(const std::string& name, const std::string& operands, const char* results,
          Handler handler);
@@ -93,7 +93,8 @@ struct Target {
 
   std::string name;
   std::vector<std::string> operands, results;
-  std::vector<size_t> shorter_counts;  // How many operands come before each "|".
+  // How many operands, and how many results, come before each "|".
+  std::vector<size_t> shorter_counts, shorter_result_counts;
   Handler handler;
 };
 
@@ -102,5 +103,8 @@ std::vector<std::string> names_in(const std::string& list);
 
 // What XLA calls for Target::all()[index].
 void* entry_point(size_t index, bool cuda);
+// The handler for XLA's initialize stage, which precedes every execution of a program. It calls
+// `initialize`, and serves all targets.
+void* initialize_entry_point(void (*initialize)());
 
 }  // namespace jax_ops

@@ -25,7 +25,8 @@ INLINE void visit_fields(F f, Fields&... fields) {
     visit_fields(f, __VA_ARGS__);                     \
   }
 
-// Results that hold an array of Records. Floating fields are stored as A.
+// Results that hold an array of Records. Floating fields are stored as A. A field whose result the
+// call leaves out is dropped.
 template <class Record, class A, class Types = typename Record::Types>
 struct RecordResults;
 
@@ -37,16 +38,20 @@ struct RecordResults<Record, A, FieldTypes<Fields...>> {
 
   RecordResults(const Call& call, int64_t size) {
     int i = 0;
-    ((data[i] = data_of<Stored<Fields>>(buffer(call, i).sized(size)), ++i), ...);
+    ((data[i] =
+          call.lacks(name(i)) ? nullptr : data_of<Stored<Fields>>(call.result(name(i)).sized(size)),
+      ++i),
+     ...);
   }
-  static const Buffer& buffer(const Call& call, int field) {
+  static const char* name(int field) {
     static const std::vector<std::string> names = names_in(Record::kNames);
-    return call.result(names[field].c_str());
+    return names[field].c_str();
   }
 
   INLINE void set(int64_t index, Record record) const {
-    record.each_field(
-        [&](int i, auto value) { static_cast<Stored<decltype(value)>*>(data[i])[index] = value; });
+    record.each_field([&](int i, auto value) {
+      if (data[i]) static_cast<Stored<decltype(value)>*>(data[i])[index] = value;
+    });
   }
 };
 

@@ -188,8 +188,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(Op::kThreads, 1)
 template <class Op>
 void launch_pairs(const Call& call, const Op& op, int64_t most) {
   const int pairs = std::min<int64_t>(most, current_device().multiprocessors / 2);
-  check(cudaFuncSetAttribute(run_pairs<Op>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             Op::kSharedBytes));
+  check(cudaFuncSetAttribute(kRegistered<run_pairs<Op>>,
+                             cudaFuncAttributeMaxDynamicSharedMemorySize, Op::kSharedBytes));
   const auto stream = static_cast<cudaStream_t>(call.stream());
   run_pairs<<<2 * pairs, Op::kThreads, Op::kSharedBytes, stream>>>(op);
   check(cudaGetLastError());

@@ -4,7 +4,7 @@
 //   plan_teams<V>(work, arrays...)     sizes the teams that will read `arrays`
 //   launch(call, plan, op)             runs op(team, task) for every task
 //   team.thread, team.size             this thread's number in the team, and how many there are
-//   team.reduce(state)                 merges the threads' states
+//   team.reduce(state, context...)     merges the threads' states
 //   Range<V> range(team, begin, length, plain)
 //   range.each(f, arrays...)           f(pack, values...), each pack on one thread of the team
 //   range.again(f, arrays...)          the same, from shared memory if the range fitted there
@@ -26,8 +26,9 @@
 // The reduction contract.
 //   1. Every thread of the team calls reduce, equally often. Each gets the same result, and the
 //      order of merging depends on the plan alone.
-//   2. State() is the identity, and State::combine(peers) merges states by peers.sum, .max, .first
-//      and .is_first. Every peer must make the same calls. The CPU never calls combine.
+//   2. State() is the identity, and State::combine(peers, context...) merges states by peers.sum,
+//      .max, .first and .is_first. Every peer must make the same calls, and the context must be the
+//      same for the whole team. The CPU never calls combine.
 //   3. The next reduce may follow at once. Within a block, reduce is a barrier: what the team wrote
 //      before it, the team can read after it. A team spans blocks only for Work::revisited, and
 //      only with any ColumnSums in shared memory.

@@ -56,11 +56,29 @@ class Signature(NamedTuple):
     shorter_counts: list[int]  # A call may also end its operands after this many.
 
 
-SIGNATURES: dict[str, Signature] = {}
-for _platform, _module in (("cpu", cpu), ("CUDA", cuda)):
-    for _name, (_handler, *_names) in _module.targets.items() if _module else ():
-        jax.ffi.register_ffi_target(_name, _handler, platform=_platform)
-        SIGNATURES[_name.removeprefix("jax_ops_")] = Signature(*_names)
+def _register(module: ModuleType, platform: str) -> dict[str, Signature]:
+    signatures = {}
+    for name, (handler, *names) in module.targets.items():
+        if platform == "CUDA":
+            # The initialize stage loads the kernels, before a collective of the program can run.
+            handler = {"initialize": module.initialize, "execute": handler}
+        try:
+            jax.ffi.register_ffi_target(name, handler, platform=platform)
+        except RuntimeError as error:
+            if "API version" not in str(error):
+                raise
+            raise ImportError(
+                f"jax_ops was built with the headers of jaxlib {module.jaxlib_version}, which "
+                f"jaxlib {jaxlib.__version__} no longer loads. Upgrade jax_ops, or rebuild it with "
+                f"this jaxlib's headers: JAX_OPS_JAXLIB={jaxlib.__path__[0]} "
+                "pip install --force-reinstall --no-deps --no-cache-dir <jax_ops source>"
+            ) from error
+        signatures[name.removeprefix("jax_ops_")] = Signature(*names)
+    return signatures
+
+
+# The CPU goes first. XLA checks its handlers at once, and a GPU's only when that backend starts.
+SIGNATURES = _register(cpu, "cpu") | (_register(cuda, "CUDA") if cuda else {})
 for _name in SIGNATURES:
     jax.ffi.register_ffi_target_as_batch_partitionable(f"jax_ops_{_name}")
 

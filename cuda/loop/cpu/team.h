@@ -25,8 +25,8 @@ struct Team {
   static constexpr int thread = 0, size = 1;
   const Work& work;
 
-  template <class State>
-  State reduce(State state) const {
+  template <class State, class... Context>
+  State reduce(State state, const Context&...) const {
     return require_reducible<State>(), state;
   }
   void sync() const {}

@@ -33,5 +33,25 @@ INLINE void wait_past(uint32_t barrier, int parity) {
       "r"(parity)
       : "memory");
 }
+// The same, and it makes visible what the cluster's other blocks stored in shared memory.
+INLINE void wait_past_in_cluster(uint32_t barrier, int parity) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  // An acquire for all memory would empty the L1 cache, which costs the norm's gradient 6%.
+  asm volatile(
+      "{\n.reg .pred over;\nagain:\n"
+      "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 over, [%0], %1;\n"
+      "@!over bra again;\n"
+      "fence.acquire.sync_restrict::shared::cluster.cluster;\n}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+#else
+  asm volatile(
+      "{\n.reg .pred over;\nagain:\n"
+      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 over, [%0], %1;\n"
+      "@!over bra again;\n}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+#endif
+}
 
 }  // namespace jax_ops

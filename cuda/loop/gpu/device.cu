@@ -2,8 +2,10 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "loop/gpu/device.h"
 
@@ -57,16 +59,53 @@ Device query(int ordinal) {
   return device;
 }
 
+int current_ordinal() {
+  int ordinal;
+  return check(cudaGetDevice(&ordinal)), ordinal;
+}
+
+std::vector<const void*>& registered_kernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
+std::mutex loaded_mutex;
+std::set<int> loaded_ordinals;
+
 }  // namespace
+
+const void* register_kernel(const void* kernel) {
+  return registered_kernels().emplace_back(kernel);
+}
+
+void load_kernels() {
+  const int ordinal = current_ordinal();
+  if (std::lock_guard lock(loaded_mutex); loaded_ordinals.count(ordinal)) return;
+  // No lock is held while loading, so that one GPU never waits for another.
+  current_device();
+  for (const void* kernel : registered_kernels()) {
+    cudaFuncAttributes attributes;
+    const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+    // Some kernels are compiled for one architecture, and are never launched on another.
+    status == cudaErrorNoKernelImageForDevice ? void(cudaGetLastError()) : check(status);
+  }
+  std::lock_guard lock(loaded_mutex);
+  loaded_ordinals.insert(ordinal);
+}
+
+int devices_with_kernels_loaded() {
+  std::lock_guard lock(loaded_mutex);
+  return int(loaded_ordinals.size());
+}
 
 const Device& current_device() {
   static std::mutex mutex;
   static std::map<int, Device> known;
-  int ordinal;
-  check(cudaGetDevice(&ordinal));
+  const int ordinal = current_ordinal();
+  if (std::lock_guard lock(mutex); known.count(ordinal)) return known.at(ordinal);
+  const Device device = query(ordinal);  // It loads a kernel, so it runs without the lock.
   std::lock_guard lock(mutex);
-  const auto found = known.find(ordinal);
-  return found != known.end() ? found->second : known[ordinal] = query(ordinal);
+  return known.emplace(ordinal, device).first->second;
 }
 
 void check(cudaError_t status) {

@@ -45,7 +45,7 @@ void launch(const Call& call, const Plan& plan, const void* kernel, const void* 
 // How many teams run at once.
 template <class Limits, class Op>
 int64_t concurrent_teams(const Plan& plan) {
-  return concurrent_teams(plan, reinterpret_cast<const void*>(run_teams<Limits, Team, Op>));
+  return concurrent_teams(plan, kRegistered<run_teams<Limits, Team, Op>>);
 }
 
 template <class Limits = Budget<64>, class AnyPlan, class Op>
@@ -53,7 +53,7 @@ void launch(const Call& call, const AnyPlan& plan, const Op& op) {
   static_assert(sizeof(Plan) + sizeof(Op) <= 4096, "too large for kernel parameters");
   static_assert(std::is_trivially_copyable_v<Op>, "a functor is copied to the GPU as bytes");
   using Group = std::conditional_t<std::is_same_v<AnyPlan, BlockPlan>, Block, Team>;
-  launch(call, plan, reinterpret_cast<const void*>(run_teams<Limits, Group, Op>), &op);
+  launch(call, plan, kRegistered<run_teams<Limits, Group, Op>>, &op);
 }
 
 }  // namespace jax_ops

@@ -43,7 +43,7 @@ class Mailbox {
             : "memory");
       }
     }
-    wait_past(barrier_, parity_);
+    wait_past_in_cluster(barrier_, parity_);
   }
 
  private:

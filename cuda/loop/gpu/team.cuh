@@ -87,14 +87,14 @@ class Team {
 #endif
   }
 
-  template <class State>
-  INLINE State reduce(State state) {
+  template <class State, class... Context>
+  INLINE State reduce(State state, const Context&... context) {
     require_reducible<State>();
     if (size < kWarp) {
-      if (size > 1) state.combine(Peers<0>{size, members()});
+      if (size > 1) state.combine(Peers<0>{size, members()}, context...);
       return sync(), state;
     }
-    state.combine(Peers<kWarp>());
+    state.combine(Peers<kWarp>(), context...);
     if (size == kWarp) return sync(), state;
 
     // Two sets, so that a warp may start the next reduction while others still read this one.
@@ -107,13 +107,13 @@ class Team {
     if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = state;
     __syncthreads();  // Every warp's state is written.
     state = entry < blockDim.x / kWarp ? by_warp[entry] : State();
-    state.combine(Peers<kSpan>());
+    state.combine(Peers<kSpan>(), context...);
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster > 1) {
       State* by_block = by_warp + kSpan;
       Mailbox(turn_).exchange(state, by_block, plan.cluster);
       state = entry < plan.cluster ? by_block[entry] : State();
-      state.combine(Peers<kSpan>());
+      state.combine(Peers<kSpan>(), context...);
     }
 #endif
     return state;
