@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Lowering, Named, Operator, Static, avals, checks
+from jax_ops._core import Lowering, Named, Operator, Static, avals, checks, guards
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, or_large
 
@@ -20,11 +20,13 @@ class Scale(WithPullback[Array, Array]):
     factor: Array  # In the arithmetic type, with some leading dimensions of x.
     bias: Array  # Likewise, with trailing ones.
     bias_first: Static[bool] = False
+    # x is a gradient that this package saved. It is overwritten, and a factor of 0 clears its NaN.
     in_place: Static[bool] = False
     wrt = ("x", "factor")
 
     def formula(self) -> Array:
         x, factor = self.x.astype(self.factor.dtype), _by_row(self.factor, self.x.ndim)
+        x = guards.masked_by(factor, x) if self.in_place else x
         out = factor * (x + self.bias) if self.bias_first else factor * x + self.bias
         return out.astype(self.x.dtype)
 
@@ -35,6 +37,7 @@ class Scale(WithPullback[Array, Array]):
             return None  # XLA knows the width when compiling, and reads such a bias faster.
         operands, out = self.laid_out(layout), {"out": (layout.shape, self.x.dtype)}
         attributes = {"row_rank": self.factor.ndim, "bias_first": self.bias_first}
+        attributes |= {"zero_clears": True} if self.in_place else {}
         return layout.call("scale", operands, out, in_place, **attributes)["out"]
 
     def laid_out(self, layout: Layout) -> Named:

@@ -86,7 +86,7 @@ def _kept(labels, ignore_index):
 def _scores(logits, softcap, temperature):
     x = jnp.where(jnp.isneginf(logits), 0, logits)
     x = softcap * jnp.tanh(x / softcap) if softcap else x
-    return jnp.where(jnp.isneginf(logits), -jnp.inf, x / temperature)
+    return jnp.where(jnp.isneginf(logits), -jnp.inf, x / jnp.expand_dims(temperature, -1))
 
 
 def sigmoid_cross_entropy(
@@ -150,7 +150,7 @@ def softmax_cross_entropy(
     losses = jnp.where(kept, weights * ((mass * surprise).sum(-1) + z_loss * logsumexp**2), 0)
     loss = _reduce(losses, reduction, (kept * weights * counted).sum())
     if return_aux:
-        return loss, (jnp.where(kept, logsumexp, 0), jnp.where(kept, x.argmax(-1), -1))
+        return loss, (jnp.where(kept, logsumexp, 0), jnp.where(kept, logits.argmax(-1), -1))
     return loss
 
 

@@ -49,12 +49,14 @@ def test_edges(route, divergence):
     rows = {
         "equal": ([1.3, NONE, -0.7, 90], [1.3, NONE, -0.7, 90]),
         "equal and spread": ([1.3, 0.1, -0.7, 2], [1.3, 0.1, -0.7, 2]),
-        "nothing": ([NONE] * 4, [NONE] * 4),
+        "equal and lowest": ([LOWEST] * 4, [LOWEST] * 4),
         "teacher masks": ([0, 0, NONE, NONE], [0, NONE, NONE, NONE]),
         "student masks": ([0, NONE, NONE, NONE], [0, 0, NONE, NONE]),
         "both underflow": ([0, 1, -900, LOWEST], [1, 0, -800, LOWEST]),
         "student is NaN": ([0, np.nan, 0, 0], [0] * 4),
         "teacher is infinite": ([0] * 4, [0, 0, np.inf, 0]),
+        "teacher masks everything": ([0, 1, 2, 3], [NONE] * 4),
+        "both mask everything": ([NONE] * 4, [NONE] * 4),
     }
     student, teacher = zip(*rows.values(), strict=True)
     losses, gradient = on_route(route, student, teacher, divergence=divergence)
@@ -73,6 +75,33 @@ def test_edges(route, divergence):
         want, dwant = jax.value_and_grad(f)(np.array([0.0, 1]))
     assert_close((losses[5], gradient[5]), (want, np.pad(dwant, (0, 2))))
     assert np.isnan(losses[6:]).all() and np.isnan(gradient[6:]).any(-1).all()
+
+
+@each_divergence
+@pytest.mark.parametrize("rows", [1, 300], ids=["general", "short rows"])
+def test_a_side_that_masks_every_class(rows, divergence):
+    some, nothing = np.zeros((rows, 4), np.float32), np.full((rows, 4), NONE, np.float32)
+    f = jax.jit(jax.value_and_grad(partial(loss, divergence=divergence, reduction="mean")))
+    assert all(np.isnan(x).all() for x in f(some, nothing))
+    np.testing.assert_array_equal(
+        f(nothing, some)[0], np.inf if divergence == "forward_kl" else np.nan
+    )
+    assert not any(np.any(x) for x in f(some, nothing, weights=0.0))
+
+
+@pytest.mark.parametrize("share", [1e-6, 1 - 1e-6, exhaustive(1e-12), 0.03])
+@pytest.mark.parametrize("route", ["two passes", "one pass", "formula", "axis_name", "short rows"])
+def test_jsd_with_a_tiny_share(route, share, rng):
+    student, teacher = normal(rng, (2, 2100 if route == "short rows" else 3, 32), scale=3)
+    student[0, 0] = teacher[0, 1] = NONE
+    options = {"divergence": "jsd", "teacher_share": share}
+    losses, gradient = on_route(route, student, teacher, **options)
+    with jax.enable_x64():
+        f = partial(ref.distillation_loss, teacher_logits=widened(teacher), **options)
+        want, dwant = f(widened(student)), jax.grad(lambda x: f(x).sum())(widened(student))
+    np.testing.assert_allclose(losses, want, 1e-4 if share > 1e-9 else 1e-3)
+    errors, sizes = (np.linalg.norm(x, axis=-1) for x in (gradient - np.asarray(dwant), dwant))
+    assert (errors <= 1e-3 * sizes).all()
 
 
 @pytest.mark.parametrize("route", ["two passes", "one pass", "auto", "axis_name"])

@@ -33,14 +33,14 @@ class Miss(RowLoss[Sums]):
     sharpness: Array
     record = Sums
 
-    def statistics(self, x, is_label):
+    def statistics(self, x, is_label, scoring):
         e = jnp.exp(self.sharpness * x)
         return Sums(e.sum(-1), jnp.where(is_label, e, 0).sum(-1))
 
-    def merge(self, parts, reduce):
+    def merge(self, parts, reduce, scoring):
         return Sums(*(reduce("sum", part) for part in parts))
 
-    def losses(self, s):
+    def losses(self, s, scoring):
         return 1 - s.own / s.total
 
 

@@ -1,8 +1,11 @@
 """What is known to be wrong when tracing raises an error that names the argument."""
 
+import ctypes
+import os
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,7 @@ from support import custom_calls
 import jax_ops
 from jax_ops._core import backend
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.jax_dependent]
 
 X, KEY = np.ones((2, 3), np.float32), np.array([0, 1], np.uint32)
 INTEGERS = X.astype(np.int32)
@@ -26,7 +29,7 @@ SOFTMAX = {
     "weights": [np.ones(3), X],
     "ignore_index": [1.5],
     "z_loss": [-1, np.nan, jnp.ones(())],
-    "temperature": [0, -1.0, np.nan, np.inf, [1.0, 2.0], None, 1e-50, True],
+    "temperature": [0, -1.0, np.nan, np.inf, [1.0, 2.0, 3.0], [1.0, 0.0], X, None, 1e-50, True],
     "num_classes": [0, 4, 2.0, True],
     "softcap": [0, 1e39, np.inf, "30"],
     "reduction": ["max", None],
@@ -275,6 +278,32 @@ def test_cpu_only_build_on_a_gpu_says_how_to_rebuild(monkeypatch):
     traced = jax.jit(lambda x: jax_ops.scale(x, 2.0)).trace(X)
     with pytest.raises(RuntimeError, match=r"built for the CPU alone.*Reinstall"):
         traced.lower(lowering_platforms=("cuda",))
+
+
+def test_headers_that_jaxlib_has_dropped_say_how_to_rebuild(tmp_path):
+    """The handler reports version 0.0 of the FFI, which no jaxlib accepts."""
+    source = """#include "xla/ffi/api/c_api.h"
+    extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
+      auto& version = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata->api_version;
+      version.major_version = version.minor_version = 0;
+      return nullptr;
+    }"""
+    compiler = [
+        os.environ.get("CXX", "c++"),
+        "-w",
+        "-shared",
+        "-fPIC",
+        f"-I{jax.ffi.include_dir()}",
+    ]
+    subprocess.run(
+        [*compiler, "-o", tmp_path / "old.so", "-xc++", "-"], input=source, text=True, check=True
+    )
+    handler = jax.ffi.pycapsule(ctypes.CDLL(tmp_path / "old.so").handler)
+    module = SimpleNamespace(targets={"jax_ops_old": (handler, [], [], [])}, jaxlib_version="0.1.0")
+    with pytest.raises(
+        ImportError, match=r"headers of jaxlib 0\.1\.0.*JAX_OPS_JAXLIB=\S*jaxlib pip"
+    ):
+        backend._register(module, "cpu")
 
 
 def test_old_jaxlib_says_how_to_upgrade():

@@ -61,6 +61,27 @@ def test_distillation_labels(width, reduction, rng):
     assert_close(f(*logits, labels)[1], want)
 
 
+TEMPERED = {
+    "softmax": lambda x, labels, t: jax_ops.softmax_cross_entropy(
+        x, labels, temperature=t, softcap=5.0, reduction="sum", return_aux=True
+    )[0],
+    "log_probs": lambda x, labels, t: jax_ops.log_probs(x, labels, temperature=t),
+    "distillation": lambda x, _, t: jax_ops.distillation_loss(
+        x, x[::-1], temperature=t, divergence="jsd", teacher_share=1e-3, reduction="sum"
+    ),
+}
+
+
+@widths
+@pytest.mark.parametrize("name", TEMPERED)
+def test_temperatures(name, width, rng):
+    f, logits = with_pullback(TEMPERED[name]), normal(rng, (9, width), "bfloat16")
+    labels, temperature = np.full(9, width - 1, np.int32), np.linspace(0.5, 2, 9, dtype=np.float32)
+    _, want = f(logits, labels, temperature)
+    temperature[1::2], want[1::2] = [0, -1, np.inf, np.nan], np.nan
+    assert_close(f(logits, labels, temperature)[1], want)
+
+
 @pytest.mark.gpu
 @widths
 @pytest.mark.parametrize("options", [{}, {"divergence": "jsd"}, {"temperature": 2.0}], ids=str)

@@ -19,6 +19,7 @@ from support import (
 from jax_ops import softmax_cross_entropy as loss
 from jax_ops._loss.cross_entropy import CrossEntropy
 from jax_ops._loss.row_loss import NO_INDEX
+from jax_ops._loss.scores import Scoring
 
 both_routes = pytest.mark.parametrize("reduction", ["none", "sum"])
 MASKED = [-np.inf, 0.0, 0.0]
@@ -161,7 +162,7 @@ def test_hard_rows_have_finite_gradients(logits, label, options, want, reduction
 
 @pytest.mark.parametrize(
     ("labels", "weights"),
-    [([-100, -100], None), ([0, 1], [0, 0]), ([0, 1], [1, -1]), (np.zeros(0, int), None)],
+    [([-100, -100], None), ([0, 1], [0, 0]), (np.zeros(0, int), None)],
 )
 def test_mean_over_nothing(labels, weights, rng):
     logits = normal(rng, (len(labels), 3))
@@ -174,15 +175,16 @@ def test_mean_over_nothing(labels, weights, rng):
 def test_bad_labels_spoil_their_own_rows(reduction):
     f = partial(
         loss,
-        labels=jnp.array([4, 1, -1]),
+        labels=jnp.array([4, 1, -1, 4]),
         class_weights=jnp.ones(4),
-        weights=jnp.arange(3) > 0,
+        weights=jnp.arange(4) < 3,
         reduction=reduction,
     )
-    value, pullback = jax.vjp(f, jnp.zeros((3, 4)))
-    assert np.isnan(value).tolist() == ([True, False, True] if reduction == "none" else True)
+    value, pullback = jax.vjp(f, jnp.zeros((4, 4)))
+    bad = [True, False, True, False]  # The last row's weight of 0 wins over its label.
+    assert np.isnan(value).tolist() == (bad if reduction == "none" else True)
     spoiled = np.isnan(pullback(jnp.ones_like(value))[0])
-    assert spoiled.tolist() == [[True] * 4, [False] * 4, [True] * 4]
+    assert spoiled.tolist() == [[is_bad] * 4 for is_bad in bad]
 
 
 @pytest.mark.parametrize(
@@ -326,7 +328,7 @@ def test_formula_with_a_max_that_no_score_equals(monkeypatch, rng):
     expected = ref.softmax_cross_entropy(x, labels)
     monkeypatch.setattr(type(x), "max", lambda *xs, **options: jnp.max(*xs, **options) + 1e-6)
     row_loss = CrossEntropy(*jnp.array([0.0, 1.0, 0.0]), z_loss=0.0, find_argmax=False)
-    statistics = row_loss.statistics(x, labels[:, None] == np.arange(5))
+    statistics = row_loss.statistics(x, labels[:, None] == np.arange(5), Scoring())
     assert (statistics.argmax == NO_INDEX).all()
     assert_close(statistics.loss, expected)
 

@@ -22,7 +22,7 @@ from support import assert_close, custom_calls, widened, with_gradients
 import jax_ops
 from jax_ops._core import backend
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.jax_dependent]
 
 STORED = Path(__file__).parent / "stored"
 PROGRAMS = sorted(STORED.rglob("*.jaxexport"))

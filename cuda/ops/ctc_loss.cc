@@ -158,7 +158,7 @@ struct Gradient : Functor {
     const A loss = saved.loss[example], cotangent = cotangents[example];
     const bool padding = frame >= batch.frame_count(example);
     if (padding || !(loss < kInfinity<A>)) {
-      const bool spoiled = !padding && (loss != loss || cotangent != cotangent);
+      const bool spoiled = !padding && cotangent != 0 && (loss != loss || cotangent != cotangent);
       return range.each([&](const auto& at) { gradient.store(at, V(spoiled ? kNaN<A> : A(0))); });
     }
 

@@ -1,13 +1,15 @@
-// q and p are the softmaxes of the student's scores x and the teacher's y. With a the scores of the
-// side that weights a KL divergence, b the other's, and gap = max - score on each side,
+// q and p are the softmaxes of the student's scores x and the teacher's y, at the temperature. With
+// a the side that weights a KL divergence, b the other, and gap = (max - score) / temperature on
+// each,
 //   KL = cross / sum_a + log(sum_b / sum_a),   cross = sum_k exp(-gap_a) (gap_b - gap_a).
-// The JSD needs both sums first, and then a second pass. With e = exp(x - max), the gradient is
-//   forward KL   pull * e - tilt * exp(y - teacher_max)
+// The JSD needs both sums first, and then a second pass. With e = exp(-gap_x), the gradient is
+//   forward KL   pull * e - tilt * exp(-gap_y)
 //   reverse KL   e * (pull + tilt * log(q / p))
 //   JSD          e * (pull + tilt * log(q / m)),   m = share * p + (1 - share) * q
-// The label's loss sees z = temperature * x, through `own`, the label's z, and
+// The label's loss sees the scores z at a temperature of 1, through `own`, the label's z, and
 //   others = sum_{k != label} exp(z_k - label_max).
 // Both sides go through the same roundings, so that equal logits give exactly 0.
+#include "shared/mixture.h"
 #include "shared/row_loss.h"
 
 namespace jax_ops {
@@ -27,8 +29,8 @@ INLINE A weighted_sum(const Vec<A, N>& weights, const Vec<A, N>& x) {
   return quick == quick ? quick : sum(weights * select(weights == A(0), A(0), x));
 }
 
-// What a kernel is compiled for. All but kAny are lean: they have no cap or labels, and logits of
-// one type. Of those, only kAnyTempered has a temperature and padding.
+// What a kernel is compiled for. All but kAny are lean: they have no cap, labels or tiny share,
+// and logits of one type. Of those, only kAnyTempered has a temperature and padding.
 enum Kind { kAny, kAnyTempered, kOnlyKl, kOnlyJsd };
 
 // What the losses here share: the teacher's scores, and the terms of the JSD.
@@ -46,7 +48,7 @@ struct Taught : RowLoss<T> {
 
   Teacher second = this->operand("teacher");
   A softcap = this->call.real("teacher_softcap"), inverse_softcap = softcap ? 1 / softcap : 0;
-  A student_share = this->call.real("student_share"), share = this->call.real("teacher_share");
+  Shares<A> shares{this->call};
 
   // The CPU and float64 gain too little from a second copy of these long loops.
   INLINE bool plain() const {
@@ -59,7 +61,12 @@ struct Taught : RowLoss<T> {
     const V capped = !kLean && !At::kPlain && softcap != 0
                          ? SoftCap<V>(logit, softcap, inverse_softcap).value
                          : logit;
-    return inside(at, product_alone(capped, row.inverse_temperature), -kInfinity<A>);
+    const bool divides = !At::kPlain && this->divides_first;
+    return inside(at, divides ? product_alone(capped, row.inverse_temperature) : capped,
+                  -kInfinity<A>);
+  }
+  INLINE bool has_tiny_share() const {
+    return !kLean && (shares.student_is_tiny || shares.teacher_is_tiny);
   }
 
   // Adds a pack's terms of KL(q, m) and KL(p, m).
@@ -69,16 +76,27 @@ struct Taught : RowLoss<T> {
     const auto student_leads = lead < A(0);
     const V high = exponential(select(student_leads, log_q, log_p)), low = high * decay;
     // log(max(q, p) / m). The other side's ratio is less by |lead|.
-    const V ratio = -logarithm(
-        select(student_leads, student_share + share * decay, share + student_share * decay));
+    const V ratio = -logarithm(select(student_leads, shares.student + shares.teacher * decay,
+                                      shares.teacher + shares.student * decay));
     const V of_high = high * ratio, of_low = low * (ratio - abs(lead));
-    student += sum(select(student_leads, of_high, of_low));
-    teacher += sum(select(student_leads, of_low, of_high));
+    V of_student = select(student_leads, of_high, of_low),
+      of_teacher = select(student_leads, of_low, of_high);
+    if (has_tiny_share()) {
+      const bool student_is_major = shares.teacher < shares.student;
+      const V minor_lead = student_is_major ? lead : -lead;
+      const V coarse = at_least(minor_lead, A(0)) - ratio;
+      const V terms = -select(minor_lead < A(0), high, low) *
+                      shares.refined(coarse, smaller(shares.student, shares.teacher), minor_lead);
+      student_is_major ? of_student = terms : of_teacher = terms;
+    }
+    student += sum(of_student), teacher += sum(of_teacher);
   }
 
   // log(m / q) from log(p / q). It is a factor of q, which is too small to count past the limit.
   INLINE V to_mixture(const V& lead) const {
-    return logarithm(student_share + share * exponential(-at_least(-lead, A(-60))));
+    const V coarse =
+        logarithm(shares.student + shares.teacher * exponential(-at_least(-lead, A(-60))));
+    return !kLean && shares.teacher_is_tiny ? shares.refined(coarse, shares.teacher, lead) : coarse;
   }
 };
 
@@ -93,7 +111,7 @@ struct Mixture : Taught<T> {
     FIELDS(student, teacher)
 
     template <class Peers>
-    INLINE void combine(const Peers& peers) {
+    INLINE void combine(const Peers& peers, const Temperature<A>&) {
       student = peers.sum(student), teacher = peers.sum(teacher);
     }
   };
@@ -111,8 +129,8 @@ struct Mixture : Taught<T> {
   INLINE void add(Statistics& s, const Normalised& row, const At& at, const V& x,
                   const V& teacher) const {
     const V y = this->teacher_scores(row, at, teacher);
-    this->mix(s.student, s.teacher, x - row.max - row.log_sum,
-              y - row.teacher_max - row.teacher_log_sum);
+    this->mix(s.student, s.teacher, row.temperature.divide(x - row.max) - row.log_sum,
+              row.temperature.divide(y - row.teacher_max) - row.teacher_log_sum);
   }
 };
 
@@ -126,8 +144,9 @@ struct Distillation : Taught<T, kKind> {
     A max_a = -kInfinity<A>, max_b = -kInfinity<A>, label_max = -kInfinity<A>, own = 0;
     Total<A> sum_a = 0, sum_b = 0, cross = 0, others = 0;
 
-    INLINE void raise(A top_a, A top_b) {
-      const A shift_a = finite(top_a) - finite(max_a), shift_b = finite(top_b) - finite(max_b);
+    INLINE void raise(A top_a, A top_b, const Temperature<A>& temperature) {
+      const A shift_a = temperature.divide(finite(top_a) - finite(max_a));
+      const A shift_b = temperature.divide(finite(top_b) - finite(max_b));
       const Total<A> scale = exponential(-shift_a);
       sum_a = product_alone(sum_a, scale);
       sum_b = product_alone(sum_b, Total<A>(exponential(-shift_b)));
@@ -139,8 +158,8 @@ struct Distillation : Taught<T, kKind> {
       label_max = top;
     }
     template <class Peers>
-    INLINE void combine(const Peers& peers) {
-      raise(peers.max(max_a), peers.max(max_b));
+    INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
+      raise(peers.max(max_a), peers.max(max_b), temperature);
       sum_a = peers.sum(sum_a), sum_b = peers.sum(sum_b), cross = peers.sum(cross);
       if (kLean) return;
       raise_label(peers.max(label_max));
@@ -162,7 +181,7 @@ struct Distillation : Taught<T, kKind> {
   };
 
   struct Tempered : Row<V> {
-    A temperature;
+    A temperature_value;
   };
 
   int chosen = int(this->call.integer("divergence"));
@@ -176,6 +195,12 @@ struct Distillation : Taught<T, kKind> {
   INLINE bool with_labels() const { return !kLean && has_labels; }
   INLINE Tempered start(const Row<V>& row) const { return {row, 1 / row.inverse_temperature}; }
 
+  // The scores at a temperature of 1.
+  template <class At, class Values>
+  INLINE Values untempered(const Tempered& row, const At&, const Values& x) const {
+    return !At::kPlain && this->divides_first ? product_alone(x, row.temperature_value) : x;
+  }
+
   template <class At>
   INLINE void add(Statistics& s, const Tempered& row, const At& at, const V& x,
                   const V& teacher) const {
@@ -183,19 +208,22 @@ struct Distillation : Taught<T, kKind> {
     const bool reversed = divergence() == kReverseKl;
     const A top_x = largest(x), top_y = largest(y);
     const A top_a = reversed ? top_x : top_y, top_b = reversed ? top_y : top_x;
-    if (top_a > s.max_a || top_b > s.max_b) s.raise(larger(top_a, s.max_a), larger(top_b, s.max_b));
+    if (top_a > s.max_a || top_b > s.max_b)
+      s.raise(larger(top_a, s.max_a), larger(top_b, s.max_b), row.temperature);
     // Choosing among the sums, and not among the scores, saves two instructions an element.
-    const V below_x = x - finite(reversed ? s.max_a : s.max_b), e_x = exponential(below_x);
-    const V below_y = y - finite(reversed ? s.max_b : s.max_a), e_y = exponential(below_y);
+    const V below_x = row.temperature.divide(x - finite(reversed ? s.max_a : s.max_b));
+    const V e_x = exponential(below_x);
+    const V below_y = row.temperature.divide(y - finite(reversed ? s.max_b : s.max_a));
+    const V e_y = exponential(below_y);
     const A sum_x = sum(e_x), sum_y = sum(e_y);
     s.sum_a += reversed ? sum_x : sum_y, s.sum_b += reversed ? sum_y : sum_x;
     if (divergence() == kForwardKl) s.cross += weighted_sum(e_y, below_y - below_x);
     if (reversed) s.cross += weighted_sum(e_x, below_x - below_y);
     if (!with_labels()) return;
 
-    const A top = product_alone(top_x, row.temperature);
+    const A top = untempered(row, at, top_x);
     if (top > s.label_max) s.raise_label(top);
-    V z = product_alone(x, row.temperature);
+    V z = untempered(row, at, x);
     if (row.has_label(at)) {
       s.own = sum(select(row.label_lane(at), z, A(0)));
       z = select(row.label_lane(at), -kInfinity<A>, z);
@@ -227,9 +255,9 @@ struct Distillation : Taught<T, kKind> {
     // A kernel reduces one type. While its maxima stay as they start, its sums are plain sums.
     const Statistics sums =
         again([&](Statistics& sums, const auto& at, const V& x, const V& teacher) {
-          const V log_q = x - finite(s.max) - log_sum;
-          const V log_p =
-              this->teacher_scores(row, at, teacher) - finite(s.teacher_max) - teacher_log_sum;
+          const V y = this->teacher_scores(row, at, teacher);
+          const V log_q = row.temperature.divide(x - finite(s.max)) - log_sum;
+          const V log_p = row.temperature.divide(y - finite(s.teacher_max)) - teacher_log_sum;
           if (divergence() == kJsd) return this->mix(sums.sum_a, sums.sum_b, log_q, log_p);
           const bool reversed = divergence() == kReverseKl;
           const V log_a = reversed ? log_q : log_p, log_b = reversed ? log_p : log_q;
@@ -239,7 +267,8 @@ struct Distillation : Taught<T, kKind> {
     if (divergence() == kJsd) {
       const A nan_or_zero = 0 * (s.rest + s.teacher_rest);
       s.to_mixture = sums.sum_a;
-      s.divergence = this->student_share * sums.sum_a + this->share * sums.sum_b + nan_or_zero;
+      s.divergence =
+          this->shares.student * sums.sum_a + this->shares.teacher * sums.sum_b + nan_or_zero;
     } else {
       s.divergence = sums.sum_a + 0 * (s.rest + s.teacher_rest), s.deficit = -sums.sum_b;
     }
@@ -248,14 +277,19 @@ struct Distillation : Taught<T, kKind> {
 
   INLINE Factors factors(const Tempered& row, const Stored& s, A weight) const {
     const A to_label = kLean ? A(0) : label_weight.template get<A>(row.first);
-    const A d = weight * (1 - to_label) * row.temperature * row.temperature + 0 * s.teacher_rest;
+    // A side whose classes are all masked has no distribution. See `losses` in distillation.py.
+    const bool undefined =
+        s.teacher_max == -kInfinity<A> || (s.max == -kInfinity<A> && divergence() != kForwardKl);
+    const A d = undefined
+                    ? kNaN<A>
+                    : weight * (1 - to_label) * row.temperature_value * row.temperature_value +
+                          0 * s.teacher_rest;
     Factors f{s.max, s.teacher_max, 0, 0, d * reciprocal(1 + s.rest), s.label_max};
     if (divergence() == kForwardKl) {
-      if (s.teacher_max > -kInfinity<A>) f.pull = f.tilt;
-      f.tilt = d * reciprocal(1 + s.teacher_rest);
+      f.pull = f.tilt, f.tilt = d * reciprocal(1 + s.teacher_rest);
     } else {
       f.offset = A(::log1p(s.rest)) - A(::log1p(s.teacher_rest));
-      f.tilt *= divergence() == kJsd ? this->student_share : s.deficit == 0;
+      f.tilt *= divergence() == kJsd ? this->shares.student : s.deficit == 0;
       f.pull = -times_or_zero(f.tilt, divergence() == kJsd ? s.to_mixture : s.divergence);
     }
     if (!with_labels()) return f;
@@ -268,8 +302,9 @@ struct Distillation : Taught<T, kKind> {
   template <class At>
   INLINE V gradient(const Factors& f, const Tempered& row, const At& at, const V& x,
                     const V& teacher) const {
-    const V below = x - finite(f.max), e = exponential(below);
-    const V teacher_below = this->teacher_scores(row, at, teacher) - finite(f.teacher_max);
+    const V below = row.temperature.divide(x - finite(f.max)), e = exponential(below);
+    const V teacher_below =
+        row.temperature.divide(this->teacher_scores(row, at, teacher) - finite(f.teacher_max));
     V dx;
     if (divergence() == kForwardKl) {
       dx = product_alone(e, f.pull) - product_alone(exponential(teacher_below), f.tilt);
@@ -279,9 +314,9 @@ struct Distillation : Taught<T, kKind> {
       dx = e * (f.pull - f.tilt * this->to_mixture(teacher_below - below + f.offset));
     }
     if (!with_labels()) return dx;
-    V dz = f.dothers * exponential(product_alone(x, row.temperature) - finite(f.label_max));
+    V dz = f.dothers * exponential(untempered(row, at, x) - finite(f.label_max));
     if (row.has_label(at)) dz = select(row.label_lane(at), f.down, dz);
-    return dx + dz * row.temperature;
+    return dx + dz * row.temperature_value;
   }
 };
 
@@ -293,7 +328,11 @@ void run_single_pass(const Call& call) {
 #ifdef __CUDACC__
   const auto is_bfloat = [&](const char* name) { return call.operand(name).dtype == DType::kBF16; };
   const bool capped = call.real("softcap") != 0 || call.real("teacher_softcap") != 0;
-  if (is_bfloat("logits") && is_bfloat("teacher") && !capped && !call.integer("with_labels")) {
+  const Shares<float> shares(call);
+  const bool tiny =
+      call.integer("divergence") == kJsd && (shares.student_is_tiny || shares.teacher_is_tiny);
+  if (is_bfloat("logits") && is_bfloat("teacher") && !capped && !tiny &&
+      !call.integer("with_labels")) {
     if (!call.lacks("classes")) return RowSinglePass<Distillation<BFloat, kAnyTempered>>::run(call);
     if (call.integer("divergence") == kJsd)
       return RowSinglePass<Distillation<BFloat, kOnlyJsd>>::run(call);

@@ -1,7 +1,8 @@
-// With x the scores, 1 + rest = sum_k exp(x_k - max) and spread = sum_k exp(x_k - max) (max - x_k):
-//   log_prob = (x_id - max) - log1p(rest),    entropy = log1p(rest) + spread / (1 + rest).
+// With x the scores, gap_k = (max - x_k) / temperature, 1 + rest = sum_k exp(-gap_k) and
+// spread = sum_k exp(-gap_k) gap_k:
+//   log_prob = -gap_id - log1p(rest),    entropy = log1p(rest) + spread / (1 + rest).
 // No term cancels another, so a confident row keeps its precision. At a class that is no id,
-//   dx_k = exp(x_k - max) * (pull + tilt * (x_k - max)).
+//   dx_k = exp(-gap_k) * (pull - tilt * gap_k).
 // That of the ids' scores comes ready-made, in the operand "entries".
 #include "shared/row_loss.h"
 
@@ -21,17 +22,18 @@ struct LogProbs : RowLoss<T> {
     INLINE A reference() const { return larger(max, kLowest<A>); }
 
     // The top class so far joins the rest, and another's score, at least as large, takes its place.
-    INLINE void yield_to(A new_max) {
-      const A shift = smaller(larger(new_max, kLowest<A>) - reference(), kFar<A>);
+    INLINE void yield_to(A new_max, const Temperature<A>& temperature) {
+      const A shift =
+          smaller(temperature.divide(larger(new_max, kLowest<A>) - reference()), kFar<A>);
       const A scale = exponential(-shift);
       rest = (rest + A(max > -kInfinity<A>)) * scale;
       spread = spread * scale + rest * shift;
       max = new_max;
     }
     template <class Peers>
-    INLINE void combine(const Peers& peers) {
+    INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
       const A top = peers.max(max);
-      if (!peers.is_first(max == top)) yield_to(top);
+      if (!peers.is_first(max == top)) yield_to(top, temperature);
       rest = peers.sum(rest), spread = peers.sum(spread);
     }
   };
@@ -47,16 +49,16 @@ struct LogProbs : RowLoss<T> {
   };
 
   template <class At>
-  INLINE void add(Statistics& s, const Row<V>&, const At&, const V& x, const V&) const {
+  INLINE void add(Statistics& s, const Row<V>& row, const At&, const V& x, const V&) const {
     const A top = largest(x);
     const bool leads = top > s.max;
-    if (leads) s.yield_to(top);
-    const V below = x - s.reference(), e = exponential(below);
+    if (leads) s.yield_to(top, row.temperature);
+    const V below = x - s.reference(), e = exponential_of_product(below, row.temperature.inverse);
     A others = sum(e) - A(leads);
     // A sum that held the top's 1 has lost what is much smaller.
     if (leads && others < A(0.0625)) others = sum(select(e < A(0.5), e, A(0)));
     s.rest += others;
-    if (with_entropy) s.spread -= sum(e * at_least(below, -kFar<A>));
+    if (with_entropy) s.spread -= row.temperature.divide(sum(e * at_least(below, kLowest<A>)));
   }
 
   INLINE Stored stored(const Statistics& s, bool skipped) const {
@@ -66,8 +68,8 @@ struct LogProbs : RowLoss<T> {
   }
 
   template <class At>
-  INLINE V gradient(const Factors& f, const Row<V>&, const At&, const V& x, const V&) const {
-    const V below = x - larger(f.max, kLowest<A>);
+  INLINE V gradient(const Factors& f, const Row<V>& row, const At&, const V& x, const V&) const {
+    const V below = row.temperature.divide(x - larger(f.max, kLowest<A>));
     return exponential(below) * (f.pull + f.tilt * at_least(below, -kFar<A>));
   }
 };
@@ -112,7 +114,7 @@ struct Picks : RowStatistics<Loss> {
       if (const int offset = row.offset_of(ids.get(row.part, i)); offset >= 0 && !row.skipped) {
         const A logit = this->logits.template get<A>(row.part.begin + offset);
         const A x = this->scored(row, logit).value[0];
-        found = (x - larger(s.max, kLowest<A>)) - A(::log1p(s.rest));
+        found = row.temperature.divide(x - larger(s.max, kLowest<A>)) - A(::log1p(s.rest));
       }
       log_probs[task * ids.count + i] = found;
     }

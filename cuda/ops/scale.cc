@@ -19,15 +19,19 @@ struct Scale : Functor {
   Array<T> x{as_unsigned(main)}, out = Beside{as_unsigned(call.result("out")), main};
   Broadcast<A> factor = operand("factor"), bias = operand("bias");
   bool bias_first = call.integer("bias_first"), bias_varies = !bias.map.constant_over(rows.width);
+  // For a saved gradient: a factor of 0 also clears its NaN and infinite entries.
+  bool zero_clears = call.has("zero_clears") && call.integer("zero_clears");
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
     const A a = factor.template get<A>(part.begin), row_bias = bias.template get<A>(part.begin);
     // Rescaling a saved gradient by 1 is the usual case, and costs nothing.
     if (x.data == out.data && a == 1 && row_bias == 0 && !bias_varies) return;
-    Range<V>(team, part.begin, part.length, !bias_varies)
+    const bool clears = zero_clears && a == 0;
+    Range<V>(team, part.begin, part.length, !bias_varies && !clears)
         .each(
             [&](const auto& at, const V& value) {
+              if (!at.kPlain && clears) return out.store(at, V(A(0)));
               const V b = !at.kPlain && bias_varies ? bias.template load<V>(at) : V(row_bias);
               out.store(at, bias_first ? a * (value + b) : a * value + b);
             },

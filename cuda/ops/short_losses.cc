@@ -1,5 +1,6 @@
 // The three row losses on short rows. Their math is stated in softmax_cross_entropy.cc,
 // log_probs.cc and distillation.cc. Here a gap is max - logit, before the temperature.
+#include "shared/mixture.h"
 #include "shared/short_rows.h"
 
 namespace jax_ops {
@@ -112,16 +113,20 @@ struct LogProbs : ShortLoss {
     if (!rows.differentiates()) return;
 
     const V dentropy = dentropies.get(group_dentropy, rows);
-    const V push = rows.push(), tilt = dentropy * (rows.factor * rows.factor) * s.share;
+    const V push = select(rows.cotangent == 0.f, 0.f, rows.push());
+    const V tilt = dentropy * (rows.factor * rows.factor) * s.share;
+    // The entropy's cotangent gives a row a gradient too.
+    Rows out = rows;
+    out.cotangent = abs(rows.cotangent) + abs(dentropy);
     const auto through_entropy = [&](const V& gap, const V& e) {
       return times_or_zero(e, tilt * (gap - mean_gap));
     };
     each_column<V>(rows.width(), [&](int k) {
       const V gap = s.reference - rows.x.get(k), e = s.decay(gap);
-      rows.put(k, through_entropy(gap, e) - push * s.share * e);
+      out.put(k, through_entropy(gap, e) - push * s.share * e);
     });
     const V own = s.decay(own_gap);
-    rows.put_at_label(through_entropy(own_gap, own) + push * s.remainder(own));
+    out.put_at_label(through_entropy(own_gap, own) + push * s.remainder(own));
   }
 };
 
@@ -129,17 +134,17 @@ struct Distillation : ShortLoss {
   enum Divergence { kForwardKl, kReverseKl, kJsd };  // DIVERGENCES in distillation.py
   static constexpr int kRegisters = 128;
   AnyLogits second = operand("teacher");
-  Broadcast<float> temperature = operand("temperature"), label_weight = operand("label_weight");
+  ByRow temperature = operand("temperature");
+  Broadcast<float> label_weight = operand("label_weight");
   int divergence = call.integer("divergence");
   bool with_labels = call.integer("with_labels");
-  float student_share = call.real("student_share"), teacher_share = call.real("teacher_share");
+  Shares<float> shares{call};
 
-  struct Weights {
-    float divergence, label;
+  struct Group {
+    float temperature, label_weight;
   };
-  INLINE Weights start(int64_t first) const {
-    const float t = temperature.get<float>(first), label = label_weight.get<float>(first);
-    return {(1 - label) * t * t, label};
+  INLINE Group start(int64_t first) const {
+    return {temperature.of_group(first), label_weight.get<float>(first)};
   }
 
   // A class's probabilities, and their logarithms' excess over the other side's or the mixture's.
@@ -154,10 +159,13 @@ struct Distillation : ShortLoss {
     const V p = divergence != kReverseKl ? exponential(log_p) : V(0.f);
     if (divergence != kJsd) return {q, p, log_q - log_p, log_p - log_q};
     const V lead = at_least(log_p, -kFar<float>) - at_least(log_q, -kFar<float>);
-    const V high = select(lead < 0.f, student_share, teacher_share);
-    const V low = select(lead < 0.f, teacher_share, student_share);
+    const V high = select(lead < 0.f, shares.student, shares.teacher);
+    const V low = select(lead < 0.f, shares.teacher, shares.student);
     const V of_larger = -logarithm(high + low * exponential(-abs(lead)));
-    return {q, p, of_larger - at_least(lead, 0.f), of_larger - at_least(-lead, 0.f)};
+    Terms<V> t{q, p, of_larger - at_least(lead, 0.f), of_larger - at_least(-lead, 0.f)};
+    if (shares.teacher_is_tiny) t.student = -shares.refined(-t.student, shares.teacher, lead);
+    if (shares.student_is_tiny) t.teacher = -shares.refined(-t.teacher, shares.student, -lead);
+    return t;
   }
 
   // A weight of 0 wins over infinity, but not over NaN.
@@ -167,12 +175,12 @@ struct Distillation : ShortLoss {
   }
 
   template <class Rows>
-  INLINE void run(const Weights& weights, const Rows& rows) const {
+  INLINE void run(const Group& group, const Rows& rows) const {
     using V = typename Rows::Values;
     const int width = rows.width();
     const ShortSoftmax<V> student(rows.x, width, rows.factor),
         teacher(rows.second, width, rows.factor);
-    const auto terms_of = [&](int k, bool for_gradient) {
+    const auto terms_of = [&](int k, bool for_gradient) LONG_LAMBDA {
       return terms(student.log_probability(rows.x.get(k)),
                    teacher.log_probability(rows.second.get(k)), for_gradient);
     };
@@ -182,26 +190,32 @@ struct Distillation : ShortLoss {
       from_student = from_student + times_or_zero(t.q, t.student);
       from_teacher = from_teacher + times_or_zero(t.p, t.teacher);
     }
-    const V total = divergence == kJsd ? student_share * from_student + teacher_share * from_teacher
+    const V total = divergence == kJsd
+                        ? shares.student * from_student + shares.teacher * from_teacher
                     : divergence == kReverseKl ? from_student
                                                : from_teacher;
-    const V nan_or_zero = 0.f * (student.rest + teacher.rest);
-    V loss = weighted(weights.divergence, select(total < 0.f, 0.f, total)) + nan_or_zero;
-    const ShortSoftmax<V> plain = with_labels ? ShortSoftmax<V>(rows.x, width, 1) : student;
+    // A side whose classes are all masked has no distribution. See `losses` in distillation.py.
+    V nan_or_zero = select(teacher.is_masked(), kNaN<float>, 0.f * (student.rest + teacher.rest));
+    if (divergence != kForwardKl)
+      nan_or_zero = select(student.is_masked(), kNaN<float>, nan_or_zero);
+    const auto row_temperature = temperature.temperatures(group.temperature, rows);
+    const auto square = row_temperature * row_temperature;
+    V loss =
+        weighted(1 - group.label_weight, select(total < 0.f, 0.f, total)) * square + nan_or_zero;
+    const ShortSoftmax<V> plain = with_labels ? ShortSoftmax<V>(rows.x, width, 1.f) : student;
     if (with_labels)
-      loss = loss + weighted(weights.label, -plain.log_probability(rows.x.pick(rows.label())));
+      loss = loss + weighted(group.label_weight, -plain.log_probability(rows.x.pick(rows.label())));
     rows.give(loss);
     if (!rows.differentiates()) return;
 
-    const V push = rows.push() * weights.divergence + nan_or_zero;
-    const V to_label = rows.weight * rows.cotangent * weights.label, label = rows.label();
-    const V pull = select(teacher.is_masked(), 0.f * push, push);
-    const V tilt = divergence == kJsd ? push * student_share : push;
+    const V push = rows.push() * ((1 - group.label_weight) * square) + nan_or_zero;
+    const V to_label = rows.weight * rows.cotangent * group.label_weight, label = rows.label();
+    const V tilt = divergence == kJsd ? push * shares.student : push;
     const auto is_stuck = from_student == kInfinity<float>;
     NO_UNROLL for (int k = 0; k < width; ++k) {
       const Terms<V> t = terms_of(k, true);
       V dx = divergence == kForwardKl
-                 ? pull * (t.q - t.p)
+                 ? push * (t.q - t.p)
                  : tilt * select(is_stuck, 0.f, times_or_zero(t.q, t.student - from_student));
       if (with_labels) {
         const V e = plain.decay(plain.reference - rows.x.get(k));

@@ -1,8 +1,9 @@
-// With x the scores, and a = on * target + off the mass that each class should get, a row's loss is
-// mass * log(1 + rest) + distance, where
-//   1 + rest = sum_k exp(x_k - max),   mass = sum_k a_k,   distance = sum_k a_k (max - x_k).
+// With x the scores, gap_k = (max - x_k) / temperature, and a = on * target + off the mass that
+// each class should get, a row's loss is mass * log(1 + rest) + distance, where
+//   1 + rest = sum_k exp(-gap_k),   mass = sum_k a_k,   distance = sum_k a_k gap_k.
 // Unlike sum_k a_k x_k, the distance loses nothing when all logits are large. Holding max fixed,
-//   dx_k = pull * exp(x_k - max) - push * a_k.
+// the gradient for x_k / temperature is
+//   dx_k = pull * exp(-gap_k) - push * a_k.
 // For the top class of a confident row those two terms cancel, so it takes the equal
 //   dx_top = dtop + push * (mass - a_top),
 // where dtop = pull - push * mass is found without subtracting.
@@ -28,32 +29,51 @@ struct CrossEntropy : RowLoss<T> {
   static constexpr Has kTempered = kOptions >= kTemperedOrCap ? Has::kIfAsked : Has::kNo;
   static constexpr Has kCap = kOptions == kOnlyCap ? Has::kYes : kTempered;
 
-  struct Statistics {
+  // A cap can round different logits to one score, so the argmax is that of the logits. A kernel
+  // that may have both a cap and an argmax tracks the largest logit beside the largest score.
+  static constexpr bool kTracksLogits = kOptions >= kTemperedOrCap;
+  struct Nothing {};
+  struct LargestLogit {
+    A max_logit = -kInfinity<A>;
+  };
+
+  struct Statistics : std::conditional_t<kTracksLogits, LargestLogit, Nothing> {
     A max = -kInfinity<A>;
     Total<A> rest = 0, mass = 0, distance = 0;
     int32_t argmax = INT32_MAX;
-    FIELDS(max, rest, mass, distance, argmax)
 
     // Finite, so that a stretch of -inf adds 0 and not NaN.
     INLINE A reference() const { return larger(max, kLowest<A>); }
     INLINE Total<A> sum() const { return rest + A(max > -kInfinity<A>); }
 
     // The top class so far joins the rest, and another's score, at least as large, takes its place.
-    INLINE void yield_to(A new_max) {
-      const A shift = larger(new_max, kLowest<A>) - reference();
+    INLINE void yield_to(A new_max, const Temperature<A>& temperature) {
+      const A shift = temperature.divide(larger(new_max, kLowest<A>) - reference());
       rest = sum() * exponential(-shift);
       distance += times_or_zero<Total<A>>(mass, shift);
       max = new_max;
     }
     template <class Peers>
-    INLINE void combine(const Peers& peers) {
+    INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
       const A top = peers.max(max);
-      argmax = -peers.max(max == top ? -argmax : -INT32_MAX);
-      if (!peers.is_first(max == top)) yield_to(top);
+      bool has_argmax = max == top;
+      if constexpr (kTracksLogits) {
+        const A local = this->max_logit;
+        this->max_logit = peers.max(local), has_argmax = local == this->max_logit;
+      }
+      argmax = -peers.max(has_argmax ? -argmax : -INT32_MAX);
+      if (!peers.is_first(max == top)) yield_to(top, temperature);
       rest = peers.sum(rest);
       mass = peers.sum(mass);
       distance = peers.sum(distance);
     }
+  };
+
+  struct Stored {
+    A max, rest, mass, distance;
+    int32_t argmax;
+    A max_logit;
+    FIELDS(max, rest, mass, distance, argmax, max_logit)
   };
 
   // dtop is NaN unless the top class needs it.
@@ -87,6 +107,17 @@ struct CrossEntropy : RowLoss<T> {
             off.values.template get<A>(offs.start)};
   }
 
+  template <class At>
+  INLINE void add_uncapped(Statistics& s, const Row<V>& row, const At& at, const V& logit) const {
+    if constexpr (kTracksLogits) {
+      if (!find_argmax) return;
+      const V x = inside(at, logit, -kInfinity<A>);
+      if (const A top = largest(x); top > s.max_logit) {
+        s.max_logit = top, s.argmax = class_of(row, at, x, top);
+      }
+    }
+  }
+
   // A sum that held the top's 1 has lost what is much smaller. That counts only if the top class
   // has nearly all of the mass, so only packs with soft labels or the label take care over it.
   template <class At>
@@ -94,10 +125,10 @@ struct CrossEntropy : RowLoss<T> {
     const A top = largest(x);
     const bool leads = top > s.max;
     if (leads) {
-      s.yield_to(top);
-      if (find_argmax) s.argmax = row.first_class + at.offset + first_lane_of(x, top);
+      s.yield_to(top, row.temperature);
+      if (!kTracksLogits && find_argmax) s.argmax = class_of(row, at, x, top);
     }
-    V gap = s.reference() - x;
+    V gap = row.temperature.divide(s.reference() - x);
     if (is_dense(at)) {
       const V a = inside(at, dense_mass(row, at, soft));
       s.mass += sum(a);
@@ -122,16 +153,19 @@ struct CrossEntropy : RowLoss<T> {
     s.rest += others;
   }
 
-  INLINE Statistics stored(Statistics s, bool skipped) const {
-    if (released_form) s.rest = s.sum();
-    if (!released_form && skipped) s.max = 0;
-    return s;
+  INLINE Stored stored(const Statistics& s, bool skipped) const {
+    Stored out{s.max, A(released_form ? s.sum() : s.rest), A(s.mass), A(s.distance), s.argmax,
+               s.max};
+    if constexpr (kTracksLogits) out.max_logit = s.max_logit;
+    if (!released_form && skipped) out.max = out.max_logit = 0;
+    return out;
   }
 
   // Of weight * (loss + z_loss * logsumexp^2).
-  INLINE Factors factors(const Masses&, const Statistics& s, A weight) const {
+  INLINE Factors factors(const Masses& row, const Statistics& s, A weight) const {
     const A mass = s.mass, rest = s.rest, sum = s.sum();
-    const A dlogsumexp = z_loss != 0 ? 2 * z_loss * (s.max + ::log1p(rest)) : A(0);
+    const A dlogsumexp =
+        z_loss != 0 ? 2 * z_loss * (row.temperature.divide(s.max) + ::log1p(rest)) : A(0);
     const A pull = weight * (sum == 0 ? A(0) : (mass + dlogsumexp) * reciprocal(sum));
     const A dtop = rest < A(kConfident) ? weight * dlogsumexp - pull * rest : kNaN<A>;
     return {s.max, pull, weight, mass, dtop};
@@ -144,7 +178,7 @@ struct CrossEntropy : RowLoss<T> {
   INLINE V gradient(const Factors& f, const Masses& row, const At& at, const V& x,
                     const V& soft) const {
     const bool confident = f.dtop == f.dtop;
-    const V e = exponential(x - larger(f.max, kLowest<A>));
+    const V e = exponential(row.temperature.divide(x - larger(f.max, kLowest<A>)));
     const V a = is_dense(at) ? dense_mass(row, at, soft) : V(row.row_off);
     V dx = is_dense(at) ? f.pull * e - f.push * a : f.pull * e - f.push * row.row_off;
     if (kOptions != kOnlySoft && row.has_label(at)) {
@@ -176,9 +210,12 @@ struct CrossEntropy : RowLoss<T> {
     if (!has_soft_labels()) return offs;
     return on.template load<V>(row.on, at) * soft + offs;
   }
-  static INLINE int first_lane_of(const V& x, A value) {
+  // The first class of the pack that has this value.
+  template <class At>
+  static INLINE int class_of(const Row<V>& row, const At& at, const V& x, A value) {
     const V countdown = V::generate([](int lane) { return A(V::kSize - lane); });
-    return V::kSize - int(largest(select(x == value, countdown, A(0))));
+    return row.first_class + at.offset + V::kSize -
+           int(largest(select(x == value, countdown, A(0))));
   }
 };
 
@@ -197,7 +234,8 @@ struct Leanest {
         const bool lean = off && call.lacks("classes");
         if (lean && !soft && !capped) return Kernel<CrossEntropy<T, kNone>>::run(call);
         if constexpr (std::is_same_v<T, BFloat>) {
-          if (lean && !soft) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
+          const bool finds_argmax = call.has("find_argmax") && call.integer("find_argmax");
+          if (lean && !soft && !finds_argmax) return Kernel<CrossEntropy<T, kOnlyCap>>::run(call);
           if (lean && on && !capped) return Kernel<CrossEntropy<T, kOnlySoft>>::run(call);
           if (off && !soft) return Kernel<CrossEntropy<T, kTemperedOrCap>>::run(call);
         }
@@ -208,13 +246,13 @@ struct Leanest {
 };
 
 const RowTarget statistics("softmax_statistics", "logits label soft_labels on off",
-                           "max rest mass distance argmax",
+                           "max rest mass distance argmax | max_logit",
                            kForFloats<Leanest<RowStatistics>::For>);
 const RowTarget gradient("softmax_gradient",
                          "logits label soft_labels on off max pull push | mass dtop", "gradient",
                          kForFloats<Leanest<RowGradient>::For>);
 const RowTarget both("softmax_statistics_and_gradient", "logits label soft_labels on off weights",
-                     "max rest mass distance argmax gradient",
+                     "max rest mass distance argmax gradient | max_logit",
                      kForFloats<Leanest<RowSinglePass>::For>);
 
 }  // namespace

@@ -30,7 +30,8 @@ struct ElementLoss : Functor {
   }
 };
 
-// kSum: partial sums of the loss and of the kept weights. kGradient: dx. Neither: the losses.
+// kSum: partial sums of the loss, of the kept weights and of their absolute values. kGradient: dx.
+// Neither: the losses.
 enum Outputs { kLosses, kGradient, kSum, kSumAndGradient, kAsked };
 
 template <class T, class Loss, Outputs kOutputs>
@@ -52,8 +53,12 @@ struct ElementKernel : Functor {
   Array<A> losses = asked == kLosses ? result("losses") : Array<A>();
   Array<T> gradient = asked & kGradient ? result("gradient") : Array<T>();
   A* loss_sums = asked & kSum ? data_of<A>(call.result("loss")) : nullptr;
-  A* weight_sums =
-      asked & kSum ? data_of<A>(call.result("kept_weight").sized(rows.tasks())) : nullptr;
+  A *weight_sums = sums_of("kept_weight"), *magnitude_sums = sums_of("kept_magnitude");
+
+  A* sums_of(const char* name) const {
+    const bool wanted = asked & kSum && !call.lacks(name);
+    return wanted ? data_of<A>(call.result(name).sized(rows.tasks())) : nullptr;
+  }
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Outputs outputs = kOutputs == kAsked ? asked : kOutputs;
@@ -61,7 +66,7 @@ struct ElementKernel : Functor {
     const int64_t first = part.row * rows.width;
     const auto by_row = loss.start(first);
     const A row_factor = factor.template get<A>(first), row_weight = weights.template get<A>(first);
-    Sums<A, 2> sums;
+    Sums<A, 3> sums;
     const auto step = [&](const auto& at, const V& x, const V& label) {
       const auto own = loss.operands(by_row, at);
       const V weight = at.kPlain || same_weight ? V(row_weight) : weights.template load<V>(at);
@@ -69,27 +74,34 @@ struct ElementKernel : Functor {
           at.kPlain || outputs != kGradient ? V(row_factor) : factor.template load<V>(at);
       const auto terms = loss.terms(own, x, label);
       const auto kept = label != ignored_label;
-      const auto counts = at.kPlain ? kept : kept && weight != A(0);
-      const auto weighted_sum = [&](A factor, const V& values) {
-        // The factor goes first: it may be there to bring a tiny weight into range.
-        if (at.kPlain) return row_weight * factor * sum(select(kept, values, A(0)));
-        return sum(inside(at, select(counts, weight * factor * values, A(0))));
-      };
+      // The scale may be there to bring a tiny weight into range, so these two multiply first.
+      const V multiplier = weight * scale;
+      // A weight or a cotangent of 0 masks a NaN.
+      const auto counts = at.kPlain ? kept : kept && weight != A(0) && scale != A(0);
       const auto weighted = [&](const V& values) {
-        return select(counts, weight * scale * values, A(0));
+        return select(counts, multiplier * values, A(0));
       };
       if (outputs != kGradient) {
         const V value = terms.value();
         if (outputs == kLosses) return losses.store(at, weighted(value));
-        sums.value[0] += weighted_sum(row_factor, value);
-        sums.value[1] += weighted_sum(1, A(1));
+        if (at.kPlain) {
+          sums.value[0] += row_weight * row_factor * sum(select(kept, value, A(0)));
+          sums.value[1] += row_weight * sum(select(kept, A(1), A(0)));
+        } else {
+          const V kept_weights = inside(at, select(kept, weight, A(0)));
+          sums.value[0] += sum(inside(at, weighted(value)));
+          sums.value[1] += sum(kept_weights), sums.value[2] += sum(abs(kept_weights));
+        }
       }
       if (outputs & kGradient) gradient.store(at, weighted(terms.gradient()));
     };
-    Range<V>(team, part.begin, part.length, uniform && row_weight != 0).each(step, logits, labels);
+    Range<V>(team, part.begin, part.length, uniform && row_weight != 0 && row_factor != 0)
+        .each(step, logits, labels);
     if (outputs & kSum) {
       sums = team.reduce(sums);
       if (team.thread == 0) loss_sums[task] = sums.value[0], weight_sums[task] = sums.value[1];
+      if (team.thread == 0 && magnitude_sums)
+        magnitude_sums[task] = same_weight ? ::fabs(sums.value[1]) : sums.value[2];
     }
   }
 
@@ -122,8 +134,9 @@ struct ElementTargets {
       : losses(name + "_loss", operands, "losses", kForFloats<Kernel<kLosses>::template For>),
         gradient(name + "_gradient", operands, "gradient",
                  kForFloats<Kernel<kGradient>::template For>),
-        sum(name + "_sum", operands, "loss kept_weight", kForFloats<Kernel<kSum>::template For>),
-        both(name + "_sum_and_gradient", operands, "loss kept_weight gradient",
+        sum(name + "_sum", operands, "loss kept_weight | kept_magnitude",
+            kForFloats<Kernel<kSum>::template For>),
+        both(name + "_sum_and_gradient", operands, "loss kept_weight gradient | kept_magnitude",
              dispatch<Kernel<kSumAndGradient>::template For, BFloat, float, double>) {}
 };
 

@@ -1,13 +1,17 @@
 // The kernels of a loss over rows of logits. They own the staging, the scores, skipped rows, the
 // parts of a wide row and the second pass. The loss is a struct Loss<T> : RowLoss<T>, which has
 //
-//   Statistics                              a State of team.reduce, with FIELDS
+//   Statistics                              a State of team.reduce, with FIELDS. The context of its
+//                                           `combine` is the row's Temperature.
 //   add(statistics, row, at, x, second)     takes in a pack of scores; lanes outside it are -inf
 //   Factors                                 what a row's gradient is made from, with FIELDS of A
-//   gradient(factors, row, at, x, second)   the gradient for a pack of scores
+//   gradient(factors, row, at, x, second)   the gradient for x / temperature, for a pack of scores
 //   factors(row, statistics, weight)        those of weight * loss, for RowSinglePass only
 //
-// The scores x are the logits after the cap and the temperature. A loss never sees padding columns.
+// The scores x are the logits after the cap. A loss subtracts the row's maximum from them first and
+// divides by row.temperature second, so that large scores neither overflow nor lose their
+// differences to rounding. A loss never sees padding columns.
+//
 // Every target has the operands "logits" and "label", and the attribute softcap.
 #pragma once
 
@@ -29,10 +33,25 @@ using LogitArray = std::conditional_t<!kOnGpu && std::is_same_v<T, float>,
 
 // Ends the operands with two that a call has only if it is tempered: if it has a temperature or
 // padding. Columns from "classes" on are padding.
+//
+// A tempered call also has the attribute subtracts_max_first, unless version 0.2.0 exported it.
+// Such a program expects every maximum to be divided by the temperature already, so its scores are
+// divided before the loss sees them, and the loss gets a temperature of 1.
 struct RowTarget : Target {
   RowTarget(const std::string& name, const std::string& operands, const char* results,
             Handler handler)
       : Target(name, operands + " | inverse_temperature classes", results, handler) {}
+};
+
+template <class A>
+struct Temperature {
+  A inverse;
+  bool applies;  // Known when compiling, so that a kernel without a temperature pays nothing.
+
+  template <class Values>
+  INLINE Values divide(const Values& x) const {
+    return applies ? product_alone(x, inverse) : x;
+  }
 };
 
 // One team's part of a row.
@@ -44,6 +63,8 @@ struct Row {
   int label_offset;      // In the part, or -1.
   bool skipped;
   int padding;
+  Temperature<typename V::Value> temperature;
+  // The caller's, also where `temperature` is 1 in its place.
   typename V::Value inverse_temperature;
 
   template <class At>
@@ -82,11 +103,16 @@ struct RowLoss : Functor {
   static constexpr Has kCap = Has::kIfAsked, kTempered = Has::kIfAsked;
   static constexpr int kRegisters = 64;  // For a GPU thread. A single pass gets at least 80.
   Absent<T> second;  // An array that is streamed beside the logits. Without one, its packs are 0.
+  // See RowTarget.
+  bool divides_first = !call.lacks("classes") && !call.has("subtracts_max_first");
 
   // Whether ranges are plain; see loop/team.h.
   INLINE bool plain() const { return true; }
   // Runs once a part. What it returns, a Row or a struct derived from one, is every `row` argument.
   INLINE Row<VecOf<T>> start(const Row<VecOf<T>>& row) const { return row; }
+  // Sees each pack of logits before the cap. Unlike in `add`, lanes outside it hold anything.
+  template <class Statistics, class AnyRow, class At>
+  INLINE void add_uncapped(Statistics&, const AnyRow&, const At&, const VecOf<T>&) const {}
   // The statistics, after any more passes that need the first's. again(add) makes one: see
   // `gather`.
   template <class AnyRow, class Statistics, class Again>
@@ -152,20 +178,25 @@ struct RowPasses : Functor {
       part.length -= padding;
       factor = inverse_temperature.template get<A>(first);
     }
-    Row<V> row{part, first, rows.width, first_class, -1, own == kSkipRow, padding, factor};
+    const Temperature<A> temperature{divides_first() ? A(1) : factor, Loss::kTempered != Has::kNo};
+    Row<V> row{part,    first,       rows.width, first_class, -1, own == kSkipRow,
+               padding, temperature, factor};
     row.label_offset = row.offset_of(own);
     return loss.start(row);
   }
 
   struct Scored {
-    V value, slope;
+    V value, slope;  // The slope is that of value / temperature.
   };
   template <bool kPlain = false>
   INLINE Scored scored(const Row<V>& row, const V& logit) const {
+    const auto value = [&](const V& x) {
+      return !kPlain && divides_first() ? tempered(row, x) : x;
+    };
     if ((kPlain && Loss::kCap == Has::kRarely) || !has_cap())
-      return {tempered(row, logit), tempered(row, A(1))};
+      return {value(logit), tempered(row, A(1))};
     const SoftCap<V> x(logit, softcap, inverse_softcap);
-    return {tempered(row, x.value), tempered(row, x.slope())};
+    return {value(x.value), tempered(row, x.slope())};
   }
 
   // A pass that calls add(statistics, at, x, second). Every thread gets the team's result.
@@ -174,9 +205,10 @@ struct RowPasses : Functor {
     Statistics statistics;
     if (!row.skipped) {
       pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) {
+        loss.add_uncapped(statistics, row, at, logit);
         add(statistics, at, inside(at, scored<at.kPlain>(row, logit).value, -kInfinity<A>), second);
       });
-      statistics = team.reduce(statistics);
+      statistics = team.reduce(statistics, row.temperature);
     }
     return statistics;
   }
@@ -219,7 +251,7 @@ struct RowPasses : Functor {
     range.each([&](const auto& at) { out.store(at, V(0)); });
   }
   INLINE Range<V, Lookahead> range(const Team& team, const Row<V>& row) const {
-    const bool rare = Loss::kCap == Has::kRarely && has_cap();
+    const bool rare = (Loss::kCap == Has::kRarely && has_cap()) || divides_first();
     return {team, row.part.begin, row.part.length, loss.plain() && !rare};
   }
   template <class Value>
@@ -232,6 +264,7 @@ struct RowPasses : Functor {
   INLINE bool is_tempered() const {
     return Loss::kTempered != Has::kNo && classes.values.data != nullptr;
   }
+  INLINE bool divides_first() const { return Loss::kTempered != Has::kNo && loss.divides_first; }
   // Multiplying by 1 costs no more than testing for it.
   INLINE V tempered(const Row<V>& row, const V& x) const {
     if constexpr (Loss::kTempered == Has::kNo) return x;
@@ -243,7 +276,7 @@ struct RowPasses : Functor {
 template <class Loss>
 struct RowStatistics : RowPasses<Loss> {
   using Out = RecordResults<typename RowStatistics::Stored, Arithmetic<typename Loss::Logit>>;
-  Out out{this->call, this->rows.split_for(Out::buffer(this->call, 0)).tasks()};
+  Out out{this->call, this->rows.split_for(this->call.result(Out::name(0))).tasks()};
 
   INLINE void operator()(Team& team, int64_t task) const {
     const auto row = this->row(task);

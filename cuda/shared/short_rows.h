@@ -39,10 +39,17 @@ struct RowLanes {
   }
 };
 
+// A temperature of a thread's rows. Several lanes share one, because a GPU thread has no registers
+// to spare for more, so a call with a temperature for each row takes the kernel with few lanes.
+template <class V>
+using Temperatures = std::conditional_t<std::is_same_v<V, FewLanes>, V, float>;
+
 // A float for each row, or one for each group of rows.
 class ByRow {
  public:
-  ByRow(Beside x) : values_(x), dense_(x.buffer.size() == x.main.size(0, x.main.rank - 1)) {}
+  ByRow(Beside x) : values_(x), dense_(is_dense(x)) {}
+
+  static bool is_dense(Beside x) { return x.buffer.size() == x.main.size(0, x.main.rank - 1); }
 
   INLINE float of_group(int64_t first) const { return dense_ ? 0 : values_.get<float>(first); }
   template <class V>
@@ -50,6 +57,14 @@ class ByRow {
     if (!dense_) return of_group;
     return lanes.read(static_cast<const float*>(values_.values.data), 0.f,
                       [](float x) { return x; });
+  }
+  template <class V>
+  INLINE Temperatures<V> temperatures(float of_group, const RowLanes<V>& lanes) const {
+    if constexpr (std::is_same_v<V, FewLanes>) {
+      return get(of_group, lanes);
+    } else {
+      return of_group;
+    }
   }
 
  private:
@@ -70,11 +85,12 @@ INLINE void each_column(int width, F f) {
 template <class V>
 struct ShortSoftmax {
   V max = -kInfinity<float>, reference, rest = 0.f, log_sum, share;
-  float factor;
+  Temperatures<V> factor;
 
   // also(k, gap, e) sees every class.
   template <class Lanes, class Also>
-  INLINE ShortSoftmax(const Lanes& x, int width, float factor, Also also) : factor(factor) {
+  INLINE ShortSoftmax(const Lanes& x, int width, const Temperatures<V>& factor, Also also)
+      : factor(factor) {
     each_column<V>(width, [&](int k) { max = larger(max, x.get(k)); });
     reference = at_least(max, kLowest<float>);
     V tops = 0.f;
@@ -88,7 +104,7 @@ struct ShortSoftmax {
     share = reciprocal(1.f + rest);
   }
   template <class Lanes>
-  INLINE ShortSoftmax(const Lanes& x, int width, float factor)
+  INLINE ShortSoftmax(const Lanes& x, int width, const Temperatures<V>& factor)
       : ShortSoftmax(x, width, factor, [](int, const V&, const V&) {}) {}
 
   INLINE V decay(const V& gap) const { return exponential_of_product(gap, -factor); }
@@ -125,7 +141,7 @@ struct ShortRowKernel : Functor {
   int32_t ignore_index = call.integer("ignore_index");
   bool ignores = ignore_index == call.integer("ignore_index");
   ByRow weights = operand("weights"), cotangents = operand("cotangents");
-  Broadcast<float> inverse_temperature = operand("inverse_temperature");
+  ByRow inverse_temperature = operand("inverse_temperature");
   int values = call.integer("values");
   float* losses =
       values == kByRow ? data_of<float>(call.result("losses").sized(row_count)) : nullptr;
@@ -138,9 +154,9 @@ struct ShortRowKernel : Functor {
     const ShortRowKernel& kernel;
     typename Tile<V, Logits>::Lanes x;
     typename Tile<V, Second>::Lanes second;
-    float factor;  // The inverse temperature.
-    V kind;        // The label, kBad or kIgnored.
-    V weight;      // 0 for a masked row, and NaN for a bad one.
+    Temperatures<V> factor;  // The inverse temperature.
+    V kind;                  // The label, kBad or kIgnored.
+    V weight;                // 0 for a masked row, and NaN for a bad one.
     V cotangent;
     Total<float>& total;
 
@@ -154,9 +170,13 @@ struct ShortRowKernel : Functor {
     }
     // What multiplies the loss's gradient for the scores.
     INLINE V push() const { return weight * cotangent * factor; }
+    // A row without a weight or a cotangent has a gradient of 0, whatever it holds.
+    INLINE auto has_gradient() const { return weight != 0.f && cotangent != 0.f; }
     // These overwrite the logits.
-    INLINE void put(int k, const V& dx) const { x.set(k, masked(dx)); }
-    INLINE void put_at_label(const V& dx) const { x.place(label(), masked(dx)); }
+    INLINE void put(int k, const V& dx) const { x.set(k, select(has_gradient(), dx, 0.f)); }
+    INLINE void put_at_label(const V& dx) const {
+      x.place(label(), select(has_gradient(), dx, 0.f));
+    }
   };
 
   INLINE V classify(const RowLanes<V>& lanes) const {
@@ -184,7 +204,7 @@ struct ShortRowKernel : Functor {
     const int64_t end = smaller(begin + rows_per_part, group_row + rows_per_group);
     const int64_t group_begin = group_row * shape.width;
     const auto started = loss.start(group_begin);
-    const float factor = inverse_temperature.get<float>(group_begin);
+    const float group_factor = inverse_temperature.of_group(group_begin);
     const float group_weight = weights.of_group(group_begin),
                 group_cotangent = cotangents.of_group(group_begin);
     Sums<float, 1> total;
@@ -197,7 +217,9 @@ struct ShortRowKernel : Functor {
       NO_UNROLL for (int i = team.thread; i < count; i += kRound) {
         const RowLanes<V> lanes{first + i, count - i};
         const V kind = classify(lanes), given = weights.get(group_weight, lanes);
-        const V weight = select(kind == kIgnored, 0.f, select(kind == kBad, kNaN<float>, given));
+        const V weight =
+            select(kind != kIgnored && given != 0.f, select(kind == kBad, kNaN<float>, given), 0.f);
+        const auto factor = inverse_temperature.temperatures(group_factor, lanes);
         loss.run(started, Rows{lanes, *this, x.lanes(i), second.lanes(i), factor, kind, weight,
                                cotangents.get(group_cotangent, lanes), total.value[0]});
       }
@@ -226,6 +248,7 @@ void run_short(const Call& call, const char* second = "logits") {
   const Buffer &x = call.operand("logits"), &y = call.operand(second);
   const auto bytes = [&](const Buffer& buffer) { return buffer.dtype == DType::kF32 ? 4 : 2; };
   const bool many =
+      !ByRow::is_dense({call.operand("inverse_temperature"), x}) &&
       has_room_for_many(x.extent(1) * (bytes(x) + (&y != &x && y.rank ? bytes(y) : 0)));
   many ? ShortRowKernel<Loss, ManyLanes>::run(call) : ShortRowKernel<Loss, FewLanes>::run(call);
 }

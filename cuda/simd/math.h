@@ -201,11 +201,11 @@ INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
 
 #endif
 
-// exp(x * factor). On the GPU the factor costs nothing.
-template <int N>
-INLINE Vec<float, N> exponential_of_product(const Vec<float, N>& x, float factor) {
+// exp(x * factor), for a float or a Vec of factors. On the GPU the factor costs nothing.
+template <int N, class Factor>
+INLINE Vec<float, N> exponential_of_product(const Vec<float, N>& x, const Factor& factor) {
 #ifdef __CUDACC__
-  return x.map([&](float value) { return power_of_two(value * (factor * float(kLog2E))); });
+  return (x * (factor * float(kLog2E))).map([](float value) { return power_of_two(value); });
 #else
   return exponential(x * factor);
 #endif
@@ -220,6 +220,11 @@ OUTLINE Vec<double, N> by_lane(Vec<double, N> x, F f) {
 template <int N>
 INLINE Vec<double, N> exponential(const Vec<double, N>& x) {
   return by_lane(x, [](double value) { return ::exp(value); });
+}
+
+template <int N>
+INLINE Vec<double, N> exponential_of_product(const Vec<double, N>& x, double factor) {
+  return exponential(x * factor);
 }
 
 template <int N>

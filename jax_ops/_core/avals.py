@@ -63,6 +63,11 @@ def shard_count(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[name] for name in axes_in(axes))
 
 
+def free_devices(mesh: AbstractMesh) -> int:
+    """How many devices the Auto and Explicit axes have together."""
+    return shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes))
+
+
 def typed(x: Aval, shape: Sequence[int], spec: Spec, mesh: AbstractMesh | None = None) -> Aval:
     """The aval of `x`, with another shape and sharding."""
     aval = _shaped(x)
@@ -84,6 +89,11 @@ def wide(x: Aval, dims: slice = slice(None)) -> Aval:
 
 
 SCALAR, ROWS, COLUMNS = slice(0), slice(-1), slice(-1, None)
+
+
+def spread(by_row: Array, other: Aval) -> Array:
+    """`by_row`, which has some leading dimensions of `other`, ready to broadcast with it."""
+    return jnp.expand_dims(by_row, range(by_row.ndim, other.ndim))
 
 
 def varying_together(*arrays: Array) -> list[Array]:
@@ -128,6 +138,23 @@ def following(x: Array, other: Array | None) -> Array:
         return x
     spec = (spec_of(other) + (None,) * x.ndim)[: x.ndim]
     return sharded_as(x, typed(x, x.shape, spec, mesh_of(other)))
+
+
+def indexable(arrays: _In, leading: int) -> _In:
+    """The arrays, with Auto axes kept off all but their `leading` dimensions where that is needed.
+
+    Inside a shard_map over only some axes, XLA's partitioner aborts the process on a gather or a
+    scatter along a split dimension. So the operands and results of those go through here.
+    """
+
+    def constrained(x: Array) -> Array:
+        mesh = mesh_of(x)
+        if not mesh.manual_axes or shard_count(mesh, mesh.auto_axes) == 1:
+            return x
+        free = (PartitionSpec.UNCONSTRAINED,) * min(leading, x.ndim)
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*free)))
+
+    return jax.tree.map(constrained, arrays)
 
 
 def resized(x: Array, axis: int, size: int) -> Array:

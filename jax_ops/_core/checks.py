@@ -139,17 +139,23 @@ def not_negative(name: str, value: object, dtype: DTypeLike) -> Values:
     return x.astype(dtype)
 
 
-def invertible(name: str, value: object, dtype: DTypeLike) -> Values:
-    """A positive scalar with a finite reciprocal. A JAX array that is none becomes NaN."""
-    x, least = scalar(name, value), float(np.finfo(dtype).tiny)
+def reciprocal(name: str, value: object, dtype: DTypeLike, target: Sequence[int] = ()) -> Values:
+    """The reciprocals of positive numbers that broadcast to `target`. One number gives a scalar.
+
+    Both a number and its reciprocal must be finite. In a JAX array, any other gives NaN.
+    """
+    x, least = _broadcasting(name, value, target), float(np.finfo(dtype).tiny)
+    x = x.reshape(()) if x.size == 1 else x
     if x.dtype == bool:
         raise TypeError(f"{name} must be a number, got a boolean")
     if isinstance(x, jax.Array):
         x = x.astype(dtype)
-        return x + or_nan((x >= least) & (x <= 1 / least), 0, dtype)
-    if not least <= float(x) <= 1 / least:
-        raise ValueError(f"{name} must be in [{least:.1e}, {1 / least:.1e}], got {value}")
-    return x.astype(dtype)
+        good = (x >= least) & (x <= 1 / least)
+        return 1 / jnp.where(good, x, 1) + or_nan(good, 0, dtype)
+    wide = x.astype(float)
+    if (bad := x[~((wide >= least) & (wide <= 1 / least))]).size:
+        raise ValueError(f"{name} must be in [{least:.1e}, {1 / least:.1e}], got {bad[0]}")
+    return 1 / x.astype(dtype)
 
 
 def float_type(name: str, value: object) -> np.dtype:
@@ -164,7 +170,7 @@ def float_type(name: str, value: object) -> np.dtype:
 
 
 def is_known(x: Values, value: float) -> bool:
-    return not isinstance(x, jax.Array) and bool(x == value)
+    return not isinstance(x, jax.Array) and bool((x == value).all())
 
 
 def static_float(name: str, value: object, *, positive: bool = False) -> float:
@@ -223,13 +229,17 @@ def _factors(x: Values) -> Array:
     return on_device(x if isinstance(x, jax.Array) or not is_integer(x.dtype) else x.astype(float))
 
 
-def weights(name: str, value: object, target: Sequence[int]) -> Array:
-    """An array of any real dtype that broadcasts to `target`."""
+def _broadcasting(name: str, value: object, target: Sequence[int]) -> Values:
     x = real(name, value)
     sizes = zip(x.shape[::-1], target[::-1], strict=False)
     if x.ndim > len(target) or any(own != 1 and own != full for own, full in sizes):
         raise ValueError(f"{name} must broadcast to shape {tuple(target)}, got {x.shape}")
-    return _factors(x)
+    return x
+
+
+def weights(name: str, value: object, target: Sequence[int]) -> Array:
+    """An array of any real dtype that broadcasts to `target`."""
+    return _factors(_broadcasting(name, value, target))
 
 
 def mask(name: str, value: object, target: Sequence[int]) -> Array:

@@ -1,13 +1,17 @@
 """Stock derivatives. Each serves forward mode as well as reverse mode."""
 
+import functools
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
-from jax_ops._core import avals, records
+from jax_ops._core import avals, guards, records
 from jax_ops._core.primitive import Operator, Results
+from jax_ops._core.promotion import standard_promotion
 from jax_ops._core.records import Named
 
 Saved = TypeVar("Saved")
@@ -34,8 +38,8 @@ class WithPullback(Operator[Results], Generic[Results, Saved]):
     JVP. Reverse mode never lowers that primitive, only its transpose, which is `pullback`.
     """
 
-    def forward(self) -> tuple[Results, Saved]:
-        """The results, and what to save. By default, the results again."""
+    def forward(self, moving: Sequence[str]) -> tuple[Results, Saved]:
+        """The results, and what to save for `pullback`. By default, the results again."""
         return (self.bind(),) * 2  # type: ignore[return-value]
 
     def pullback(self, saved: Saved, cotangents: Results, moving: Sequence[str]) -> Named:
@@ -43,7 +47,7 @@ class WithPullback(Operator[Results], Generic[Results, Saved]):
         raise NotImplementedError
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
-        results, saved = self.forward()
+        results, saved = self.forward(list(tangents))
         return results, _Tangent(self, saved, tangents).bind()
 
 
@@ -58,9 +62,45 @@ class _Tangent(Operator[Results]):
     def results(self) -> Results:
         return jax.tree.map(lambda x: x if avals.is_floating(x) else None, self.of.results())
 
+    def shared_cotangents(self) -> list[str]:
+        return [f"tangents.{name}" for name in self.of.shared_cotangents()]
+
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
         moving = [name.removeprefix("tangents.") for name in unknown]
         return records.prefixed("tangents", self.of.pullback(self.saved, cotangents, moving))
+
+
+class ZeroWins(SelfAdjoint):
+    """`x * factor`, where a tangent or cotangent `x` of 0 wins over a NaN or infinite factor."""
+
+    x: Array
+    factor: Array  # It broadcasts to x.
+
+    def formula(self) -> Array:
+        return guards.times_or_zero(self.x, self.factor).astype(self.x.dtype)
+
+
+@jax.custom_jvp
+def product(a: Array, b: Array) -> Array:
+    """`a * b` for arrays of one shape. A cotangent of 0 gives both of them 0, even beside NaN."""
+    return a * b
+
+
+@functools.partial(product.defjvp, symbolic_zeros=True)
+@standard_promotion
+def _product_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    pairs = zip(tangents, primals[::-1], strict=True)
+    terms = (ZeroWins(*pair).bind() for pair in pairs if not isinstance(pair[0], SymbolicZero))
+    return product(*primals), functools.reduce(jnp.add, terms)
+
+
+@jax.custom_jvp
+def stand_in(x: Array, where: Array) -> Array:
+    """`x` with the value 1 at `where`. Its derivative is that of `x` everywhere."""
+    return jnp.where(where, jnp.ones_like(x), x)
+
+
+stand_in.defjvps(lambda dx, *_: dx, None)
 
 
 @jax.custom_jvp
@@ -69,4 +109,4 @@ def scale_derivative(x: Array, factor: Array) -> Array:
     return x
 
 
-scale_derivative.defjvps(lambda dx, _, x, factor: dx * factor, None)
+scale_derivative.defjvps(lambda dx, _, x, factor: ZeroWins(dx, factor).bind(), None)

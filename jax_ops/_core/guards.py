@@ -55,6 +55,11 @@ def _ratio_or_zero_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> t
     )
 
 
+def mean_divisor(total: Array, has_weight: Array) -> Array:
+    """The weights' `total`, or NaN where weights that are not all 0 cancel."""
+    return total + or_nan((total != 0) | ~has_weight, 0, total.dtype)
+
+
 # These hold no NaN or infinite constant, which would set off jax.debug_nans or jax.debug_infs.
 
 

@@ -119,17 +119,19 @@ class Layout(NamedTuple):
           operands: NumPy scalars, or arrays that start with the dimensions vmap added and whose
             own dimensions line up with the layout's last ones. One that is left out is the
             operator's own array of that name.
-          results: shapes and dtypes. A shape starts with a multiple of `pieces`.
+          results: shapes and dtypes. A shape starts with a multiple of `pieces`. Optional results
+            that are left out are not computed.
           in_place: an operand, and the result that may overwrite it.
         """
         signature, operands = backend.SIGNATURES[target], self.own | operands
         arrays = [*map(self._aligned, _in_order(target, operands)), self._origin()]
-        types = [(self._local(results[name][0]), results[name][1]) for name in signature.results]
+        names = [name for name in signature.results if name in results]
+        types = [(self._local(results[name][0]), results[name][1]) for name in names]
         aliases, attributes = _aliases(target, in_place), attributes | dict(self.attributes)
 
         def local(*arrays: Array) -> Named:
             out = custom_call(target, arrays, types, self.auto_pieces, aliases, attributes)
-            return dict(zip(signature.results, out, strict=True))
+            return dict(zip(names, out, strict=True))
 
         if not any(self.spec) and not self.explicit_axes:
             return local(*arrays)

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -24,14 +24,27 @@ Results = TypeVar("Results")
 _Tree = Any  # PyTreeDef, which has no stubs.
 _Arrays = Sequence[Array]
 _kernels_enabled = True
+_LEAST_ELEMENTS_TO_LOOP = 2**24
 
 
 class _Form(NamedTuple):
     tree: _Tree
     options: tuple  # The tree has these too, but neither hashes them nor prints their names.
+    x64: bool  # Whether the caller had `jax.enable_x64` on.
 
     def __repr__(self) -> str:
         return f"({', '.join(f'{name}={value}' for name, value in self.options)})"
+
+
+def _as_when_bound(rule: Callable[..., Results]) -> Callable[..., Results]:
+    """A rule may run after the caller has left a context such as `jax.enable_x64`."""
+
+    @functools.wraps(rule)
+    def wrapped(*args: object, form: _Form, vmaps: int) -> Results:
+        with jax.enable_x64(form.x64):
+            return rule(*args, form=form, vmaps=vmaps)
+
+    return standard_promotion(wrapped)
 
 
 @contextlib.contextmanager
@@ -74,7 +87,7 @@ class Operator(Record, Generic[Results]):
 
     def bind(self) -> Results:
         leaves, tree = jax.tree.flatten(self)
-        form = _Form(tree, self.options())
+        form = _Form(tree, self.options(), jax.enable_x64.value)
         results = self._primitive.bind(*avals.varying_together(*leaves), form=form, vmaps=0)
         return jax.tree.unflatten(_result_tree(form, *map(jax.typeof, leaves)), results)
 
@@ -99,6 +112,13 @@ class Operator(Record, Generic[Results]):
 
     def with_outer_rows(self) -> Self:
         return self
+
+    def shared_cotangents(self) -> Sequence[str]:
+        """Operands whose cotangent is too large to hold for each instance of a vmap.
+
+        If the instances share one of them, the transpose loops over them and keeps only the sum.
+        """
+        return ()
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
         """The results and their tangents. By default, both come from the formula."""
@@ -131,6 +151,7 @@ def _result_tree(form: _Form, *operands: Aval) -> _Tree:
     return jax.tree.structure(jax.tree.unflatten(form.tree, operands).results())
 
 
+@_as_when_bound
 def _abstract_eval(*operands: Aval, form: _Form, vmaps: int) -> list[Aval]:
     shape, spec = mapped_dims(operands, vmaps)
     op = jax.tree.unflatten(form.tree, [instance_of(x, vmaps) for x in operands])
@@ -139,6 +160,7 @@ def _abstract_eval(*operands: Aval, form: _Form, vmaps: int) -> list[Aval]:
     return [avals.typed(r, shape + r.shape, spec + avals.spec_of(r), mesh) for r in results]
 
 
+@_as_when_bound
 def _batch(
     p: Primitive, _: object, operands: _Arrays, dims: Sequence[int | None], form: _Form, vmaps: int
 ) -> tuple[_Arrays, Sequence[int | None]]:
@@ -165,7 +187,7 @@ def _batch(
     return results, [0] * len(results)
 
 
-@standard_promotion
+@_as_when_bound
 def _jvp(operands: _Arrays, tangents: _Arrays, form: _Form, vmaps: int) -> tuple[object, object]:
     def instance(op: Operator, moving: Named) -> tuple[object, Named]:
         wrt = tuple(f"{field}." for field in op.wrt)
@@ -190,7 +212,7 @@ def _jvp(operands: _Arrays, tangents: _Arrays, form: _Form, vmaps: int) -> tuple
     return jax.tree.leaves(results), list((zeros | out).values())
 
 
-@standard_promotion
+@_as_when_bound
 def _transpose(cotangents: _Arrays, *operands: Array, form: _Form, vmaps: int) -> object:
     if all(isinstance(c, ad.Zero) for c in cotangents):
         return [None] * len(operands)
@@ -206,11 +228,38 @@ def _transpose(cotangents: _Arrays, *operands: Array, form: _Form, vmaps: int) -
 
     given = [None if isinstance(c, ad.Zero) else on_device(c) for c in cotangents]
     given = jax.tree.unflatten(_result_tree(form, *own.values()), given)
-    solved = map_instances(instance, vmaps, given, known)
+    large = jax.tree.unflatten(form.tree, own.values()).shared_cotangents() if vmaps else ()
+    shared = {name: x for name, x in unknown.items() if vmaps and x.shape[0] == 1}
+    if any(_is_worth_a_loop(shared[name], types, vmaps) for name in large if name in shared):
+        solved = _summed_in_a_loop(instance, vmaps, (given, known), shared)
+    else:
+        solved = map_instances(instance, vmaps, given, known)
     return [_fit(solved[name], unknown[name]) if name in unknown else None for name in leaves]
 
 
-@standard_promotion
+def _is_worth_a_loop(shared: Aval, operands: Named, vmaps: int) -> bool:
+    """Devices that split the instances hold only their own, and a loop would gather them."""
+    count, mesh = mapped_dims([*operands.values()], vmaps)[0][0], avals.mesh_of(*operands.values())
+    copies = (count - 1) * shared.size
+    is_local = avals.free_devices(mesh) == 1
+    return is_local and isinstance(copies, int) and copies >= _LEAST_ELEMENTS_TO_LOOP
+
+
+def _summed_in_a_loop(f: Callable[..., Named], vmaps: int, args: tuple, shared: Named) -> Named:
+    """`map_instances`, with the results that have the types `shared` summed over the outer vmap."""
+    leaves, tree = jax.tree.flatten(args)
+
+    def step(sums: Named, mapped: list[Array | None]) -> tuple[Named, Named]:
+        one = [x[0] if y is None else y for x, y in zip(leaves, mapped, strict=True)]
+        out = map_instances(f, vmaps - 1, *jax.tree.unflatten(tree, one))
+        return {name: x + _fit(out.pop(name)[None], x) for name, x in sums.items()}, out
+
+    zeros = {name: avals.zeros_if_abstract(avals.wide(x)) for name, x in shared.items()}
+    sums, others = lax.scan(step, zeros, [x if len(x) > 1 else None for x in leaves])
+    return sums | others
+
+
+@_as_when_bound
 def _lower(
     platform: str | None, ctx: mlir.LoweringRuleContext, *operands: object, form: _Form, vmaps: int
 ) -> Sequence[mlir.Value]:

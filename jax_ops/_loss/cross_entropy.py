@@ -1,14 +1,15 @@
 """The row loss of softmax_cross_entropy and linear_cross_entropy.
 
-With x the scores, and `a = on * target + off` the mass that each class should get:
+With x the scores, T the temperature, and `a = on * target + off` the mass that each class
+should get:
 
-    max = max_k x_k      1 + rest = sum_k exp(x_k - max)
-    mass = sum_k a_k     distance = sum_k a_k (max - x_k)
+    max = max_k x_k      gap_k = (max - x_k) / T      1 + rest = sum_k exp(-gap_k)
+    mass = sum_k a_k     distance = sum_k a_k gap_k
     loss = mass * log1p(rest) + distance
 
-The loss does not depend on the choice of max. So max counts as a constant, and
+The loss does not depend on the choice of max. So max counts as a constant, and for x_k / T
 
-    dx_k = pull * exp(x_k - max) - push * a_k
+    dx_k = pull * exp(-gap_k) - push * a_k
     pull = drest + dloss * mass / (1 + rest)      push = ddistance + dloss
 
 For the top class of a confident row those two terms cancel. That is why the loss is a statistic of
@@ -26,9 +27,11 @@ from jax import Array, lax
 
 from jax_ops._core import Named, Static, avals, checks
 from jax_ops._core.guards import finite, is_minus_infinity, masked_by, times, times_or_zero
+from jax_ops._loss import masking
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.normaliser import Top
 from jax_ops._loss.row_loss import NO_INDEX, Reduce, RowLoss
+from jax_ops._loss.scores import Scoring
 from jax_ops._loss.short_rows import WholeLoss
 
 _CONFIDENT = 0.5  # kConfident in softmax_cross_entropy.cc
@@ -38,9 +41,9 @@ class SoftmaxAux(NamedTuple):
     """By-products of a softmax loss, one value a row."""
 
     logsumexp: Array
-    """Of the scores; 0 for an ignored row. It is differentiable."""
+    """After the cap and the temperature; 0 for an ignored row. It is differentiable."""
     prediction: Array
-    """The first argmax, as int32; -1 for an ignored row."""
+    """The first argmax of the logits, as int32; -1 for an ignored row."""
 
 
 jax.export.register_namedtuple_serialization(SoftmaxAux, serialized_name="jax_ops.SoftmaxAux")
@@ -56,6 +59,7 @@ class Statistics(NamedTuple):
     distance: Array
     loss: Array
     argmax: Array  # NO_INDEX if no score is above -inf. Undefined unless asked for.
+    max_logit: Array  # The logit at argmax. A cap may round different logits to one score.
 
 
 class CrossEntropy(RowLoss[Statistics]):
@@ -70,10 +74,11 @@ class CrossEntropy(RowLoss[Statistics]):
 
     record, indices, targets, second = Statistics, ("argmax",), "softmax", "soft_labels"
 
-    def statistics(self, x: Array, is_label: Array) -> Statistics:
+    def statistics(self, x: Array, is_label: Array, scoring: Scoring) -> Statistics:
         a, (maximum, argmax, top, missed) = self._masses(is_label), Top.of(x)
 
-        def measured_by(gap: Array) -> Statistics:
+        def measured_by(difference: Array) -> Statistics:
+            gap = scoring.tempered(difference)
             rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1) - missed
             distance = times(a, masked_by(a, gap)).sum(-1)
             return _with_loss(maximum[..., 0], rest, a.sum(-1), distance, argmax[..., 0])
@@ -85,9 +90,16 @@ class CrossEntropy(RowLoss[Statistics]):
         moving_max = finite(maximum) + moved
         return s._replace(loss=measured_by(jnp.where(moving, 0, moving_max - x)).loss)
 
-    def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
+    def with_uncapped(self, s: Statistics, logits: Array) -> Statistics:
+        top = Top.of(logits)
+        return s._replace(argmax=top.argmax[..., 0], max_logit=top.max[..., 0])
+
+    def merge(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
         maximum = reduce("max", lax.stop_gradient(parts.max))
-        shift = finite(maximum) - finite(parts.max)
+        max_logit = (
+            reduce("max", lax.stop_gradient(parts.max_logit)) if scoring.softcap else maximum
+        )
+        shift = scoring.tempered(finite(maximum) - finite(parts.max))
         has_top = ~is_minus_infinity(parts.max)
         leads = has_top & (parts.max == maximum)
         rest = jnp.where(leads, parts.rest, (parts.rest + has_top) * jnp.exp(-shift))
@@ -96,14 +108,18 @@ class CrossEntropy(RowLoss[Statistics]):
             reduce("sum", rest) + jnp.maximum(reduce("sum", leads.astype(rest.dtype)) - 1, 0),
             reduce("sum", parts.mass),
             reduce("sum", parts.distance + times_or_zero(parts.mass, shift)),
-            reduce("min", jnp.where(leads, parts.argmax, NO_INDEX)),
+            reduce(
+                "min", jnp.where(has_top & (parts.max_logit == max_logit), parts.argmax, NO_INDEX)
+            ),
+            max_logit,
         )
 
-    def merge_shards(self, parts: Statistics, reduce: Reduce) -> Statistics:
+    def merge_shards(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
         """A confident row's loss goes through that of the shard with its top class."""
-        whole = self.merge(parts, reduce)
+        whole = self.merge(parts, reduce, scoring)
         confident = (whole.rest < _CONFIDENT) & jnp.isfinite(whole.loss) & jnp.isfinite(whole.max)
-        leads, shift = parts.max == whole.max, finite(whole.max) - finite(parts.max)
+        leads = parts.max == whole.max
+        shift = scoring.tempered(finite(whole.max) - finite(parts.max))
         own, all_rest = jax.tree.map(lambda x: jnp.where(confident, x, 0), (parts, whole.rest))
         others = reduce("sum", jnp.where(leads, 0, (1 + own.rest) * jnp.exp(-shift)))
         share = jnp.where(
@@ -113,11 +129,11 @@ class CrossEntropy(RowLoss[Statistics]):
         )
         return whole._replace(loss=jnp.where(confident, reduce("sum", share), whole.loss))
 
-    def losses(self, s: Statistics) -> Array:
+    def losses(self, s: Statistics, scoring: Scoring) -> Array:
         if not self.z_loss:
             return s.loss
         masked = is_minus_infinity(s.max)
-        logsumexp = jnp.where(masked, 0, s.max) + jnp.log1p(s.rest)
+        logsumexp = _logsumexp(jnp.where(masked, 0, s.max), s.rest, scoring)
         penalty = jnp.where(masked, -lax.stop_gradient(s.max), self.z_loss * logsumexp**2)
         return s.loss + penalty
 
@@ -126,9 +142,11 @@ class CrossEntropy(RowLoss[Statistics]):
         own = {"pull": pull, "push": push, "dtop": jnp.where(confident, dtop, np.nan)}
         return own | {"max": s.max, "mass": s.mass}
 
-    def gradient(self, x: Array, is_label: Array, s: Statistics, d: Statistics) -> Array:
+    def gradient(
+        self, x: Array, is_label: Array, s: Statistics, d: Statistics, scoring: Scoring
+    ) -> Array:
         pull, push, confident, dtop = _factors(s, d)
-        a, exponent = self._masses(is_label), x - finite(s.max)
+        a, exponent = self._masses(is_label), scoring.tempered(x - finite(s.max))
         e = jnp.exp(exponent)
         # The last term is 0, but not its derivative.
         for_top = dtop + push * (s.mass - a) + pull * jnp.expm1(exponent)
@@ -155,10 +173,15 @@ class CrossEntropy(RowLoss[Statistics]):
     def operands(self, dtype: np.dtype) -> Named:
         return {"off": dtype.type(0)} | super().operands(dtype)
 
-    def with_mass_at(self, s: Statistics, score: Array, mass: Array) -> Statistics:
+    def with_mass_at(
+        self, s: Statistics, score: Array, mass: Array, scoring: Scoring
+    ) -> Statistics:
         """With more `mass` on a class that `s` has counted, and that has this `score`."""
-        distance = s.distance + times_or_zero(mass, finite(s.max) - score)
-        return _with_loss(s.max, s.rest, s.mass + mass, distance, s.argmax)
+        distance = s.distance + times_or_zero(mass, scoring.tempered(finite(s.max) - score))
+        return _with_loss(s.max, s.rest, s.mass + mass, distance, s.argmax, s.max_logit)
+
+    def unwanted(self, scoring: Scoring) -> tuple[str, ...]:
+        return () if self.find_argmax and scoring.softcap else ("max_logit",)
 
     def completed(self, stored: Named) -> Statistics:
         return _with_loss(**stored)
@@ -171,11 +194,24 @@ class CrossEntropy(RowLoss[Statistics]):
         return target if self.off is None else target + self.off
 
 
-def _with_loss(max: Array, rest: Array, mass: Array, distance: Array, argmax: Array) -> Statistics:
+def _with_loss(
+    max: Array,
+    rest: Array,
+    mass: Array,
+    distance: Array,
+    argmax: Array,
+    max_logit: Array | None = None,
+) -> Statistics:
     log_sum = jnp.log1p(jnp.where(jnp.isfinite(rest), rest, 0))
     # What is not finite is only added, so that a cotangent of 0 stays 0.
     loss = times(log_sum, mass) + distance + jnp.where(jnp.isfinite(rest), 0, rest)
-    return Statistics(max, rest, mass, distance, loss, argmax)
+    return Statistics(
+        max, rest, mass, distance, loss, argmax, max if max_logit is None else max_logit
+    )
+
+
+def _logsumexp(maximum: Array, rest: Array, scoring: Scoring) -> Array:
+    return scoring.tempered(maximum) + jnp.log1p(rest)
 
 
 def _factors(s: Statistics, d: Statistics) -> tuple[Array, Array, Array, Array]:
@@ -229,6 +265,9 @@ def _run(
         return WholeLoss(driver, loss, given.get("class_weights")).run()["losses"]
     kept = "max", "rest", "argmax"
     (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), kept)
-    logsumexp = jnp.where(skipped, 0, s.max + jnp.log1p(jnp.where(skipped, 0, s.rest)))
+    scoring = driver.replace(source=driver.source.following(driver.labels)).row_scoring()
+    logsumexp = masking.weighted(
+        lambda pair: _logsumexp(*pair, scoring), (s.max, s.rest), skipped, jnp.ones_like(s.max)
+    )
     prediction = jnp.where(skipped, -1, jnp.where(s.argmax == NO_INDEX, 0, s.argmax))
     return total, SoftmaxAux(logsumexp, prediction)

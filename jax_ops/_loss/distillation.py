@@ -1,16 +1,18 @@
 """The row loss of distillation_loss and linear_distillation_loss.
 
-q and p are the softmaxes of the student's scores x and the teacher's, and m is their mixture:
+q and p are the softmaxes of the student's scores z and the teacher's, both at the temperature, and
+m is their mixture. For x = z / temperature:
 
     forward KL   D = sum_k p_k log(p_k / q_k)        dx = q - p
     reverse KL   D = sum_k q_k log(q_k / p_k)        dx = q (log(q / p) - D)
     JSD          D = s KL(p, m) + (1 - s) KL(q, m)   dx = (1 - s) q (log(q / m) - KL(q, m))
 
-The label's loss sees z = temperature * x. With `own` the label's z, gap = label_max - own, and
+The label's loss sees z itself. With `own` the label's z, gap = label_max - own, and
 `others` the sum of exp(z - label_max) over the other classes, it is log(exp(-gap) + others) + gap.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, cast
 
@@ -21,15 +23,17 @@ from jax import Array, lax
 from jax_ops._core import Named, Static, checks, guards
 from jax_ops._core.guards import finite, is_minus_infinity, is_plus_infinity, masked_by, times
 from jax_ops._loss.driver import Driver
+from jax_ops._loss.logits import Logits
 from jax_ops._loss.normaliser import Merged
 from jax_ops._loss.operators import Source
 from jax_ops._loss.row_loss import Reduce, RowLoss
-from jax_ops._loss.scores import checked_cap
+from jax_ops._loss.scores import Scoring, checked_cap
 from jax_ops._loss.short_rows import WholeLoss
 
 DIVERGENCES = "forward_kl", "reverse_kl", "jsd"
 _FORWARD_KL, _REVERSE_KL, _JSD = range(3)
 _FAR = 1000  # kFar in math.h
+_TINY_SHARE = 1 / 32  # As in mixture.h
 
 
 class Statistics(NamedTuple):
@@ -48,7 +52,6 @@ class Statistics(NamedTuple):
 
 
 class Distillation(RowLoss[Statistics]):
-    temperature: Array
     label_weight: Array
     divergence: Static[int]
     with_labels: Static[bool]
@@ -58,22 +61,21 @@ class Distillation(RowLoss[Statistics]):
 
     record, targets = Statistics, "distillation"
 
-    def statistics(self, x: Array, is_label: Array) -> Statistics:
-        top, rest, log_q = _normalised(x)
-        teacher_top, teacher_rest, log_p = _normalised(cast(Array, self.teacher))
+    def statistics(self, x: Array, is_label: Array, scoring: Scoring) -> Statistics:
+        top, rest, log_q = _normalised(x, scoring)
+        teacher_top, teacher_rest, log_p = _normalised(cast(Array, self.teacher), scoring)
         within = jnp.zeros_like(x)
         divergence = self._kl(log_q, log_p, top, teacher_top, within, lambda y: y.sum(-1))
         label_max = others = own = zeros = jnp.zeros_like(divergence)
         if self.with_labels:
-            z = times(self.temperature, x)
-            label_max, own = lax.stop_gradient(z).max(-1), jnp.where(is_label, z, 0).sum(-1)
-            others = jnp.where(is_label, 0, jnp.exp(z - finite(label_max)[..., None])).sum(-1)
+            label_max, own = top, jnp.where(is_label, x, 0).sum(-1)
+            others = jnp.where(is_label, 0, jnp.exp(x - finite(label_max)[..., None])).sum(-1)
         normalisers = top, rest, teacher_top, teacher_rest
         return Statistics(*normalisers, divergence, zeros, zeros, label_max, others, own)
 
-    def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
-        student = Merged.of(parts.max, parts.rest, reduce)
-        teacher = Merged.of(parts.teacher_max, parts.teacher_rest, reduce)
+    def merge(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
+        student = Merged.of(parts.max, parts.rest, reduce, scoring)
+        teacher = Merged.of(parts.teacher_max, parts.teacher_rest, reduce, scoring)
         total = functools.partial(reduce, "sum")
         divergence = self._kl(
             student.log_share, teacher.log_share, student.max, teacher.max, parts.divergence, total
@@ -128,14 +130,22 @@ class Distillation(RowLoss[Statistics]):
         divergence += guards.or_nan(sound, 0, divergence.dtype)
         return s._replace(divergence=divergence, deficit=0 * to_mixture, to_mixture=to_mixture)
 
-    def losses(self, s: Statistics) -> Array:
-        factor = (1 - self.label_weight) * self.temperature**2
+    def losses(self, s: Statistics, scoring: Scoring) -> Array:
+        temperature = 1 / scoring.tempered(jnp.ones_like(s.divergence))
+        factor = (1 - self.label_weight) * temperature**2
         infinite, divergence = s.deficit < 0, guards.not_negative(s.divergence)
         if self.divergence == _REVERSE_KL:
             divergence = jnp.where(infinite, lax.stop_gradient(divergence), divergence)
         # Without an infinite constant, which would set off jax.debug_infs.
         infinity_or_zero = -jnp.log((~infinite).astype(divergence.dtype))
         loss = _weighted(factor, divergence + infinity_or_zero)
+        # A side whose classes are all masked has no distribution. Only the forward KL has a limit
+        # for such a student, which is +inf.
+        undefined = is_minus_infinity(s.teacher_max)
+        if self.divergence != _FORWARD_KL:
+            undefined |= is_minus_infinity(s.max)
+        # Through `rest`, the NaN reaches the gradient of every class.
+        loss += guards.or_nan(~undefined, 0, loss.dtype) * s.rest
         if not self.with_labels:
             return loss
         gap = finite(s.label_max) - s.own
@@ -148,7 +158,7 @@ class Distillation(RowLoss[Statistics]):
     def factors(self, s: Statistics, cotangents: Statistics) -> Named:
         d = cotangents.divergence + 0 * s.teacher_rest
         if self.divergence == _FORWARD_KL:
-            pull = jnp.where(is_minus_infinity(s.teacher_max), 0, d / (1 + s.rest))
+            pull = d / (1 + s.rest)
             tilt = d / (1 + s.teacher_rest)
         else:
             is_jsd = self.divergence == _JSD
@@ -167,10 +177,10 @@ class Distillation(RowLoss[Statistics]):
         return own | {"offset": jnp.log1p(s.rest) - jnp.log1p(s.teacher_rest)}
 
 
-def _normalised(x: Array) -> tuple[Array, Array, Array]:
+def _normalised(x: Array, scoring: Scoring) -> tuple[Array, Array, Array]:
     """max, rest, and the log-probabilities."""
     top = lax.stop_gradient(x).max(-1)
-    below = x - finite(top)[..., None]
+    below = scoring.tempered(x - finite(top)[..., None])
     rest = jnp.exp(below).sum(-1) - ~is_minus_infinity(top)
     return top, rest, below - jnp.log1p(rest)[..., None]
 
@@ -199,19 +209,22 @@ class _Mixture(RowLoss[_Terms]):
 
     record, targets = _Terms, "mixture"
 
-    def statistics(self, x: Array, is_label: Array) -> _Terms:
-        log_q = (x - self.max - self.log_sum).clip(-_FAR, 1)
-        log_p = (cast(Array, self.teacher) - self.teacher_max - self.teacher_log_sum).clip(-_FAR, 1)
+    def statistics(self, x: Array, is_label: Array, scoring: Scoring) -> _Terms:
+        log_q = (scoring.tempered(x - self.max) - self.log_sum).clip(-_FAR, 1)
+        below = scoring.tempered(cast(Array, self.teacher) - self.teacher_max)
+        log_p = (below - self.teacher_log_sum).clip(-_FAR, 1)
         lead, shares = log_p - log_q, (self.student_share, self.teacher_share)
         student_leads = lead < 0
         decay = jnp.exp(jnp.where(student_leads, lead, -lead))
         high, low = (jnp.where(student_leads, *pair) for pair in (shares, shares[::-1]))
         of_larger = -jnp.log(high.astype(x.dtype) + low.astype(x.dtype) * decay)
-        student = jnp.exp(log_q) * jnp.where(student_leads, of_larger, of_larger - lead)
-        teacher = jnp.exp(log_p) * jnp.where(student_leads, of_larger + lead, of_larger)
+        student = jnp.where(student_leads, of_larger, of_larger - lead)
+        teacher = jnp.where(student_leads, of_larger + lead, of_larger)
+        student = jnp.exp(log_q) * -_refined(-student, self.teacher_share, lead)
+        teacher = jnp.exp(log_p) * -_refined(-teacher, self.student_share, -lead)
         return _Terms(student.sum(-1), teacher.sum(-1), jnp.exp(log_q).sum(-1))
 
-    def merge(self, parts: _Terms, reduce: Reduce) -> _Terms:
+    def merge(self, parts: _Terms, reduce: Reduce, scoring: Scoring) -> _Terms:
         return _Terms(*(reduce("sum", y) for y in parts))
 
     def within(self, is_class: Array) -> Self:
@@ -219,6 +232,14 @@ class _Mixture(RowLoss[_Terms]):
 
     def completed(self, stored: Named) -> _Terms:
         return _Terms(**stored, mass=jnp.zeros_like(stored["student"]))
+
+
+def _refined(coarse: Array, share: float, lead: Array) -> Array:
+    """`Shares::refined` in mixture.h: `log(1 - share + share * exp(lead))` for a tiny share."""
+    if share >= _TINY_SHARE:
+        return coarse
+    is_small = lead < min(-math.log(share), 80)
+    return jnp.where(is_small, jnp.log1p(share * jnp.expm1(jnp.where(is_small, lead, 0))), coarse)
 
 
 def distillation(
@@ -239,7 +260,8 @@ def distillation(
                 f"{name} must have the student's {columns} classes, or at least num_classes of "
                 f"them if that is given and axis_name is not; got {given}"
             )
-        teacher = teacher.with_classes(columns)
+        # A head is resized inside the primitive, lest a `scan` save a copy of it for every step.
+        teacher = teacher.with_classes(columns) if isinstance(teacher, Logits) else teacher
     kind = DIVERGENCES.index(checks.one_of("divergence", divergence, DIVERGENCES))
     to_label = checks.fraction("label_weight", label_weight, dtype)
     with_labels = not checks.is_known(to_label, 0)
@@ -252,9 +274,7 @@ def distillation(
     )
     source = driver.source.following(teacher.rows)
     driver = driver.replace(source=source, teacher=teacher, scoring=scoring)
-    inverse = dtype.type(1) if scoring.inverse_temperature is None else scoring.inverse_temperature
-    shares = _shares(teacher_share, dtype)
-    loss = Distillation(1 / inverse, to_label, kind, with_labels, *shares)
+    loss = Distillation(to_label, kind, with_labels, *_shares(teacher_share, dtype))
     return WholeLoss(driver, loss).run()["losses"]
 
 

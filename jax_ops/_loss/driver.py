@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jax_ops._core import Record, Static, avals, checks, guards, records
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._loss import masking
 from jax_ops._loss.operators import (
     NO_CLASS,
     SKIP_ROW,
@@ -65,8 +66,7 @@ class Driver(Record):
                 f"axis_name must be an axis of shard_map, got {axis_name!r}"
             ) from error
         columns = source.logits_type()[1]
-        dtype = avals.arithmetic_type(source.logits_type()[0])
-        scoring = Scoring.checked(softcap, temperature, num_classes, dtype, columns * shards)
+        scoring = Scoring.checked(softcap, temperature, num_classes, source.rows, columns * shards)
         factors = None if weights is None else checks.weights("weights", weights, shape)
         return Driver(
             source, given, factors, ignored, scoring, checks.reduction(reduction), axis_name
@@ -82,6 +82,17 @@ class Driver(Record):
         ignored, label = checks.equal_to(labels, self.ignore_index), checks.saturated(labels)
         return label, ignored, ~ignored & ((label < 0) | (label >= self.all_classes))
 
+    def row_scoring(self) -> Scoring:
+        """With a temperature that is a scalar, or else has the rows' shape.
+
+        Where a vmap is just more rows it always has their shape, so that it may be mapped too.
+        """
+        inverse, rows = self.scoring.inverse_temperature, self.source.rows
+        if inverse is None or (inverse.ndim == 0 and self.source.row_array is None):
+            return self.scoring
+        by_row = avals.sharded_as(jnp.broadcast_to(inverse, rows.shape), rows)
+        return self.scoring.replace(inverse_temperature=by_row)
+
     def on_shard(self, measure: Measure) -> Measure:
         return measure if self.axis_name is None else measure.on_shard(self.axis_name)
 
@@ -93,7 +104,7 @@ class Driver(Record):
         first = lax.axis_index(axis) * own.source.logits_type()[1]
         return own.loss.gathered(
             lambda loss: loss.across_shards(
-                own.replace(loss=loss).bind(), first, axis, loss.merge_shards
+                own.replace(loss=loss).bind(), first, axis, loss.merge_shards, own.scoring
             )
         )
 
@@ -109,7 +120,7 @@ class Driver(Record):
     def row_weights(
         self, label: Array, skipped: Array, bad: Array, class_weights: Array | None
     ) -> Array:
-        """They broadcast to the rows, and hold a mean's divisor."""
+        """The weights, which broadcast to the rows and hold a mean's divisor."""
         dtype, axis = self.source.rows.dtype, self.axis_name
         weights = jnp.ones((), dtype) if self.weights is None else self.weights.astype(dtype)
         if self.reduction != "mean":
@@ -119,7 +130,11 @@ class Driver(Record):
             own = label if axis is None else in_shard(label, axis, len(class_weights))
             found = _look_up(class_weights, own)
             counted *= jnp.where(bad, 1, found if axis is None else lax.psum(found, axis))
-        return guards.ratio_or_zero(weights, jnp.where(skipped, 0, counted).sum())
+        counted = jnp.where(skipped, 0, counted)
+        total = counted.sum()
+        if class_weights is not None or (self.weights is not None and self.weights.dtype != bool):
+            total = guards.mean_divisor(total, (counted != 0).any())
+        return guards.ratio_or_zero(weights, total)
 
     def run(self, loss: RowLoss) -> Array:
         """The weighted and reduced loss."""
@@ -136,9 +151,10 @@ class Driver(Record):
         source, axis = self.source.following(self.labels), self.axis_name
         driver, rows = self.replace(source=source), source.rows
         label, skipped, bad = driver.row_labels()
-        measure = Measure(source, label, loss, self.scoring, teacher=self.teacher)
-        weights = avals.sharded_as(guards.or_nan(~bad, 0, rows.dtype), rows)
-        weights += driver.row_weights(label, skipped, bad, class_weights)
+        measure = Measure(source, label, loss, driver.row_scoring(), teacher=self.teacher)
+        weights = driver.row_weights(label, skipped, bad, class_weights)
+        weights = avals.sharded_as(jnp.broadcast_to(weights, rows.shape), rows)
+        weights = masking.with_bad_labels(weights, bad)
 
         if self.weights is not None and not kept:
             label = Unweighted(label, weights).bind()
@@ -147,7 +163,7 @@ class Driver(Record):
             return Total(measure, weights, kept).bind(), skipped
 
         s = self.statistics(measure)
-        losses = loss.weighted(s, label == SKIP_ROW, weights)
+        losses = loss.weighted(s, label == SKIP_ROW, weights, measure.scoring)
         reduced = losses if self.reduction == "none" else losses.sum()
         return Outcome(reduced, records.chosen(s, kept)), skipped
 
@@ -163,7 +179,11 @@ def for_device(labels: Array, ignored: int | None) -> tuple[Array, int | None]:
 @jax.custom_jvp
 def _look_up(table: Array, index: Array) -> Array:
     """`table[index]`, and 0 for a negative index."""
-    found = avals.with_auto_axes(lambda xs: xs[0][jnp.maximum(xs[1], 0)], (table, index), index)
+
+    def gather(operands: tuple[Array, Array]) -> Array:
+        return avals.indexable(operands[0], 0)[jnp.maximum(operands[1], 0)]
+
+    found = avals.with_auto_axes(gather, (table, index), index)
     return jnp.where(index >= 0, found, 0)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Lowering, Named, Record, Static, avals, backend, checks
-from jax_ops._core.derivatives import WithPullback
-from jax_ops._core.guards import masked_by, ratio_or_zero, times_or_zero
+from jax_ops._core.derivatives import WithPullback, product
+from jax_ops._core.guards import masked_by, mean_divisor, ratio_or_zero
+from jax_ops._loss import masking
 from jax_ops._loss.saved_gradient import loss_tangent
 
 
@@ -43,7 +44,8 @@ class ElementLoss(Record):
             )
         factors = one if weights is None else checks.weights("weights", weights, x.shape)
         op = _Elements(x, y, self, factors, one, ignored, "loss")
-        return _run(op, bool(normalize), checks.reduction(reduction))
+        may_cancel = weights is not None and factors.dtype != bool
+        return _run(op, bool(normalize), checks.reduction(reduction), may_cancel)
 
 
 class _Elements(WithPullback[Named, Named]):
@@ -74,10 +76,12 @@ class _Elements(WithPullback[Named, Named]):
         dtype, kept, out = self.factor.dtype, self.kept(), {}
         x, y, weights = (a.astype(dtype) for a in (self.logits, self.labels, self.weights))
         if self.suffix != "gradient":
-            x, y = (jnp.where(kept, masked_by(weights, a), 0) for a in (x, y))
-            losses = times_or_zero(weights * self.factor, self.loss.losses(x, y))
-            out["losses"] = jnp.where(kept, losses, 0)
-            out["loss"], out["kept_weight"] = out["losses"].sum(), jnp.where(kept, weights, 0).sum()
+            factors = masked_by(self.factor, weights) * masked_by(weights, self.factor)
+            counted = jnp.where(kept, weights, 0)
+            inputs = masked_by(factors, x), masked_by(factors, y)
+            losses = masking.weighted(lambda xy: self.loss.losses(*xy), inputs, ~kept, factors)
+            out = {"losses": losses, "loss": losses.sum(), "kept_weight": counted.sum()}
+            out["kept_magnitude"] = abs(lax.stop_gradient(counted)).sum()
         if "gradient" in self.suffix:
             ones = {"losses": jnp.ones_like(x)}
             out["gradient"] = self.replace(suffix="loss").transpose(ones, ["logits"])["logits"]
@@ -96,7 +100,7 @@ class _Elements(WithPullback[Named, Named]):
         out = layout.call(
             f"{self.loss.targets}_{self.suffix}",
             {"logits": layout.dense(self.logits), "labels": layout.dense(self.labels)},
-            full | {"loss": partials, "kept_weight": partials},
+            dict.fromkeys(self.names(), partials) | full,
             **attributes,
             row_rank=vmaps,
             ignored_label=np.nan if self.ignored is None else self.ignored,
@@ -135,8 +139,8 @@ def _kernel_labels(
     return labels, None if ignored is None else float(ignored)
 
 
-@functools.partial(jax.jit, static_argnames=("normalize", "reduction"), inline=True)
-def _run(op: _Elements, normalize: bool, reduction: str) -> Array:
+@functools.partial(jax.jit, static_argnames=("normalize", "reduction", "may_cancel"), inline=True)
+def _run(op: _Elements, normalize: bool, reduction: str, may_cancel: bool) -> Array:
     x, weights, dtype = avals.following(op.logits, op.labels), op.weights, op.factor.dtype
     if weights.dtype not in (x.dtype, bool):
         weights = weights.astype(dtype)
@@ -154,9 +158,13 @@ def _run(op: _Elements, normalize: bool, reduction: str) -> Array:
     # all weights there leaves a correction of 1, which is free, when nothing is ignored.
     unit, size = _weight_unit(weights, size), _usual_total(weights, size)
     sums = op.replace(suffix="sum", factor=ratio_or_zero(unit, size)).bind()
-    correction = ratio_or_zero(size, unit * sums["kept_weight"])
+    total = sums["kept_weight"]
+    if may_cancel:
+        total = mean_divisor(total, sums["kept_magnitude"] != 0)
+    correction = ratio_or_zero(size, unit * total)
     rounding = jnp.where(abs(correction - 1) <= 8 * jnp.finfo(dtype).eps, correction - 1, 0)
-    return times_or_zero(correction - lax.stop_gradient(rounding), sums["loss"])
+    correction -= lax.stop_gradient(rounding)
+    return product(correction, masked_by(correction, sums["loss"]))
 
 
 def _usual_total(weights: Array, size: Array) -> Array:

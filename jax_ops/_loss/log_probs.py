@@ -1,6 +1,6 @@
-"""The row loss of log_probs and linear_log_probs. With x the scores and p their softmax:
+"""The row loss of log_probs and linear_log_probs. With x the scores and p the softmax of x / T:
 
-    log_prob = x_id - max - log1p(rest)      entropy = -sum_k p_k log p_k
+    log_prob = (x_id - max) / T - log1p(rest)      entropy = -sum_k p_k log p_k
 
 Both are statistics themselves, so that with their cotangents at hand nothing has to cancel:
 
@@ -17,11 +17,13 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Named, Static, avals, checks, guards
+from jax_ops._core.derivatives import product
 from jax_ops._core.guards import finite, times_or_zero
 from jax_ops._loss.driver import Driver, for_device
 from jax_ops._loss.normaliser import Merged, Top
 from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, Measure
 from jax_ops._loss.row_loss import Reduce, RowLoss
+from jax_ops._loss.scores import Scoring
 from jax_ops._loss.short_rows import WholeLoss
 
 # In place of the log-probability of an id that is not among the columns.
@@ -43,20 +45,20 @@ class LogProbs(RowLoss[Statistics]):
 
     record, by_id, targets = Statistics, ("log_probs",), "log_probs"
 
-    def statistics(self, x: Array, is_label: Array) -> Statistics:
+    def statistics(self, x: Array, is_label: Array, scoring: Scoring) -> Statistics:
         top, ids = Top.of(x), cast(Array, self.ids)
         # With a max that moves with the top class, nothing cancels in a derivative.
         moved = jnp.where(top.is_top, x - lax.stop_gradient(x), 0).sum(-1)
-        gap = jnp.where(top.is_top, 0, finite(top.max) + moved[..., None] - x)
+        gap = jnp.where(top.is_top, 0, scoring.tempered(finite(top.max) + moved[..., None] - x))
         e = jnp.where(top.is_top, 0, jnp.exp(-gap))
         rest = e.sum(-1) - top.missed
         entropy = jnp.log1p(rest) + times_or_zero(e, gap).sum(-1) / (1 + rest)
         found = -_at(gap, ids) - jnp.log1p(rest)[..., None]
-        rest += (1 + rest) * jnp.expm1(moved)
+        rest += (1 + rest) * jnp.expm1(scoring.tempered(moved))
         return Statistics(top.max[..., 0], rest, entropy, jnp.where(ids < 0, ELSEWHERE, found))
 
-    def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
-        maximum, rest, log_share = Merged.of(parts.max, parts.rest, reduce)
+    def merge(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
+        maximum, rest, log_share = Merged.of(parts.max, parts.rest, reduce, scoring)
         entropy = reduce("sum", times_or_zero(jnp.exp(log_share), parts.entropy - log_share))
         here = parts.log_probs != ELSEWHERE
         found = reduce("sum", jnp.where(here, parts.log_probs + log_share[..., None], 0))
@@ -82,6 +84,7 @@ class LogProbs(RowLoss[Statistics]):
 
 
 def _at(x: Array, ids: Array) -> Array:
+    x, ids = avals.indexable((x, ids), x.ndim - 1)
     return jnp.take_along_axis(x, jnp.maximum(ids, 0), -1, mode="promise_in_bounds")
 
 
@@ -146,13 +149,6 @@ class _Picks(WholeLoss):
         is_single = cast(Array, self.driver.labels).ndim == self.driver.source.rows.ndim
         return is_single and super().is_short()
 
-    def labels_and_weights(self) -> Named:
-        out, mask = super().labels_and_weights(), self.driver.weights
-        if mask is None:
-            return out
-        # The mask also wins over a bad id.
-        return out | {"labels": jnp.where(mask, out["labels"], 0)}
-
 
 def _picked(driver: Driver, loss: RowLoss) -> Named:
     given, mask = cast(Array, driver.labels), driver.weights
@@ -167,12 +163,13 @@ def _picked(driver: Driver, loss: RowLoss) -> Named:
     skipped = ignored.all(-1)
     label = jnp.where(skipped, np.int32(SKIP_ROW), np.int32(NO_CLASS))
     ids = jnp.where(ignored, NO_CLASS, jnp.where(bad, 0, ids))
-    measure = Measure(source, label, loss, driver.scoring, ids)
+    measure = Measure(source, label, loss, driver.row_scoring(), ids)
     s = cast(Statistics, driver.statistics(measure))
 
     def result(x: Array, void: Array, good: Array | bool) -> Array:
-        # As a factor, a NaN reaches the derivatives too.
-        return jnp.where(void, 0, x) * guards.or_nan(void | (good & ~jnp.isnan(x)), 1, x.dtype)
+        # As a factor, a NaN reaches the derivatives too, unless the cotangent is 0.
+        factor = guards.or_nan(void | (good & ~jnp.isnan(x)), 1, x.dtype)
+        return product(factor, jnp.where(void, 0, x))
 
     # Unlike a negation, the subtraction leaves no -0.
     found = 0 - guards.not_negative(-result(s.log_probs, ignored, ~bad))

@@ -56,11 +56,20 @@ class Logits(operators.Source):
             teacher = cast(Logits, op.teacher).logits.astype(x.dtype)
             beside["teacher"], also = _sound_scores(teacher, skipped, op.scoring.of_teacher())
             sound &= also
+        sound &= skipped | op.scoring.has_temperature()
+        if (name := op.loss.second) and (labels := getattr(_unpadded(op, op.loss), name)).ndim:
+            beside[name] = jnp.where(jnp.isfinite(labels), labels, 0)
+            sound &= skipped | jnp.isfinite(labels).all(-1)
 
         def gather(loss: RowLoss) -> Statistics:
-            return _unpadded(op, loss).replace(**beside).statistics(x, _is_label(op))
+            return _unpadded(op, loss).replace(**beside).statistics(x, _is_label(op), op.scoring)
 
-        return op.loss.spoiled(op.loss.gathered(gather), guards.or_nan(sound, 0, x.dtype))
+        s = op.loss.gathered(gather)
+        if op.scoring.softcap:
+            s = op.loss.with_uncapped(
+                s, _sound_scores(self.logits, skipped, op.scoring.replace(softcap=0.0))[0]
+            )
+        return op.loss.spoiled(s, guards.or_nan(sound, 0, x.dtype))
 
     def gradients(self, op: Gradients) -> Named:
         measure = op.measure
@@ -70,12 +79,14 @@ class Logits(operators.Source):
             return {"logits": dx.astype(self._gradient_dtype)}
         # Sound rows are read even without cotangents, for the derivative with respect to those.
         sound = _is_sound(measure.scoring.cleared(self.logits))
-        finite = map(jnp.isfinite, jax.tree.leaves((loss, measure.scoring.inverse_temperature)))
+        finite = map(jnp.isfinite, jax.tree.leaves(loss))
         sound = functools.reduce(jnp.logical_and, finite, sound).all(-1)
+        sound &= measure.scoring.has_temperature()
         unread = (measure.label == SKIP_ROW) | (op.unused() & ~sound)
         x, slope = _scores(self.logits, unread, measure.scoring)
-        by_row = jax.tree.map(lambda y: jnp.where(unread, 0, y)[..., None], op.with_zeros())
-        dx = jnp.where(unread[..., None], 0, loss.gradient(x, _is_label(measure), *by_row) * slope)
+        s, d = jax.tree.map(lambda y: jnp.where(unread, 0, y)[..., None], op.with_zeros())
+        dx = loss.gradient(x, _is_label(measure), s, d, measure.scoring)
+        dx = jnp.where(unread[..., None], 0, measure.scoring.tempered(dx) * slope)
         return {"logits": measure.scoring.cleared(dx).astype(self._gradient_dtype)}
 
     def single_pass(self, op: SinglePass) -> Passed:
@@ -94,7 +105,9 @@ class Logits(operators.Source):
             s = loss.completed(stored)
             if parts > 1:
                 s = loss.merge(
-                    s, lambda how, x: getattr(x, how)(axis, keepdims=True).astype(x.dtype)
+                    s,
+                    lambda how, x: getattr(x, how)(axis, keepdims=True).astype(x.dtype),
+                    op.scoring,
                 )
             return jax.tree.map(lambda x: x.squeeze(axis), s)
 
@@ -139,6 +152,10 @@ class Logits(operators.Source):
         attributes: dict = dict(loss.options(), softcap=op.scoring.softcap)
         operands = loss.operands(self.rows.dtype) | op.scoring.operands(self.rows.dtype)
         operands["logits"] = layout.dense(self.logits)
+        if (inverse := operands.get("inverse_temperature")) is not None:
+            attributes["subtracts_max_first"] = True
+            if inverse.ndim > layout.vmaps:
+                operands["inverse_temperature"] = inverse[..., None]
         if loss.second:
             operands[loss.second] = layout.dense_or_absent(operands[loss.second])
         if op.teacher is not None:
@@ -147,7 +164,8 @@ class Logits(operators.Source):
         for name, x in (records.named({"label": op.label, "ids": op.ids}) | by_row).items():
             operands[name] = x[..., None] if x.ndim < len(shape) else layout.by_piece(x)
 
-        results = dict.fromkeys(backend.SIGNATURES[target].results, (shape, self.rows.dtype))
+        names = {*backend.SIGNATURES[target].results} - {*loss.unwanted(op.scoring)}
+        results = dict.fromkeys(names, (shape, self.rows.dtype))
         results |= dict.fromkeys(loss.indices, (shape, np.dtype(np.int32)))
         results["gradient"] = layout.shape, self._gradient_dtype
         count = 0 if op.ids is None else op.ids.shape[-1]

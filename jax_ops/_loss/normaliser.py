@@ -1,4 +1,6 @@
-"""A softmax's sum of exponentials, as `max` and `rest`, where 1 + rest = sum_k exp(x_k - max).
+"""A softmax's sum of exponentials, as `max` and `rest`, of the scores x at the temperature T:
+
+    1 + rest = sum_k exp((x_k - max) / T)
 
 Apart from the top class's 1, the sum keeps its precision in a confident row. `max` counts as a
 constant. With no score above -inf, `max` is -inf and `rest` is 0.
@@ -12,6 +14,7 @@ from jax import Array, lax
 
 from jax_ops._core.guards import finite, is_minus_infinity
 from jax_ops._loss.row_loss import NO_INDEX, Reduce
+from jax_ops._loss.scores import Scoring
 
 
 class Top(NamedTuple):
@@ -43,10 +46,11 @@ class Merged(NamedTuple):
     log_share: Array  # Of each part, in its row's probability. It is -inf for a part that has none.
 
     @staticmethod
-    def of(maxima: Array, rests: Array, reduce: Reduce) -> "Merged":
+    def of(maxima: Array, rests: Array, reduce: Reduce, scoring: Scoring) -> "Merged":
         """From those of the rows' parts."""
         maximum, has_top = reduce("max", lax.stop_gradient(maxima)), ~is_minus_infinity(maxima)
-        shift, leads = finite(maximum) - lax.stop_gradient(maxima), has_top & (maxima == maximum)
+        shift = scoring.tempered(finite(maximum) - lax.stop_gradient(maxima))
+        leads = has_top & (maxima == maximum)
         leaders = reduce("sum", leads.astype(rests.dtype))
         alone = leads & (leaders == 1)
         others = reduce("sum", jnp.where(alone, 0, (rests + has_top) * jnp.exp(-shift)))

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Lowering, Named, Operator, Record, Static, avals, records
+from jax_ops._core import Lowering, Named, Operator, Record, Static, avals, guards, records
 from jax_ops._core.derivatives import WithPullback
+from jax_ops._core.vmaps import map_instances
 from jax_ops._loss.row_loss import RowLoss, in_every_entry
 from jax_ops._loss.saved_gradient import loss_tangent, rescaled
 from jax_ops._loss.scores import Scoring
@@ -38,6 +39,7 @@ class Source(Record):
 
     # That array's name, if all rows share the other arrays. A vmap over it is then just more rows.
     row_array: ClassVar[str | None] = None
+    large_arrays: ClassVar[tuple[str, ...]] = ()  # As for `Operator.shared_cotangents`.
 
     def logits_type(self) -> tuple[np.dtype, int]:
         """Their dtype, and the number of classes."""
@@ -55,6 +57,10 @@ class Source(Record):
         """Whether a gradient is best written with the value, and scaled by the cotangent later."""
         # A float16 gradient would underflow before a loss scale could reach it.
         return self.logits_type()[0] != np.float16
+
+    def is_worth_saving(self, moving: Sequence[str]) -> bool:
+        """Whether the gradients of the arrays `moving` are small enough to keep as residuals."""
+        return True
 
     def gradient_types(self, moving: Sequence[str]) -> Named:
         return {name: avals.like(getattr(self, name)) for name in moving}
@@ -99,8 +105,9 @@ class Measure(WithPullback[Statistics, Statistics]):
     loss: RowLoss
     scoring: Scoring
     ids: Array | None = None  # [..., n] classes, or NO_CLASS.
-    teacher: Source | None = None  # Of the same kind, rows and classes.
-    before_gradient: Static[bool] = False
+    teacher: Source | None = None  # Of the same kind and rows. Logits have the same classes too.
+    # The source's arrays for which one Gradients on all of these rows follows.
+    before_gradients: Static[tuple[str, ...]] = ()
     wrt = ("source",)
 
     def on_shard(self, axes: Hashable) -> "Measure":
@@ -127,11 +134,20 @@ class Measure(WithPullback[Statistics, Statistics]):
             return []
         own = [f"loss.{name}" for name, x in records.named(self.loss).items() if x.ndim > 1]
         own += ["ids"] * (self.ids is not None)
+        own += ["scoring.inverse_temperature"] * (self.scoring.inverse_temperature is not None)
         own += [f"teacher.{self.source.row_array}"] * (self.teacher is not None)
         return [f"source.{self.source.row_array}", "label", *own]
 
-    def forward(self) -> tuple[Statistics, Statistics]:
-        return (self.replace(before_gradient=True).bind(),) * 2
+    def shared_cotangents(self) -> list[str]:
+        return [f"source.{name}" for name in self.source.large_arrays]
+
+    def with_outer_rows(self) -> "Measure":
+        """The gradients of arrays that the rows share are taken for each instance on its own."""
+        stays_together = self.before_gradients == (self.source.row_array,)
+        return self if stays_together else self.replace(before_gradients=())
+
+    def forward(self, moving: Sequence[str]) -> tuple[Statistics, Statistics]:
+        return (self.replace(before_gradients=records.last_names(moving)).bind(),) * 2
 
     def pullback(self, saved: Statistics, cotangents: Statistics, moving: Sequence[str]) -> Named:
         gradients = Gradients(self, saved, cotangents, records.last_names(moving)).bind()
@@ -182,7 +198,8 @@ class Total(Operator[Outcome]):
     wrt = ("measure.source",)
 
     def of(self, s: Statistics) -> Outcome:
-        losses = self.measure.loss.weighted(s, self.measure.label == SKIP_ROW, self.weights)
+        measure = self.measure
+        losses = measure.loss.weighted(s, measure.label == SKIP_ROW, self.weights, measure.scoring)
         return Outcome(losses.sum(range(self.groups, losses.ndim)), records.chosen(s, self.kept))
 
     def cotangents(self, s: Statistics) -> Statistics:
@@ -201,7 +218,7 @@ class Total(Operator[Outcome]):
     def lower(self, lowering: Lowering) -> Outcome | None:
         """A source that places its own rows needs their Explicit axes, which a formula hides."""
         s = self.measure.lower(lowering) if self.measure.by_row() else None
-        return None if s is None else self.of(s)
+        return None if s is None else map_instances(Total.of, lowering.vmaps, self, s)
 
     def by_row(self) -> list[str]:
         names = [f"measure.{name}" for name in self.measure.by_row()]
@@ -212,6 +229,8 @@ class Total(Operator[Outcome]):
 
     def jvp(self, tangents: Named) -> tuple[Outcome, Outcome]:
         own = records.named(records.only(self, tangents).measure.source)
+        if not self.measure.source.is_worth_saving(tuple(own)):
+            return self._jvp_of_two_passes(tangents)
         passed = SinglePass(self, tuple(own)).bind()
         out = self.of(passed.statistics)
         if self.groups:
@@ -222,6 +241,12 @@ class Total(Operator[Outcome]):
         # XLA drops this second route unless the statistics are differentiated.
         others = super().jvp(tangents)[1] if self.kept else out
         return out, Outcome(tangent, others.statistics)
+
+    def _jvp_of_two_passes(self, tangents: Named) -> tuple[Outcome, Outcome]:
+        """That of an unreduced loss and its sum, which saves only the statistics."""
+        moving = records.named(records.chosen(self, tangents))
+        out, d = jax.jvp(lambda xs: records.replaced(self, xs).formula(), [moving], [tangents])
+        return out, jax.tree.map(lambda x, t: t if avals.is_floating(x) else None, out, d)
 
 
 class SinglePass(Operator[Passed]):
@@ -279,8 +304,8 @@ class _SharedGradients(Operator[Named]):
 
     def _again(self) -> SinglePass:
         weights = self.total.weights
-        by_group = jnp.expand_dims(self.cotangents, range(self.total.groups, weights.ndim))
-        total = self.total.replace(weights=weights * by_group, kept=())
+        weights = guards.times_or_zero(avals.spread(self.cotangents, weights), weights)
+        total = self.total.replace(weights=weights, kept=())
         return SinglePass(total, tuple(self.saved))
 
     def formula(self) -> Named:
@@ -299,7 +324,9 @@ class _SharedGradients(Operator[Named]):
             return {name: rescaled(x, common) for name, x in self.saved.items()}
 
         def again() -> Named:
-            return (self._again().lower(lowering) or self._again().formula()).gradients
+            out = (self._again().lower(lowering) or self._again().formula()).gradients
+            # The lowering's shard_map forgets which of the caller's manual axes a result varies on.
+            return {name: avals.varying_together(x, common)[0] for name, x in out.items()}
 
         return lax.cond((self.cotangents == common).all(), scaled, again)
 

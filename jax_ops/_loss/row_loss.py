@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import Named, Record, avals, guards, records
+from jax_ops._loss import masking
+from jax_ops._loss.scores import Scoring
 
 Statistics = TypeVar("Statistics")
 # Takes the "max", "min" or "sum" across the parts of a row.
 Reduce = Callable[[Literal["max", "min", "sum"], Array], Array]
-_Merge = Callable[[Statistics, Reduce], Statistics]
+_Merge = Callable[[Statistics, Reduce, Scoring], Statistics]
 # A statistic that is a class number has this value if there is no such class.
 NO_INDEX = np.iinfo(np.int32).max
 
@@ -26,6 +28,9 @@ class RowLoss(Record, Generic[Statistics]):
     the dimensions of the rows and then one of size 1 or K. Its Static fields are their attributes.
     `merge`, `factors` and `completed` see only the Static ones. A Measure's `ids`, and its
     teacher's scores, reach `statistics` as the fields `ids` and `teacher`.
+
+    The scores are the logits after the cap. `scoring.tempered` divides their differences by the
+    temperature.
     """
 
     record: ClassVar[type[NamedTuple]]  # Statistics.
@@ -36,15 +41,19 @@ class RowLoss(Record, Generic[Statistics]):
     targets: ClassVar[str | None] = None
     second: ClassVar[str | None] = None  # The field that the kernels stream beside the logits.
 
-    def statistics(self, x: Array, is_label: Array) -> Statistics:
+    def statistics(self, x: Array, is_label: Array, scoring: Scoring) -> Statistics:
         """From `[..., K]` scores, which are finite or -inf. At most one a row `is_label`."""
         raise NotImplementedError
 
-    def merge(self, parts: Statistics, reduce: Reduce) -> Statistics:
+    def with_uncapped(self, s: Statistics, logits: Array) -> Statistics:
+        """With the statistics, if any, that are taken from the logits before a cap."""
+        return s
+
+    def merge(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
         """The statistics of whole rows, from those of their parts. A part may be all -inf."""
         raise NotImplementedError
 
-    def losses(self, s: Statistics) -> Array:
+    def losses(self, s: Statistics, scoring: Scoring) -> Array:
         """One a row. They must be finite where every statistic is 1."""
         raise NotImplementedError
 
@@ -70,12 +79,18 @@ class RowLoss(Record, Generic[Statistics]):
             lambda y: jnp.where(is_class, y, 0) if y.shape[-1:] == is_class.shape else y, self
         )
 
+    def unwanted(self, scoring: Scoring) -> tuple[str, ...]:
+        """The optional results of the kernels that `completed` does without."""
+        return ()
+
     def completed(self, stored: Named) -> Statistics:
         """From a kernel's `Statistics`."""
         return self.record(**stored)  # type: ignore
 
-    def gradient(self, x: Array, is_label: Array, s: Statistics, d: Statistics) -> Array:
-        """The gradient kernel's formula. Without one, JAX differentiates `statistics`."""
+    def gradient(
+        self, x: Array, is_label: Array, s: Statistics, d: Statistics, scoring: Scoring
+    ) -> Array:
+        """The gradient for `x / temperature`. Without it, JAX differentiates `statistics`."""
         raise NotImplementedError
 
     def of_columns(self, gaps: list[Array], label: Array) -> Array | None:
@@ -84,41 +99,28 @@ class RowLoss(Record, Generic[Statistics]):
 
     def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:
         """Gives NaN to the rows that held NaN or +inf."""
-        return jax.tree.map(lambda y: y + spread(nan_or_zero, y) if avals.is_floating(y) else y, s)
+        return jax.tree.map(
+            lambda y: y + avals.spread(nan_or_zero, y) if avals.is_floating(y) else y, s
+        )
 
-    def merge_shards(self, parts: Statistics, reduce: Reduce) -> Statistics:
+    def merge_shards(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
         """`merge`, where it is differentiated. A NaN row must pass a cotangent of 0 on as 0."""
         floats = [y for y in jax.tree.leaves(parts) if avals.is_floating(y)]
         has_nan = ~in_every_entry([~jnp.isnan(y) for y in floats], min(y.ndim for y in floats))
-        whole = self.merge(harmless(parts, has_nan), reduce)
+        whole = self.merge(masking.harmless(parts, has_nan), reduce, scoring)
         return self.spoiled(whole, reduce("sum", guards.or_nan(~has_nan, 0, floats[0].dtype)))
 
     def across_shards(
-        self, s: Statistics, first: Array | int, axes: Hashable, merge: _Merge
+        self, s: Statistics, first: Array | int, axes: Hashable, merge: _Merge, scoring: Scoring
     ) -> Statistics:
         """Those of whole rows, from those of this device's classes, which start at `first`."""
         for name in self.indices:
             index = getattr(s, name)
             s = records.replaced(s, {name: jnp.where(index == NO_INDEX, index, index + first)})
-        return merge(s, lambda how, x: getattr(jax.lax, f"p{how}")(x, axes))
+        return merge(s, lambda how, x: getattr(jax.lax, f"p{how}")(x, axes), scoring)
 
-    def weighted(self, s: Statistics, skipped: Array, weights: Array) -> Array:
-        # A weight of 0 masks a row whatever it holds. Finite rows stay, for d/dweights.
-        finite = jnp.isfinite(self.losses(harmless(jax.lax.stop_gradient(s), skipped)))
-        void = skipped | ((weights == 0) & ~finite)
-        losses = jnp.where(void, 0, self.losses(harmless(s, void)))
-        # The statistics keep a NaN out of their derivatives, in case the row is masked.
-        weights += guards.or_nan(~jnp.isnan(losses), 0, losses.dtype)
-        return jnp.where(void, 0, weights) * losses
-
-
-def harmless(s: Statistics, rows: Array) -> Statistics:
-    return jax.tree.map(lambda y: jnp.where(spread(rows, y), 1, y), s)
-
-
-def spread(by_row: Array, statistic: Array) -> Array:
-    """Ready to broadcast with a statistic that may have a value for each id."""
-    return jnp.expand_dims(by_row, range(by_row.ndim, statistic.ndim))
+    def weighted(self, s: Statistics, skipped: Array, weights: Array, scoring: Scoring) -> Array:
+        return masking.weighted(lambda s: self.losses(s, scoring), s, skipped, weights)
 
 
 def in_every_entry(conditions: list[Array], row_rank: int) -> Array:

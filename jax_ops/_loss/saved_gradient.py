@@ -12,6 +12,7 @@ from jax import Array
 
 from jax_ops._affine import multiply
 from jax_ops._core import Named, Operator, Static, avals, guards
+from jax_ops._core.derivatives import ZeroWins
 
 
 class _Dot(Operator[Array]):
@@ -36,8 +37,8 @@ class _Dot(Operator[Array]):
 
 def rescaled(gradient: Array, cotangent: Array) -> Array:
     """In jax.numpy, which XLA fuses. `cotangent` has some leading dimensions of `gradient`."""
-    factor = jnp.expand_dims(cotangent, range(cotangent.ndim, gradient.ndim))
-    return (gradient * factor).astype(gradient.dtype)
+    factor = jnp.broadcast_to(avals.spread(cotangent, gradient), gradient.shape)
+    return ZeroWins(avals.sharded_as(factor, gradient), gradient).bind().astype(gradient.dtype)
 
 
 def loss_tangent(loss: Array, gradients: Named, tangents: Named, in_place: bool = True) -> Array:

@@ -1,4 +1,8 @@
-"""How logits become the scores that a row loss sees: the cap, the temperature and the padding."""
+"""How logits become the scores that a row loss sees: the cap and the padding.
+
+The temperature is not in the scores. A loss subtracts a row's maximum first and divides second, so
+that large logits neither overflow nor lose their differences to rounding.
+"""
 
 from collections.abc import Hashable
 
@@ -6,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Named, Record, Static, checks, guards
+from jax_ops._core import Named, Record, Static, avals, checks, guards
 
 
 class Scoring(Record):
     softcap: Static[float] = 0.0  # 0 for none.
+    # A scalar or one for each row, and NaN if bad. In a Driver it need only broadcast to the rows.
     inverse_temperature: Array | None = None
     classes: Static[int | None] = None  # The classes from this one on are padding.
     first: Array | None = None  # The class of column 0, in a shard that may have padding.
@@ -18,15 +23,15 @@ class Scoring(Record):
 
     @staticmethod
     def checked(
-        softcap: object, temperature: object, num_classes: object, dtype: np.dtype, columns: int
+        softcap: object, temperature: object, num_classes: object, rows: avals.Aval, columns: int
     ) -> "Scoring":
-        """`dtype` is the arithmetic type, and `columns` counts those of all shards."""
-        cap = checked_cap("softcap", softcap, dtype)
-        given = checks.invertible("temperature", temperature, dtype)
+        """`rows` has the arithmetic type, and `columns` counts those of all shards."""
+        cap = checked_cap("softcap", softcap, rows.dtype)
+        given = checks.reciprocal("temperature", temperature, rows.dtype, rows.shape)
         classes = None if num_classes is None else checks.static_int("num_classes", num_classes)
         if classes is not None and not 1 <= classes <= columns:
             raise ValueError(f"num_classes must be from 1 to K, which is {columns}, got {classes}")
-        inverse = None if checks.is_known(given, 1) else 1 / given
+        inverse = None if checks.is_known(given, 1) else given
         return Scoring(cap, inverse, None if classes == columns else classes)
 
     def of_teacher(self) -> "Scoring":
@@ -67,16 +72,28 @@ class Scoring(Record):
         inverse = dtype.type(1) if self.inverse_temperature is None else self.inverse_temperature
         return {"inverse_temperature": inverse, "classes": self.own_classes()}
 
+    def has_temperature(self) -> Array:
+        """False for the rows whose temperature is bad."""
+        inverse = self.inverse_temperature
+        return jnp.ones((), bool) if inverse is None else ~jnp.isnan(inverse)
+
+    def tempered(self, x: Array) -> Array:
+        """`x / temperature`, where `x` starts with the rows' dimensions.
+
+        A bad temperature counts as 1 here, because its row's statistics are NaN already.
+        """
+        if (inverse := self.inverse_temperature) is None:
+            return x
+        return guards.times(avals.spread(jnp.where(self.has_temperature(), inverse, 1), x), x)
+
     def scores(self, logits: Array) -> tuple[Array, Array | int]:
-        """They, and their slope. A logit of -inf makes no derivative NaN."""
+        """The scores, and the cap's slope. A logit of -inf makes no derivative NaN."""
         x = self.cleared(logits, -np.inf)
         slope: Array | int = 1
         if self.softcap:
             tanh = jnp.tanh(x / self.softcap)
             x = jnp.where(guards.is_minus_infinity(x), lax.stop_gradient(x), self.softcap * tanh)
             slope = 1 - tanh**2
-        if (inverse := self.inverse_temperature) is not None:
-            x, slope = guards.times(inverse, x), slope * inverse
         return x, slope
 
 
@@ -84,5 +101,5 @@ def checked_cap(name: str, value: object, dtype: np.dtype) -> float:
     if value is None:
         return 0.0
     cap = checks.static_float(name, value, positive=True)
-    checks.invertible(name, cap, dtype)
+    checks.reciprocal(name, cap, dtype)
     return cap

@@ -19,6 +19,7 @@ from jax_ops._core import Lowering, Named, Record, Static, avals, guards, record
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, or_large
 from jax_ops._core.vmaps import map_instances
+from jax_ops._loss import masking
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.logits import Logits
 from jax_ops._loss.operators import SKIP_ROW
@@ -70,7 +71,7 @@ class WholeLoss(Record):
         counts = driver.reduction == "mean" and driver.weights is self.class_weights is None
         driver = driver.replace(reduction="sum") if counts else driver
         weights = driver.row_weights(label, skipped, bad, self.class_weights)
-        weights += guards.or_nan(~bad, 0, _FLOAT)
+        weights = masking.with_bad_labels(weights, bad)
         losses = jnp.where(skipped | (weights == 0), 0, weights * losses)
         total = losses if driver.reduction == "none" else losses.sum()
         if counts:
@@ -184,11 +185,14 @@ class _ShortRows(WithPullback[Named, Named]):
 
     def _call(self, layout: Layout) -> Named:
         vmaps, of, reduces = layout.vmaps, self.of, self.of.driver.reduction != "none"
-        shared: dict = {"inverse_temperature": np.float32(1)} | of.loss.operands(_FLOAT)
-        shared |= records.named(of.driver.scoring)
+        shared = of.loss.operands(_FLOAT)
         beside = {name: layout.dense_or_absent(x) for name, x in of.beside().items()}
         # Small instances of a vmap share their teams, unless they have operands of their own.
-        mapped = any(n != 1 for name in shared.keys() - beside for n in shared[name].shape[:vmaps])
+        own = [
+            *(shared[name] for name in shared.keys() - beside),
+            *jax.tree.leaves(of.driver.scoring),
+        ]
+        mapped = any(n != 1 for x in own for n in x.shape[:vmaps])
         groups = vmaps if mapped or or_large(layout.piece_size(slice(vmaps, -1))) >= 256 else 0
         by_row = map_instances(_ShortRows._row_operands, vmaps, self)
         by_row = {name: _by_row(layout, groups, x) for name, x in by_row.items()}
@@ -223,7 +227,10 @@ class _ShortRows(WithPullback[Named, Named]):
     def _row_operands(self) -> Named:
         zero = jnp.zeros((), np.float32)
         cotangents = {own: self.cotangents.get(name, zero) for name, own in _COTANGENTS.items()}
-        return self.of.labels_and_weights() | cotangents
+        inverse = self.of.driver.scoring.inverse_temperature
+        inverse = zero + 1 if inverse is None else inverse
+        temperatures = {"inverse_temperature": inverse, "temperature": 1 / inverse}
+        return self.of.labels_and_weights() | cotangents | temperatures
 
 
 def _rows_per_task(classes: int) -> int:

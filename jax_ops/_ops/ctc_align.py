@@ -112,14 +112,15 @@ class _BestPath(Operator[Array]):
 
     def scores(self) -> Array:
         """Those of the `classes`. With its largest at 0, no frame swamps another's differences."""
-        x = jnp.take_along_axis(self.logits, self.classes()[:, None], 2, mode="promise_in_bounds")
+        logits, classes = avals.indexable((self.logits, self.classes()), 1)
+        x = jnp.take_along_axis(logits, classes[:, None], 2, mode="promise_in_bounds")
         # XLA would gather once for the maximum, and again for the difference.
         x = lax.optimization_barrier(x).astype(avals.arithmetic_type(x.dtype))
         return x - guards.finite(x.max(2, keepdims=True))
 
     def formula(self) -> Array:
         """The recurrence of ctc_align.cc. States are numbered blank 0, label 0, blank 1, ..."""
-        classes, scores = self.classes(), self.scores().swapaxes(0, 1)
+        classes, scores = avals.indexable(self.classes(), 1), self.scores().swapaxes(0, 1)
         real, may_skip = (
             within(self.logit_lengths, len(scores)).T,
             jnp.roll(classes, -1, 1) != classes,

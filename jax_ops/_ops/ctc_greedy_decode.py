@@ -48,7 +48,9 @@ class _GreedyDecode(Operator[tuple[Array, Array]]):
         wide = self.logits.astype(avals.arithmetic_type(self.logits.dtype))
         best, real = lax.argmax(wide, 2, np.int32), within(lengths, size)
         # argmax finds a NaN if there is one.
-        top = jnp.take_along_axis(self.logits, best[..., None], 2, mode="promise_in_bounds")
+        top = jnp.take_along_axis(
+            avals.indexable(self.logits, 2), best[..., None], 2, mode="promise_in_bounds"
+        )
         bad |= (real & jnp.isnan(top[..., 0])).any(1)
         kept = real & ~bad[:, None] & (best != self.frames.blank) & (best != behind(best, -1))
         places = jnp.where(kept, jnp.cumsum(kept, 1, np.int32) - 1, size)
@@ -56,7 +58,8 @@ class _GreedyDecode(Operator[tuple[Array, Array]]):
         def gathered(places: Array, best: Array) -> Array:
             return jnp.full_like(best, -1).at[places].set(best, mode="drop")
 
-        return jax.vmap(gathered)(places, best), jnp.where(bad, -1, kept.sum(1, np.int32))
+        labels = jax.vmap(gathered)(*avals.indexable((places, best), 1))
+        return avals.indexable(labels, 1), jnp.where(bad, -1, kept.sum(1, np.int32))
 
     def results(self) -> tuple[Array, Array]:
         return avals.like(self.logits, np.int32, slice(2)), avals.like(

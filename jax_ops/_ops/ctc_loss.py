@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
+from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks, guards
 from jax_ops._core.derivatives import WithPullback, scale_derivative
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._speech.batch import Frames, Transcripts, finished, within
@@ -101,6 +101,7 @@ class _Saved(NamedTuple):
 
 def _formula(logits: Array, frames: Array, labels: Array, counts: Array, blank: int) -> Array:
     """The recurrence of cuda/shared/lattice.h, in logarithms."""
+    logits, labels = avals.indexable((logits, labels), 1)
     real = within(frames, logits.shape[1])
     x = jnp.where(real[..., None], logits.astype(avals.arithmetic_type(logits.dtype)), 0)
     all_masked = (x == -np.inf).all(-1, keepdims=True)
@@ -145,7 +146,7 @@ class _CtcLoss(WithPullback[Array, _Saved]):
     def lower(self, lowering: Lowering) -> Array:
         return self.call(lowering, for_gradient=False).loss
 
-    def forward(self) -> tuple[Array, _Saved]:
+    def forward(self, moving: Sequence[str]) -> tuple[Array, _Saved]:
         saved = _CtcSaving(self).bind()
         return saved.loss, saved
 
@@ -201,7 +202,8 @@ class _CtcGradient(Operator[Array]):
     cotangent: Array
 
     def formula(self) -> Array:
-        return self.of.transpose(self.cotangent, ["logits"])["logits"]
+        gradient = self.of.transpose(self.cotangent, ["logits"])["logits"]
+        return guards.masked_by(avals.spread(self.cotangent, gradient), gradient)
 
     def lower(self, lowering: Lowering) -> Array:
         layout = lowering.layout(whole=2)

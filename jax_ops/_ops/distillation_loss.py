@@ -47,7 +47,7 @@ def distillation_loss(
       divergence: `D`. `"forward_kl"` is `KL(p, q)`, `"reverse_kl"` is `KL(q, p)`, and `"jsd"` is
         `s * KL(p, m) + (1 - s) * KL(q, m)` with `m = s * p + (1 - s) * q`.
       teacher_share: `s`, strictly between 0 and 1.
-      temperature: a positive scalar, which may be traced.
+      temperature: positive numbers that broadcast to `[...]`. They may be traced.
       label_weight: a scalar in [0, 1], which may be traced. Unless it is 0, `labels` are needed.
       weights: broadcasts to `[...]`.
       ignore_index: a label that drops its whole row. None ignores nothing.

@@ -58,7 +58,8 @@ def linear_cross_entropy(
         Gradients keep each argument's own dtype.
       logits_dtype: what the logits are rounded to. None is float32, or float64 for float64.
       vocabulary_axes: on an Auto mesh, the axes that split the classes, or `()`. The rows take the
-        others. None is `()` if only one axis is longer than 1, and else leaves the layout to XLA.
+        others. None is `()` if only one axis is longer than 1. With more, it splits either the rows
+        or the classes over all of them, whichever moves fewer bytes.
       The other arguments are those of `softmax_cross_entropy`.
 
     Returns:

@@ -38,7 +38,7 @@ def log_probs(
       ids: `[...]` integers, or `[..., n]` for several a row. They may repeat. One outside `[0, K)`
         gives NaN, and one whose logit is -inf gives -inf.
       mask: booleans that broadcast to `[...]`. A row that is False is not read, and gives 0.
-      temperature: a positive scalar, which may be traced.
+      temperature: positive numbers that broadcast to `[...]`. They may be traced.
       softcap: bounds the logits. None leaves them as they are.
       num_classes: the columns from this one on are padding, and are not read.
       ignore_index: an id that gives 0. A row with no other id is masked. None ignores nothing.

@@ -72,7 +72,8 @@ def _without_outliers(offsets: Array) -> Array:
 
 def _sequence_of(offsets: Array, rows: int) -> Array:
     """For each row, 1 + the number of its sequence: 0 and S + 1 are padding."""
-    return jnp.searchsorted(offsets, jnp.arange(rows, dtype=offsets.dtype), side="right")
+    index = jnp.arange(rows, dtype=offsets.dtype)
+    return avals.indexable(jnp.searchsorted(avals.indexable(offsets, 0), index, side="right"), 0)
 
 
 class _SequenceSpread(Operator[Array]):
@@ -86,7 +87,7 @@ class _SequenceSpread(Operator[Array]):
 
     def formula(self) -> Array:
         padded = jnp.pad(self.values, 1, constant_values=self.padding)
-        return padded[_sequence_of(self.offsets, self.rows.size)]
+        return avals.indexable(padded, 0)[_sequence_of(self.offsets, self.rows.size)]
 
     def results(self) -> Array:
         rows = self.rows
@@ -112,7 +113,10 @@ class _SequenceSum(Operator[Array]):
 
     def formula(self) -> Array:
         sequences = _sequence_of(self.offsets, self.values.size)
-        return jax.ops.segment_sum(self.values, sequences, self.offsets.size + 1)[1:-1]
+        sums = jax.ops.segment_sum(
+            avals.indexable(self.values, 0), sequences, self.offsets.size + 1
+        )
+        return avals.indexable(sums, 0)[1:-1]
 
     def results(self) -> Array:
         return avals.like(self.values, dims=avals.SCALAR, extra=(self.offsets.shape[0] - 1,))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._core import ArrayLike, avals, checks, guards
+from jax_ops._core.derivatives import product
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._loss.element_loss import ElementLoss
 
@@ -62,4 +63,5 @@ class _Sigmoid(ElementLoss):
         # Unlike abs and maximum, these selects have the right derivatives at 0.
         size = jnp.where(x < 0, -x, x)
         loss = (positive + negative) * jnp.log1p(jnp.exp(-size))
-        return loss + guards.times_or_zero(jnp.where(x < 0, positive, negative), size)
+        slope = jnp.where(x < 0, positive, negative)
+        return loss + product(slope, guards.masked_by(slope, size))

@@ -43,7 +43,8 @@ def softmax_cross_entropy(
 
     Args:
       logits: `[..., K]` floats.
-      labels: `[...]` integers, or `[..., K]` floats. An integer outside `[0, K)` makes its row NaN.
+      labels: `[...]` integers, or `[..., K]` floats. An integer outside `[0, K)` makes its row NaN,
+        unless the row's weight is 0.
       label_smoothing: a scalar in [0, 1], which may be traced.
       prior: `[K]`, the distribution to smooth towards. The default is uniform.
       class_weights: `[K]`.
@@ -56,7 +57,7 @@ def softmax_cross_entropy(
       return_aux: whether to return a `SoftmaxAux` too.
       axis_name: inside `shard_map`, the mesh axis that splits the classes. Integer labels and the
         prediction are then global, and every array with a class axis is this shard's slice.
-      temperature: a positive scalar, which may be traced.
+      temperature: positive numbers that broadcast to `[...]`. They may be traced.
       num_classes: the columns from this one on are padding. They get no probability, smoothing or
         gradient, and are not read in any array. With `axis_name` it counts all shards' columns.
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import Record, Static, avals, checks
+from jax_ops._core.derivatives import product
 from jax_ops._core.guards import is_plus_infinity, or_nan
 
 _Tree = TypeVar("_Tree")
@@ -93,8 +94,8 @@ class Transcripts(Record):
         """The numbers of frames and of labels, as in `Frames`, and which examples are bad."""
         (frames, bad), labels = self.frames.in_range(), self.labels
         counts, bad_counts = _in_range(self.lengths, labels.shape[1])
-        wrong = (labels < 0) | (labels >= self.frames.classes) | (labels == self.frames.blank)
-        return frames, counts, bad | bad_counts | (wrong & within(counts, labels.shape[1])).any(1)
+        wrong = has_bad_label(labels, counts, self.frames.classes, self.frames.blank)
+        return frames, counts, bad | bad_counts | wrong
 
     def for_ctc(self) -> tuple[Array, Array, Array, Array]:
         """`in_range`, with no labels for a bad example, and then the labels."""
@@ -109,6 +110,12 @@ def _in_range(lengths: Array, size: int) -> tuple[Array, Array]:
     return jnp.where(bad, size, lengths), bad
 
 
+def has_bad_label(labels: Array, lengths: Array, classes: int, blank: int) -> Array:
+    """Which examples have the blank, or no class, among their labels."""
+    wrong = (labels < 0) | (labels >= classes) | (labels == blank)
+    return (wrong & within(lengths, labels.shape[1])).any(1)
+
+
 def within(lengths: Array, size: int) -> Array:
     """`[B, size]` booleans."""
     return jnp.arange(size, dtype=np.int32) < lengths[:, None]
@@ -117,5 +124,5 @@ def within(lengths: Array, size: int) -> Array:
 def finished(losses: Array, bad: Array, zero_infinity: bool) -> Array:
     if zero_infinity:
         losses = jnp.where(is_plus_infinity(losses), 0, losses)
-    # As a factor, a NaN reaches the gradient too.
-    return losses * or_nan(~bad, 1, losses.dtype)
+    # As a factor, a NaN reaches the gradient too, unless the cotangent is 0.
+    return product(avals.sharded_as(or_nan(~bad, 1, losses.dtype), losses), losses)

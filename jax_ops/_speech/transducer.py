@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Lowering, Named, Operator, avals
+from jax_ops._core.derivatives import ZeroWins
 from jax_ops._speech.lattice import as_loss, at_start, behind, by_example, log_add
 
 
@@ -19,7 +20,7 @@ class TransducerLoss(Operator[Array]):
         """A step takes the cells with one value of t + u."""
         _, frames, positions, _ = self.log_probs.shape
         u, counts = jnp.arange(positions), self.label_lengths[:, None]
-        padded = jnp.pad(self.log_probs, [(0, 0), (0, 1), (0, 0), (0, 0)])
+        padded = jnp.pad(avals.indexable(self.log_probs, 1), [(0, 0), (0, 1), (0, 0), (0, 0)])
         t = jnp.arange(frames + positions - 1)[:, None] - u
         diagonals = jnp.moveaxis(padded[:, jnp.where(t < 0, frames, t).clip(max=frames), u], 1, 0)
 
@@ -43,7 +44,7 @@ class TransducerLoss(Operator[Array]):
 
     def jvp(self, tangents: Named) -> tuple[Array, Array]:
         loss, shares = _TransducerShares(self).bind()
-        return loss, -(shares * tangents["log_probs"]).sum((1, 2, 3))
+        return loss, -ZeroWins(tangents["log_probs"], shares).bind().sum((1, 2, 3))
 
     def call(self, lowering: Lowering, for_gradient: bool) -> tuple[Array, Array]:
         layout, dtype = lowering.layout(whole=3), self.log_probs.dtype
@@ -63,7 +64,9 @@ def _sheared(cells: Array, direction: int) -> Array:
     frames, positions = cells.shape[-3:-1]
     u = jnp.arange(positions, dtype=np.int32)
     t = (jnp.arange(frames, dtype=np.int32)[:, None] - direction * u) % frames
-    return cells.at[..., t, u, :].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    whole = avals.indexable(cells, cells.ndim - 3)
+    rolled = whole.at[..., t, u, :].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return avals.indexable(rolled, cells.ndim - 3)
 
 
 class _TransducerShares(Operator[tuple[Array, Array]]):
