@@ -213,12 +213,28 @@ def test_safe_softmax_with_a_masked_class():
     assert_agree(f"safe_{SOFT}", *args, wrt=[0])
 
 
-def test_bad_labels_give_nan_and_none_is_ignored():
-    labels = np.array([-1, -100, 200, 2**32, 0])
-    got, original = (f(np.zeros((5, 200), "float32"), labels) for f in both(INTEGER))
-    assert np.isfinite(original[:2]).all()
-    assert_close(got, np.array([np.nan] * 4 + [np.log(200)]))
+def test_negative_labels_count_from_the_end_and_none_is_ignored(rng):
+    logits = normal(rng, (4, 200))
+    assert_agree(INTEGER, logits, np.array([-1, -100, -200, 0]))
+    assert_agree(INTEGER, logits, np.int8([-1, -100, -128, 0]))
+    assert np.isnan(getattr(ours, INTEGER)(logits, np.array([200, -201, 2**32, -(2**32)]))).all()
     assert_agree(SIGMOID, np.ones(1, "float32"), np.array([-100]))
+
+
+@pytest.mark.parametrize("classes", [5, 200])
+@pytest.mark.parametrize("padding", [-1, -100])
+@pytest.mark.parametrize("masking", ["where", "product"])
+def test_padding_that_is_masked_afterwards(masking, padding, classes, rng):
+    labels = np.array([1, 2, padding, padding])
+
+    def masked(f, x):
+        losses, real = f(x, labels), labels >= 0
+        return losses.mean(where=real) if masking == "where" else losses @ (real / 2)
+
+    logits = normal(rng, (4, classes))
+    got, want = (jax.value_and_grad(functools.partial(masked, f))(logits) for f in both(INTEGER))
+    assert_close(got, want)
+    assert np.isfinite(got[1]).all()
 
 
 @pytest.mark.parametrize(("name", "labels"), [(INTEGER, [-100, 1]), (SOFT, [[np.nan] * 2, [0, 1]])])
@@ -231,10 +247,27 @@ def test_a_row_left_out_may_hold_anything(name, labels, where):
     assert_close(got, (np.log(2), np.array([[0, 0], [0.5, -0.5]])))
 
 
-def test_a_label_on_a_masked_class_is_infinitely_wrong():
-    where = np.array([True, True, False])
-    got, original = (f(jnp.zeros(3), 2) for f in both(INTEGER, where=where))
-    assert got == np.inf and np.isfinite(original)
+def test_a_padding_label_on_a_masked_class_is_finite(rng):
+    where = np.array([[False, True, True, False], [True, True, True, False], [False] * 4])
+    assert_agree(INTEGER, normal(rng, (3, 4)), np.array([0, -1, 0]), where=where)
+
+
+def test_a_padding_label_on_a_masked_class_beside_a_very_low_logit():
+    where = np.array([[True, True, True, False]])
+    assert_agree(INTEGER, np.float32([[-1e9, 1, 2, 0.5]]), np.array([3]), where=where)
+
+
+def test_focal_options_by_class_with_nan_that_is_masked_afterwards(rng):
+    labels, real = uniform(rng, (4, 3), low=0, high=1), np.arange(4)[:, None] < 2
+
+    def gradients(f, x):
+        def masked(x, alpha, gamma):
+            return f(x, labels, alpha=alpha, gamma=gamma).sum(where=real)
+
+        return jax.jit(jax.grad(masked, range(3)))(x, jnp.full(3, 0.25), jnp.full(3, 2.0))
+
+    (f, theirs), x = both(FOCAL), normal(rng, (4, 3))
+    assert_close(gradients(f, np.where(real, x, np.nan)), gradients(theirs, x))
 
 
 def test_smoothing_over_no_classes_spreads_nothing():
@@ -242,14 +275,21 @@ def test_smoothing_over_no_classes_spreads_nothing():
     assert got.tolist() == [0.5, 0.5] and np.isinf(original).all()
 
 
-def test_ctc_without_an_alignment_or_with_a_bad_label():
-    args = jnp.zeros((3, 2, 3)), np.zeros((3, 2)), np.array([[1, 1], [0, 1], [1, 3]])
-    got, original = (
-        jax.jit(with_gradients(f, [0]))(*args, np.zeros((3, 2))) for f in both("ctc_loss")
+@pytest.mark.parametrize("log_epsilon", [-1e5, -1e3])
+def test_ctc_without_an_alignment_or_with_a_bad_label(log_epsilon, rng):
+    labels, unpadded = np.array([[1, 1], [0, 1], [1, 3], [-1, 1], [1, 2]]), np.zeros((5, 2))
+    f, original = (
+        functools.partial(g, logit_paddings=unpadded, labels=labels, label_paddings=unpadded)
+        for g in both("ctc_loss", log_epsilon=log_epsilon)
     )
-    assert np.isfinite(original[0]).all() and original[0][0] > 9e4
-    assert_close(got[0], np.array([np.inf, np.nan, np.nan]))
-    assert not got[1][0][0].any()
+    logits = normal(rng, (5, 2, 3))
+    losses, [gradient] = jax.jit(with_gradients(f))(logits)
+    assert losses[:4].tolist() == [-log_epsilon] * 4 and not gradient[:4].any()
+    got, want = (
+        jax.value_and_grad(lambda x, g=g: g(x) @ np.eye(5)[4])(logits) for g in (f, original)
+    )
+    assert_close(got, want)
+    assert np.isnan(f(logits * np.nan)[4])
 
 
 Z = np.zeros

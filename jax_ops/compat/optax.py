@@ -21,8 +21,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import jax_ops
 from jax_ops._core import avals, checks
-from jax_ops._core.guards import times_or_zero
+from jax_ops._core.guards import is_plus_infinity, times_or_zero
+from jax_ops._loss import masking
 from jax_ops._ops.sigmoid_focal_loss import focused
+from jax_ops._speech.batch import has_bad_label
 
 __all__ = [
     "ctc_loss",
@@ -102,7 +104,8 @@ def softmax_cross_entropy_with_integer_labels(
 
     Args:
       logits: floats.
-      labels: integers, shaped as `logits` without `axis`. One outside `[0, K)` gives NaN.
+      labels: integers, shaped as `logits` without `axis`. A negative one counts from the last
+        class, and one outside `[-K, K)` gives NaN.
       axis: the class axis, or several axes whose classes are numbered in row-major order.
       where: False leaves a class out or, if it lacks the class axes, a whole row.
 
@@ -119,23 +122,22 @@ def softmax_cross_entropy_with_integer_labels(
         raise TypeError(f"labels must have an integer dtype, got {targets.dtype}")
     if axis is None:
         raise ValueError("axis must be an integer or a tuple of integers, got None")
-    axes, kept = _class_axes(axis, x.ndim), None
-    if where is not None:
-        x, kept = _masked(x, _mask(where, x.ndim, axes), axes)
-    x = _classes_last(x, axes)
+    axes, kept, unmasked = _class_axes(axis, x.ndim), None, x
+    mask = None if where is None else _mask(where, x.ndim, axes)
+    if mask is not None:
+        x, kept = _masked(x, mask, axes)
+    shape, x = x.shape, _classes_last(x, axes)
     if targets.ndim != x.ndim - 1:
         raise ValueError(f"labels must have shape {x.shape[:-1]}, one a row, got {targets.shape}")
     rows = _common_shape(x.shape[:-1], targets.shape)
-    x, targets = _expanded(x, rows + x.shape[-1:]), _expanded(targets, rows)
-    if kept is not None:
-        # A row that is left out may hold any label, and a bad one would give NaN.
-        if not isinstance(targets, Array):
-            targets = checks.where(
-                (targets < 0) | (targets >= x.shape[-1]), -1, targets.astype(int)
-            )
-        targets = jnp.where(kept, targets, 0)
+    x, targets = _expanded(x, rows + x.shape[-1:]), _expanded(checks.saturated(targets), rows)
+    targets = jnp.where(targets < 0, targets + jnp.int32(x.shape[-1]), targets)
+    shortfall = None
+    if mask is not None and _varies_by_class(mask, axes):
+        unmasked, mask = (_classes_last(_expanded(y, shape), axes) for y in (unmasked, mask))
+        targets, shortfall = _off_masked_classes(unmasked, targets, mask)
     losses = jax_ops.softmax_cross_entropy(x, targets, weights=kept, ignore_index=None)
-    return losses.astype(x.dtype)
+    return (losses if shortfall is None else losses + shortfall).astype(x.dtype)
 
 
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
@@ -186,10 +188,11 @@ def sigmoid_focal_loss(
         options: dict = {"alpha": own, "gamma": gamma, "ignore_index": None}
         losses = jax_ops.sigmoid_focal_loss(x, targets, **options)
     else:
-        losses = focused(*(y.astype(wide) for y in (x, targets, _on_device("gamma", gamma))))
+        arrays = (y.astype(wide) for y in (x, targets, _on_device("gamma", gamma)))
+        losses = masking.elementwise(focused, *arrays)
     if alpha is not None and own is None:
         share, y = _on_device("alpha", alpha).astype(wide), targets.astype(wide)
-        losses *= share * y + (1 - share) * (1 - y)
+        losses = masking.elementwise(_balanced, losses, share, y)
     return losses.astype(x.dtype)
 
 
@@ -250,7 +253,8 @@ def ctc_loss(
       labels: `[B, L]` integers, padded at the end.
       label_paddings: `[B, L]`, 1 at padded labels and 0 at real ones.
       blank_id: the class that stands for no label.
-      log_epsilon: has no effect. An impossible alignment gives +inf, with gradient 0.
+      log_epsilon: minus the loss of an example that has no possible alignment, or that has the
+        blank or no class among its labels. Such an example's gradient is 0.
 
     Returns:
       `[B]` losses, in JAX's default float type.
@@ -260,8 +264,7 @@ def ctc_loss(
     >>> print(f"{jnp.exp(-loss[0]):.4f}")  # 3 of the 9 paths over two frames spell the label.
     0.3333
     """
-    del log_epsilon
-    x, symbols = _floating("logits", logits), checks.array("labels", labels)
+    x, symbols = _floating("logits", logits), checks.integers("labels", labels)
     if x.ndim != 3:
         raise ValueError(f"logits must have shape [B, T, K], got {x.shape}")
     if symbols.ndim != 2:
@@ -270,8 +273,13 @@ def ctc_loss(
         raise ValueError(f"blank_id must be in [0, {x.shape[2]}), got {blank_id}")
     real_frames = _unpadded("logit_paddings", logit_paddings, x.shape[:2])
     real_labels = _unpadded("label_paddings", label_paddings, symbols.shape)
-    x = jax.vmap(_real_frames_first)(x, real_frames)
-    losses = jax_ops.ctc_loss(x, real_frames.sum(1), symbols, real_labels.sum(1), blank=blank_id)
+    x = avals.with_auto_axes(lambda xs: jax.vmap(_real_frames_first)(*xs), (x, real_frames), x)
+    symbols, counts = checks.saturated(symbols), real_labels.sum(1)
+    bad = has_bad_label(symbols, counts, x.shape[2], blank_id)
+    counts = jnp.where(bad, 0, counts)
+    losses = jax_ops.ctc_loss(x, real_frames.sum(1), symbols, counts, blank=blank_id)
+    impossible = 0 - checks.scalar("log_epsilon", log_epsilon).astype(losses.dtype)
+    losses = jnp.where(bad | is_plus_infinity(losses), impossible, losses)
     return losses.astype(jnp.result_type(float))
 
 
@@ -342,6 +350,27 @@ def _masked(logits: Array, mask: Array, axes: tuple[int, ...]) -> tuple[Array, A
     return x, mask.any(axes)
 
 
+def _balanced(losses: Array, alpha: Array, labels: Array) -> Array:
+    return losses * (alpha * labels + (1 - alpha) * (1 - labels))
+
+
+def _off_masked_classes(logits: Array, labels: Array, mask: Array) -> tuple[Array, Array]:
+    """Moves each label of a masked class to the most probable class that counts.
+
+    It also returns what to add to the loss for that. optax leaves a masked class out of the
+    normaliser alone, so a padding label there has a finite loss.
+    """
+    classes = jnp.arange(logits.shape[-1])
+    is_masked_label = (classes == labels[..., None]) & ~mask
+    wide = logits.astype(avals.arithmetic_type(logits.dtype))
+    counted = jnp.where(mask, wide, -np.inf)
+    top = counted.argmax(-1).astype(labels.dtype)
+    is_top = (classes == top[..., None]) & (counted > -np.inf)
+    moves = is_masked_label.any(-1) & is_top.any(-1)
+    terms = jnp.where(is_top, wide, jnp.where(is_masked_label, -wide, 0))
+    return jnp.where(moves, top, labels), jnp.where(moves, terms.sum(-1), 0)
+
+
 def _unpadded(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> Array:
     marks = _on_device(name, paddings)
     if marks.shape != shape:
@@ -351,5 +380,5 @@ def _unpadded(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> Array:
 
 def _real_frames_first(logits: Array, real: Array) -> Array:
     # Declaring a permutation keeps atomics out of the gradient.
-    order = jnp.argsort(~real, stable=True)
-    return logits.at[order].get(unique_indices=True, mode="promise_in_bounds")
+    logits, order = avals.indexable((logits, jnp.argsort(~real, stable=True)), 0)
+    return avals.indexable(logits.at[order].get(unique_indices=True, mode="promise_in_bounds"), 0)
