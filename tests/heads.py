@@ -1,6 +1,7 @@
 """Drawing a linear loss with any of its options, and comparing it with float64."""
 
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import jax_ops
 
 # By the dtype of the products: a loss's absolute error, and a gradient's relative one in norm.
 LIMITS = {"bfloat16": (2e-3, 5e-3), "float16": (2e-3, 1e-3), "float32": (2e-4, 5e-5)}
+FEW = 5  # Entries whose errors do not average out.
 ONLY_OURS = "chunk_size", "compute_dtype", "vocabulary_axes", "axis_name"
 
 
@@ -28,7 +30,29 @@ def reference(hidden, kernel, bias, labels, dense=ref.softmax_cross_entropy, **o
 def logits_of(hidden, kernel, bias, transposed):
     """NaN marks what must not be read, so here it is 0."""
     hidden, kernel = (jnp.where(jnp.isnan(x), 0, x) for x in (hidden, kernel))
-    return hidden @ (kernel.T if transposed else kernel) + (0 if bias is None else bias)
+    kernel = kernel.T if transposed else kernel
+    return project(hidden, kernel, jnp.zeros(kernel.shape[1:]) if bias is None else bias)
+
+
+def project(hidden, kernel, bias):
+    return hidden @ kernel + bias
+
+
+def sizes_of_terms(g, arrays, wrt):
+    """The gradients of a reference `g`, with each sum's terms added in quadrature.
+
+    That is how the terms' rounding errors add up, even where the terms themselves cancel.
+    """
+    plain = project
+
+    def pullback(arrays, dlogits):
+        squares = jax.vjp(plain, *map(jnp.square, arrays))[1](dlogits**2)
+        return tuple(map(jnp.sqrt, squares))
+
+    patched = jax.custom_vjp(plain)
+    patched.defvjp(lambda *arrays: (plain(*arrays), arrays), pullback)
+    with jax.enable_x64(), jax.set_mesh(None), mock.patch.dict(globals(), project=patched):
+        return jax.device_get(jax.jit(with_gradients(g, wrt))(*widened(arrays))[1])
 
 
 def our_log_probs(hidden, kernel, bias, ids, **options):
@@ -110,27 +134,41 @@ def bound(f, bias, options):
 def check_head(args, options, around=lambda f: f, pair=(ours, reference), **others):
     """`compare`, for `around(loss)`."""
     f, g = (around(bound(f, args[2], options)) for f in pair)
-    return compare(f, g, [x for x in args if x is not None], **others)
+    class_axis = 0 if options.get("transpose_kernel") else 1
+    unlabelled = ~np.isin(np.arange(args[1].shape[class_axis]), args[3])
+    parts = {1: (unlabelled,) if class_axis == 0 else (..., unlabelled), 2: unlabelled}
+    parts = parts if unlabelled.sum() > FEW else {}
+    return compare(f, g, [x for x in args if x is not None], parts=parts, **others)
 
 
-def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays):
-    """Values and gradients, with those of `g` in float64. Returns the compiled program of both."""
+def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays, parts=None, limits=None):
+    """Values and gradients, with those of `g` in float64. Returns the compiled program of both.
+
+    `parts` has, for some arrays, the index of entries whose gradient is also checked on its own.
+    The labels' large entries would hide an error in those of the other classes.
+    """
     with jax.enable_x64(), jax.set_mesh(None):
         want, dwant = jax.jit(with_gradients(g, wrt))(*widened(arrays))
     placed = place(arrays)
     compiled = jax.jit(with_gradients(f, wrt)).lower(*placed).compile()
     got, dgot = compiled(*placed)
-    absolute, relative = LIMITS[arrays[0].dtype.name]
+    parts = parts or {}
+    absolute, relative = limits or LIMITS[arrays[0].dtype.name]
     for x, y in zip(
         jax.tree.leaves((got, jax.jit(f)(*placed))), jax.tree.leaves((want, want)), strict=True
     ):
         np.testing.assert_allclose(x, y, 2e-5, absolute)
-    for i, x, y in zip(wrt or range(len(dgot)), dgot, dwant, strict=True):
+    for position, (i, x, y) in enumerate(zip(wrt or range(len(dgot)), dgot, dwant, strict=True)):
         assert (x.shape, x.dtype) == (arrays[i].shape, arrays[i].dtype)
         x, y = np.asarray(x).astype(float), np.asarray(y)
-        # So few entries may all cancel, and show that their terms were rounded to bfloat16.
-        limit = 2e-2 if y.size <= 5 and arrays[0].dtype == jnp.bfloat16 else relative
-        assert np.linalg.norm(x - y) <= limit * np.linalg.norm(y), f"gradient {i}"
+        for name, index in [("whole", ...), *[("unlabelled", parts.get(i))] * (i in parts)]:
+            error = np.linalg.norm((x - y)[index])
+            # Probabilities that underflow leave exact zeros.
+            limit = relative * np.linalg.norm(y[index]) + 1e-15 * np.linalg.norm(y)
+            # A few entries may all cancel, and so may those of classes that are all alike.
+            if error > limit and (y.size <= FEW or name == "unlabelled"):
+                limit = relative * np.linalg.norm(sizes_of_terms(g, arrays, wrt)[position][index])
+            assert error <= limit, f"gradient {i}, {name}: {error:.3g} > {limit:.3g}"
     return compiled
 
 

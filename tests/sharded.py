@@ -6,6 +6,7 @@ import re
 import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from support import is_float
 
 SIZES = {"b": 8, "s": 12, "k": 68, "h": 32}
 # Which mesh axes split which of a case's dimensions.
@@ -29,6 +30,17 @@ def place(case, args, mesh, layout):
         jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
         for x, sharding in zip(args, shardings_for(case, mesh, layout), strict=True)
     ]
+
+
+def is_laid_out_blindly(case, mesh):
+    """On Auto axes a linear loss cannot see its operands' layout, and picks its own."""
+    return case.is_linear and bool(mesh.auto_axes)
+
+
+def transfer_limit(case, args, mesh):
+    """Such a layout may move the hidden states or the kernel, whichever is smaller."""
+    main, *others = (x.size for x in args if is_float(x))
+    return min(main, others[0]) if is_laid_out_blindly(case, mesh) else main // 4 - 1
 
 
 def largest_transfer(hlo, kinds="all-gather|all-to-all|collective-permute"):

@@ -9,11 +9,22 @@ import pytest
 from cases import BY_NAME, CASES, each_case, parameter
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from sharded import LAYOUTS, SIZES, largest_transfer, place, shardings_for, spec_for
+from sharded import (
+    LAYOUTS,
+    SIZES,
+    is_laid_out_blindly,
+    largest_transfer,
+    place,
+    shardings_for,
+    spec_for,
+    transfer_limit,
+)
 from support import assert_close, custom_calls, exhaustive, is_float, with_gradients
 
 import jax_ops
 from jax_ops._core import lowering
+
+pytestmark = pytest.mark.jax_dependent
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
@@ -49,7 +60,9 @@ def check_sharded(case, mesh, layout):
     assert_close((outputs, gradients), expected, 3e-5)
     main = next(filter(is_float, placed))
     assert custom_calls(compiled.as_text()) or not case.targets
-    assert largest_transfer(compiled.as_text()) < main.size // 4
+    assert largest_transfer(compiled.as_text()) <= transfer_limit(case, args, mesh)
+    if is_laid_out_blindly(case, mesh):
+        return
     # The probe's cotangents are constants, which XLA leaves whole unless the input is involved.
     full_size = gradients[0] if case.is_loss else jax.tree.leaves(outputs)[0]
     assert full_size.sharding.is_equivalent_to(main.sharding, main.ndim)

@@ -49,6 +49,7 @@ def emulate(request, monkeypatch):
     for name, signature in request.getfixturevalue("emulator").items():
         monkeypatch.setitem(backend.SIGNATURES, name, signature)
     monkeypatch.setattr(hopper, "platform", lambda: "cpu")
+    monkeypatch.setattr(hopper, "is_target", lambda kind: True)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,8 @@ def route(request):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(tensor_cores, "LEAST_LOGITS", 0)
         monkeypatch.delenv("JAX_OPS_TENSOR_CORES", raising=False)
-        on_hopper = hopper.platform()
+        # Not the package's own detection, so that a Hopper GPU which it misses fails the tests.
+        on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
         if not on_hopper:
             emulate(request, monkeypatch)
         with jax.default_device(None if on_hopper else jax.devices("cpu")[0]):
@@ -68,6 +70,10 @@ def check_on_route(args, options, **others):
     assert targets and all(target.startswith("head_") for target in targets)
 
 
+@pytest.mark.parametrize(
+    ("reduction", "softcap"),
+    [("none", None), ("mean", None), ("sum", 30.0), exhaustive("none", 3.0)],
+)
 @given(
     generators,
     st.sampled_from([(1,), (3, 43), (300,), (2, 257)]),
@@ -76,9 +82,11 @@ def check_on_route(args, options, **others):
     st.sampled_from([None, None, 100]),
     st.sampled_from([None, None, [0], [1]]),
 )
-def test_any_shape_and_options(rng, rows, features, columns, chunk_size, wrt):
+def test_any_shape_and_options(reduction, softcap, rng, rows, features, columns, chunk_size, wrt):
+    """Five drawn examples may all miss an option, so the reduction and the cap are not drawn."""
     args, options = draw_with_options(rng, rows, features, columns, "bfloat16")
-    if {"softcap", "label_smoothing"} <= {*options}:
+    options |= {"reduction": reduction, "softcap": softcap}
+    if softcap and "label_smoothing" in options:
         options.pop("temperature", None)
     check_on_route(args, options | {"chunk_size": chunk_size}, wrt=wrt)
 
@@ -195,6 +203,40 @@ def test_a_label_far_from_the_other_class(logit, expected, slope, reduction):
     assert_close(got, (expected, np.array([[-slope, slope]])))
 
 
+@pytest.mark.parametrize(
+    "pair", [(heads.ours, heads.reference), heads.LOG_PROBS], ids=["loss", "log_probs"]
+)
+@pytest.mark.parametrize("offset", [0, 2**20])
+def test_a_temperature_for_each_row(offset, pair, rng):
+    """The logits are multiples of 1/4, which stay exact beside the offset."""
+    hidden, kernel = (rng.integers(-2, 3, shape) / 2 for shape in [(300, 8), (8, 600)])
+    bias, labels = np.full(600, offset, np.float32), rng.integers(0, 600, 300)
+    options = {"temperature": np.float32(np.exp(rng.uniform(-2, 4, 300))), "chunk_size": 200}
+    options |= {"return_entropy": True} if pair is heads.LOG_PROBS else {"label_smoothing": 0.125}
+    check_on_route((jnp.bfloat16(hidden), jnp.bfloat16(kernel), bias, labels), options, pair=pair)
+
+
+def test_the_cap_keeps_the_prediction():
+    logits, best = np.zeros((3, 600)), [7, 300, 599]
+    logits[:, ::256], logits[range(3), best] = 280, 400
+    args = jnp.eye(3, dtype="bfloat16"), jnp.bfloat16(logits), None, best
+    f = jax.jit(lambda: heads.ours(*args, softcap=30.0, return_aux=True)[1].prediction)
+    assert f().tolist() == best and custom_calls(f.lower().as_text()) == ["head_exponentials"]
+
+
+@pytest.mark.parametrize("fault", ["nan", "label"])
+def test_a_bad_row_that_is_masked_afterwards(fault, rng):
+    hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
+    if fault == "label":
+        labels[2] = 300
+    else:
+        hidden[2] = np.nan
+    real = np.arange(5) != 2
+    check_on_route(
+        (hidden, kernel, None, labels), {}, around=lambda f: lambda *xs: f(*xs).sum(where=real)
+    )
+
+
 @pytest.mark.parametrize("weight", [1e-25, 1e25])
 def test_weights_of_any_size(weight, rng):
     hidden, kernel, _, labels = draw(rng, (9,), 8, 300, "bfloat16")
@@ -258,11 +300,26 @@ def test_exported_programs_take_the_portable_route(reduction, rng):
     assert_close(gradients, dexpected, 1e-2, terms=0.1)
 
 
+@pytest.mark.jax_dependent
+@pytest.mark.parametrize(
+    ("table", "columns"),
+    [(P(), 600), (P(("x", "y")), 600), (P("x", "y"), 600), (P("x"), 601), (P("x"), 21)],
+    ids=str,
+)
+def test_the_default_layout_of_several_auto_axes(table, columns, request, monkeypatch, rng):
+    emulate(request, monkeypatch)
+    args = draw(rng, (4, 9), 8, columns, "bfloat16")
+    args[3][:3] = -100
+    with jax.set_mesh(Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"))):
+        options = {"reduction": "mean", "label_smoothing": 0.125}
+        check_on_route(args, options, place=lambda xs: jax.device_put(xs, [P("x"), table, P("x")]))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
 def test_split_rows_and_classes(kind, request, monkeypatch):
     emulate(request, monkeypatch)
     rng, manual = np.random.default_rng(kind.value), kind == AxisType.Manual
-    hidden, kernel, _, labels = draw(rng, (4, 9), 8, 600, "bfloat16")
+    hidden, kernel, _, labels = draw(rng, (4, 49), 8, 600, "bfloat16")
     bias = np.float32(200) * (np.arange(600) >= 300)
     kernel[:, 590:], labels = np.nan, np.where(labels < 590, labels, -100)
     options = {"num_classes": 590, "label_smoothing": 0.125, "return_aux": True}

@@ -88,7 +88,8 @@ def run(job: Job) -> Done:
     # Differentiating the statistics' formula must not keep every chunk's logits.
     loop = body if job.moving else jax.checkpoint(body)
     start = job.zero_sums() if chunks.number > 1 else {}
-    sums, (s, by_row) = chunks.scan(loop, start, job.row_arrays(), {"measure.label": SKIP_ROW})
+    fills = {"measure.label": SKIP_ROW, "measure.scoring.inverse_temperature": 1}
+    sums, (s, by_row) = chunks.scan(loop, start, job.row_arrays(), fills)
     return Done(s, by_row, {n: x.astype(dict(job.dtypes)[n]) for n, x in sums.items()})
 
 

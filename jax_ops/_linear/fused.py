@@ -2,7 +2,7 @@
 
 With `pull`, `push`, `max` and `off` as in cross_entropy.py, the gradient of the scores is
 
-    dx = factor * E - push * off,     factor = pull * exp(reference - max),
+    dx = factor * E - push * off,     factor = pull * exp((reference - max) / T),
 
 once the labels' entries of E are set to suit. A factor for each row commutes with both backward
 products, and the second term is an outer product, so no pass over E is needed. Two cases take one,
@@ -26,6 +26,7 @@ from jax_ops._loss.cross_entropy import CrossEntropy
 from jax_ops._loss.log_probs import ELSEWHERE, LogProbs
 from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, Statistics
 from jax_ops._loss.row_loss import RowLoss
+from jax_ops._loss.scores import Scoring
 
 
 class Stored(NamedTuple):
@@ -48,6 +49,10 @@ class Fused(hopper.Products):
         return cls(job, count)
 
     @property
+    def scoring(self) -> Scoring:
+        return self.job.measure.scoring
+
+    @property
     def wanted(self) -> tuple[str, ...]:
         """Of the first product's statistics."""
         raise NotImplementedError
@@ -62,7 +67,7 @@ class Fused(hopper.Products):
 
     @property
     def stores_tanh(self) -> bool:
-        return bool(self.job.measure.scoring.softcap) and self.off is not None
+        return bool(self.scoring.softcap) and self.off is not None
 
     @property
     def ids(self) -> Array:
@@ -86,25 +91,23 @@ class Fused(hopper.Products):
         raise NotImplementedError
 
     def _across_tiles(self, parts: Statistics) -> Statistics:
-        return self.job.measure.loss.merge(parts, lambda how, x: getattr(x, how)(0).astype(x.dtype))
+        loss, scoring = self.job.measure.loss, self.scoring
+        if scoring.inverse_temperature is not None:  # The tiles come before the rows.
+            scoring = scoring.replace(inverse_temperature=scoring.inverse_temperature[None])
+        return loss.merge(parts, lambda how, x: getattr(x, how)(0).astype(x.dtype), scoring)
 
     def _for_logits(self, by_row: Array) -> Array:
         """From a factor of the scores' gradient."""
-        inverse = self.job.measure.scoring.inverse_temperature
-        by_row = by_row if inverse is None else by_row * inverse
-        return jnp.where(self.job.measure.label == SKIP_ROW, 0, by_row)
+        return jnp.where(self.job.measure.label == SKIP_ROW, 0, self.scoring.tempered(by_row))
 
     def _for_class(self, index: Array, dscore: Array, own: Array) -> Array:
-        scoring = self.job.measure.scoring
-        if cap := scoring.softcap:
-            largest = cap * (
-                1 if scoring.inverse_temperature is None else scoring.inverse_temperature
-            )
-            dscore *= jnp.maximum(1 - (own / largest) ** 2, 0)
+        if cap := self.scoring.softcap:
+            dscore *= jnp.maximum(1 - (own / cap) ** 2, 0)
         return jnp.where(index >= 0, self._for_logits(dscore), 0)
 
     def _lift(self, stored: Stored, top: Array) -> Array:
-        return jnp.where(self.job.measure.label == SKIP_ROW, 1, jnp.exp(top - stored.reference))
+        lift = jnp.exp(self.scoring.tempered(top - stored.reference))
+        return jnp.where(self.job.measure.label == SKIP_ROW, 1, lift)
 
     def _with_entries(
         self, bits: Array, lift: Array, pull: Array, push: Array, ids: Array, dx: Array
@@ -134,6 +137,7 @@ class _CrossEntropy(Fused):
     @property
     def wanted(self) -> tuple[str, ...]:
         others = ("distance",) * (self.loss.off is not None) + ("argmax",) * self.loss.find_argmax
+        others += ("max_logit",) * (not self.loss.unwanted(self.scoring))
         return "max", "rest", *others
 
     @property
@@ -141,7 +145,7 @@ class _CrossEntropy(Fused):
         if self.loss.off is None:
             return None
         by_class = jnp.broadcast_to(self.loss.off, self.job.head.logits_type()[1:])
-        return self.job.measure.scoring.cleared(by_class)
+        return self.scoring.cleared(by_class)
 
     @property
     def same_off(self) -> bool:
@@ -150,13 +154,14 @@ class _CrossEntropy(Fused):
     def statistics(self, tiles: Named, own: Array) -> Statistics:
         zeros = jnp.zeros_like(tiles["max"])
         parts = {"distance": zeros, "argmax": zeros.astype(np.int32), "mass": zeros, "loss": zeros}
+        parts["max_logit"] = tiles["max"]
         if (off := self.off) is not None:
             parts["mass"] += (
                 self.by_tiles(off, self.columns).reshape(-1, hopper.TILE).sum(1)[:, None]
             )
         s = self._across_tiles(cross_entropy.Statistics(**parts | tiles))
         return self.loss.with_mass_at(
-            cast(cross_entropy.Statistics, s), own[:, 0], self._at_label(self.loss.on)
+            cast(cross_entropy.Statistics, s), own[:, 0], self._at_label(self.loss.on), self.scoring
         )
 
     def slopes(self, op: Gradients, stored: Stored, top: Array) -> Slopes:
@@ -165,7 +170,7 @@ class _CrossEntropy(Fused):
         pull, push = (self._for_logits(self.loss.factors(s, d)[n]) for n in ("pull", "push"))
         own = jnp.where(label >= 0, stored.own[:, 0], top)
         at_label = self.loss.replace(on=self._at_label(self.loss.on), off=self._at_label(off))
-        dlabel = self._for_class(label, at_label.gradient(own, label >= 0, s, d), own)
+        dlabel = self._for_class(label, at_label.gradient(own, label >= 0, s, d, self.scoring), own)
         if not self.stores_tanh:
             dlabel += push * self._at_label(off)
             bits, lift = stored.exponentials, self._lift(stored, top)
@@ -210,7 +215,9 @@ class _LogProbs(Fused):
         entropy = jnp.log1p(rests) + tiles.get("spread", 0) / (1 + rests)
         parts = log_probs.Statistics(tiles["max"], rests, entropy, rests[..., None][..., :0])
         s = cast(log_probs.Statistics, self._across_tiles(parts))
-        found = own - guards.finite(s.max)[:, None] - jnp.log1p(s.rest)[:, None]
+        found = (
+            self.scoring.tempered(own - guards.finite(s.max)[:, None]) - jnp.log1p(s.rest)[:, None]
+        )
         return s._replace(log_probs=jnp.where(self.ids >= 0, found, ELSEWHERE))
 
     def slopes(self, op: Gradients, stored: Stored, top: Array) -> Slopes:

@@ -23,13 +23,14 @@ class Head(Source):
     transposed: Static[bool]  # The matrix is [K, H].
     compute_dtype: Static[np.dtype]
     logits_dtype: Static[np.dtype]
+    precision: Static[str]  # Of the matmuls: `jax.default_matmul_precision` at the caller's call.
     chunk_size: Static[int | None]
     vocabulary_axes: Static[tuple[Hashable, ...] | None]
     hopper: Static[str | None]  # The platform that has the tensor-core kernels.
     explicit_axes: Static[tuple[Hashable, ...]] = ()  # The caller's. A formula sees them as Auto.
     spares_memory: Static[bool] = False  # Chunks are worth a fourth product, even if all rows fit.
 
-    row_array = "hidden"
+    row_array, large_arrays = "hidden", ("matrix",)
 
     def logits_type(self) -> tuple[np.dtype, int]:
         return self.logits_dtype, self.matrix.shape[self.class_axis]
@@ -50,7 +51,9 @@ class Head(Source):
     def logits(self) -> Array:
         wide = jnp.promote_types(self.compute_dtype, self.logits_dtype)
         hidden, matrix = (x.astype(self.compute_dtype) for x in (self.hidden, self.matrix))
-        x = _product(hidden, matrix, self.transposed, wide).astype(self.logits_dtype)
+        x = _product(hidden, matrix, self.transposed, wide, self.precision).astype(
+            self.logits_dtype
+        )
         return x if self.bias is None else (x + self.bias).astype(x.dtype)
 
     def holding(self, logits: Array) -> Logits:
@@ -63,7 +66,9 @@ class Head(Source):
             return dlogits.sum(rows, self.rows.dtype).astype(dtype)
         dlogits = dlogits.astype(self.compute_dtype)
         dot = functools.partial(
-            jnp.tensordot, preferred_element_type=jnp.promote_types(dlogits.dtype, dtype)
+            jnp.tensordot,
+            precision=self.precision,
+            preferred_element_type=jnp.promote_types(dlogits.dtype, dtype),
         )
         if name == "hidden":
             matrix = self.matrix.astype(dlogits.dtype)
@@ -81,21 +86,27 @@ def without_junk(hidden: Array) -> Array:
     return jnp.where(jnp.isfinite(hidden), hidden, 0)
 
 
-def _dot(hidden: Array, matrix: Array, transposed: bool, dtype: np.dtype) -> Array:
-    return jnp.tensordot(hidden, matrix, (-1, int(transposed)), preferred_element_type=dtype)
+def _dot(hidden: Array, matrix: Array, transposed: bool, dtype: np.dtype, precision: str) -> Array:
+    return jnp.tensordot(
+        hidden, matrix, (-1, int(transposed)), precision=precision, preferred_element_type=dtype
+    )
 
 
-_product = jax.custom_jvp(_dot, nondiff_argnums=(2, 3))
+_product = jax.custom_jvp(_dot, nondiff_argnums=(2, 3, 4))
 
 
 @functools.partial(_product.defjvp, symbolic_zeros=True)
 @standard_promotion
 def _product_jvp(
-    transposed: bool, dtype: np.dtype, primals: Sequence[Array], tangents: Sequence[Array]
+    transposed: bool,
+    dtype: np.dtype,
+    precision: str,
+    primals: Sequence[Array],
+    tangents: Sequence[Array],
 ) -> tuple[Array, Array]:
     (hidden, matrix), (dhidden, dmatrix) = primals, tangents
     pairs = [] if isinstance(dhidden, SymbolicZero) else [(dhidden, matrix)]
     if not isinstance(dmatrix, SymbolicZero):
         pairs.append((without_junk(hidden), dmatrix))
-    terms = (_dot(*pair, transposed, dtype) for pair in pairs)
-    return _product(hidden, matrix, transposed, dtype), functools.reduce(jnp.add, terms)
+    terms = (_dot(*pair, transposed, dtype, precision) for pair in pairs)
+    return _product(hidden, matrix, transposed, dtype, precision), functools.reduce(jnp.add, terms)

@@ -1,6 +1,7 @@
 """The three products of a head on Hopper's tensor cores, for the first `count` rows of a job."""
 
 import os
+import re
 from typing import cast
 
 import jax
@@ -18,14 +19,18 @@ _NO_FLOATS, _NO_INTEGERS = np.float32(0), np.int32(0)
 
 
 def platform() -> str | None:
-    """The platform on which these targets can run here, if any."""
-    if (
-        os.environ.get("JAX_OPS_TENSOR_CORES") == "0"
-        or "head_exponentials" not in backend.SIGNATURES
-    ):
-        return None
-    kinds = {getattr(device, "compute_capability", None) for device in jax.local_devices()}
-    return "cuda" if kinds == {"9.0"} else None
+    """The platform for which these targets are built and enabled, if any."""
+    enabled = os.environ.get("JAX_OPS_TENSOR_CORES") != "0"
+    return "cuda" if enabled and "head_exponentials" in backend.SIGNATURES else None
+
+
+def is_target(device_kind: str | None) -> bool:
+    """Whether devices of this kind are Hopper GPUs. None stands for all of this host's devices."""
+    local = [device for device in jax.local_devices() if device_kind in (None, device.device_kind)]
+    if local:
+        return all(getattr(device, "compute_capability", None) == "9.0" for device in local)
+    # Of a device that is not here, such as an H100, H20 or GH200, only the name is known.
+    return bool(re.match(r"NVIDIA G?H\d{2,3}\b", str(device_kind)))
 
 
 def stride_for(classes: int) -> int:
@@ -66,7 +71,8 @@ class Products(Record):
         """
         measure, head, columns = self.job.measure, self.job.head, columns or self.columns
         rows, float32 = len(head.hidden), np.dtype(np.float32)
-        operands: dict = {"inverse_temperature": np.float32(1), "classes": np.int32(columns)}
+        # A scalar in place of the rows' inverse temperatures stands for 1.
+        operands: dict = {"inverse_temperature": _NO_FLOATS, "classes": np.int32(columns)}
         operands |= measure.scoring.operands(float32)
         operands |= {"hidden": head.hidden, "matrix": head.matrix, "label": measure.label}
         for name, x in ("bias", head.bias), ("off", off):
@@ -82,7 +88,7 @@ class Products(Record):
         stored = () if reference is None else (rows, stride_for(head.logits_type()[1]))
         results: dict = {"own": ((rows,), float32), "stored": (stored, np.uint16)}
         results["second"] = () if second is None else (rows,), float32
-        for name in "max", "rest", "distance", "spread", "argmax":
+        for name in "max", "rest", "distance", "spread", "argmax", "max_logit":
             shape = (-(-columns // TILE), rows) if name in statistics else ()
             results[name] = shape, np.int32 if name == "argmax" else float32
         return call_whole(

@@ -64,7 +64,7 @@ class Job(Record):
         If memory allows, both make all rows' first product, with the very same operations. XLA then
         keeps one of the two. A residual would do that too, but a `scan` would keep one a step.
         """
-        return self.measure.before_gradient or self.cotangents is not None
+        return bool(self.measure.before_gradients) or self.cotangents is not None
 
     def fits_at_once(self, row_bytes: int) -> bool:
         room = 0 if self.head.spares_memory else _ALL_ROWS_BYTES
@@ -125,7 +125,9 @@ class Job(Record):
         """From the statistics of this device's classes."""
         if self.first_class is None:
             return s
-        return loss.across_shards(s, self.first_class, self.class_axes, loss.merge)
+        return loss.across_shards(
+            s, self.first_class, self.class_axes, loss.merge, self.measure.scoring
+        )
 
     def cotangents_of(self, s: Statistics) -> Statistics:
         if self.weights is None:

@@ -1,6 +1,6 @@
 """Logits that are `hidden @ matrix + bias`: its arguments, and each operator as a job."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -61,8 +61,9 @@ class Projection(Head):
         if logits_dtype is not None:
             logits = checks.float_type("logits_dtype", logits_dtype)
         axes = _checked_axes(vocabulary_axes, avals.mesh_of(x, matrix))
+        precision = jax.default_matmul_precision.value or "default"
         return Projection(
-            x, matrix, offset, transposed, compute, logits, size, axes, hopper.platform()
+            x, matrix, offset, transposed, compute, logits, precision, size, axes, hopper.platform()
         )
 
     def following(self, labels: Array | None) -> "Projection":
@@ -73,8 +74,24 @@ class Projection(Head):
     def rescales_cheaply(self) -> bool:
         return super().rescales_cheaply() and self.compute_dtype != np.float16
 
+    def is_worth_saving(self, moving: Sequence[str]) -> bool:
+        """Whether a device's gradients are clearly smaller than the logits that plain JAX saves.
+
+        With `grad` outside a `scan`, every step's residuals are kept until the backward pass. The
+        two-pass form keeps a few values for each row instead. Under `jit` it takes three matmuls
+        too, because logits that are so small fit in memory at once.
+        """
+        devices = avals.free_devices(avals.mesh_of(self.hidden, self.matrix))
+        sizes = {
+            name: getattr(self, name).size * getattr(self, name).dtype.itemsize for name in moving
+        }
+        # Every device may hold the whole gradient of an array that the rows share.
+        saved = sum(size * (1 if name == "hidden" else devices) for name, size in sizes.items())
+        logits = self.rows.size * self.logits_type()[1] * self.compute_dtype.itemsize
+        return not isinstance(saved + logits, int) or 4 * saved <= 3 * logits
+
     def measure(self, op: Measure) -> Statistics:
-        return _passed(formula.run(Job(op))).statistics
+        return _passed(formula.run(_job_of(op))).statistics
 
     def gradients(self, op: Gradients) -> Named:
         return _passed(formula.run(_job_of(op))).gradients
@@ -83,7 +100,7 @@ class Projection(Head):
         return _passed(formula.run(_job_of(op)))
 
     def lower_measure(self, op: Measure, lowering: Lowering) -> Statistics | None:
-        done = routes.lower(Job(op), lowering)
+        done = routes.lower(_job_of(op), lowering)
         return done and done.statistics
 
     def lower_gradients(self, op: Gradients, lowering: Lowering) -> Named | None:
@@ -95,11 +112,20 @@ class Projection(Head):
         return done and _passed(done)
 
 
-def _job_of(op: Gradients | SinglePass) -> Job:
+def _with_equal_classes(measure: Measure) -> Measure:
+    classes = measure.source.logits_type()[1]
+    return measure.replace(teacher=measure.teacher and measure.teacher.with_classes(classes))
+
+
+def _job_of(op: Measure | Gradients | SinglePass) -> Job:
+    if isinstance(op, Measure):
+        return Job(_with_equal_classes(op))
     if isinstance(op, SinglePass):
-        job = Job(op.total.measure, weights=op.total.weights, kept=op.total.kept)
+        total = op.total
+        job = Job(_with_equal_classes(total.measure), weights=total.weights, kept=total.kept)
     else:
-        job = Job(op.measure, statistics=op.statistics, cotangents=op.cotangents)
+        measure = _with_equal_classes(op.measure)
+        job = Job(measure, statistics=op.statistics, cotangents=op.cotangents)
     dtypes = tuple((name, getattr(job.head, name).dtype) for name in op.moving)
     return job.replace(moving=op.moving, dtypes=dtypes)
 

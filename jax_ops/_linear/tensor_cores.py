@@ -1,6 +1,7 @@
 """The route of bfloat16 heads on Hopper, where the logits never reach memory.
 
-The first product gives each tile's statistics, and stores `E = exp(x - reference)` of the scores x.
+The first product gives each tile's statistics, and stores `E = exp((x - reference) / T)`
+of the scores x at the temperature T.
 A `Fused` loss makes the logits' gradient from E, in a form that the other two products take.
 """
 
@@ -18,7 +19,8 @@ from jax_ops._loss.operators import SKIP_ROW, Gradients, Statistics
 
 # With fewer logits a device, launching this route's many small kernels costs more than it saves.
 LEAST_LOGITS = 20_000_000
-# The reference must be known before the product. It is this far above the first tile's top score.
+# The reference must be known before the product. It is this far above the first tile's top score,
+# in units of the temperature.
 _HEADROOM = 30
 # A row whose max is further from it than this is made again, to keep E and its factor in range.
 _REACH = 40
@@ -92,7 +94,8 @@ def _measured(fused: Fused, stores: bool) -> tuple[Statistics, Stored | None]:
         reference = jnp.zeros(job.measure.label.shape, np.float32)
     elif stores:
         [first] = fused.exponentials(("max",), columns=min(fused.columns, hopper.TILE))["max"]
-        reference = jnp.where(jnp.isfinite(first), first + _HEADROOM, 0)
+        reference = first + _HEADROOM / job.measure.scoring.tempered(jnp.ones_like(first))
+        reference = jnp.where(jnp.isfinite(reference), reference, 0)
     options: dict = {"same_off": fused.same_off, "stores_tanh": fused.stores_tanh}
     out, own = fused.with_scores(fused.wanted, off=fused.off, reference=reference, **options)
     s = job.whole(job.measure.loss, fused.statistics({n: out[n] for n in fused.wanted}, own))
@@ -105,7 +108,8 @@ def _in_range(fused: Fused, top: Array, rest: Array, stored: Stored | None, live
     if stored is None:
         out, own = fused.with_scores(reference=top, **options)
         return Stored(out["stored"], top, own)
-    near = (abs(top - stored.reference) <= _REACH) | fused.stores_tanh
+    distance = fused.job.measure.scoring.tempered(abs(top - stored.reference))
+    near = (distance <= _REACH) | fused.stores_tanh
     stale = live & ~(near & jnp.isfinite(rest))
     reference = jnp.where(stale, top, stored.reference)
     out = fused.exponentials(reference=reference, again=(stored.exponentials, stale), **options)
