@@ -4,14 +4,19 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+import jax
 import pytest
 from support import exhaustive
 
 import jax_ops
 
+pytestmark = pytest.mark.jax_dependent
+
 HERE = Path(__file__).parent
+WORKER, LAYOUTS = HERE / "mesh_worker.py", ["data-parallel", "fsdp", "split-vocabulary"]
 
 
 def start(*arguments, **environment):
@@ -39,6 +44,9 @@ def test_self_check_runs_every_operator(disable_avx2):
     operators = set(jax_ops.__all__) - {"SoftmaxAux", "export_checks", "sparse"}
     operators |= {f"sparse.{name}" for name in jax_ops.sparse.__all__}
     assert {line[:-4] for line in output.splitlines() if line.endswith(": ok")} == operators
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    assert ("bfloat16 linear head: ok, with the Hopper kernels" in output) == on_hopper
+    assert "float32 linear head: ok" in output
     assert not disable_avx2 or "CPU kernels: baseline" in output
 
 
@@ -61,27 +69,84 @@ jax.jit(jax.grad(lambda x: jax_ops.softmax_cross_entropy(x, x, reduction="sum"))
     assert "cache_misses" not in second
 
 
-@pytest.mark.parametrize("names", ["dropout softmax_mean linear_mean", exhaustive("")])
-def test_two_distributed_processes(names):
+def run_together(environments, layout, names=""):
+    """One process of mesh_worker.py for each environment."""
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = "{}:{}".format(*unused.getsockname())
-    environment = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     workers = [
-        start(HERE / "mesh_worker.py", address, i, *names.split(), **environment) for i in range(2)
+        start(
+            WORKER, "distributed", address, len(environments), rank, layout, *names.split(), **own
+        )
+        for rank, own in enumerate(environments)
     ]
-    try:
-        assert all("every case passed" in output_of(worker) for worker in workers)
-    finally:
-        for worker in workers:
-            worker.kill()
+    with ThreadPoolExecutor(len(workers)) as pool:
+        try:
+            # The first to fail has the cause. The others would wait for it in a collective.
+            for output in as_completed([pool.submit(output_of, worker) for worker in workers]):
+                assert "every case passed" in output.result()
+        finally:
+            for worker in workers:
+                worker.kill()
+
+
+@pytest.mark.parametrize(
+    ("layout", "names"),
+    [
+        ("split-vocabulary", "dropout softmax_mean linear_mean"),
+        *(exhaustive(name, "") for name in LAYOUTS),
+    ],
+)
+def test_two_distributed_processes(layout, names):
+    environment = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    run_together([environment] * 2, layout, names)
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_four_gpu_processes(layout):
+    """Each has its own GPU if the machine has four. Otherwise they share."""
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or subprocess.check_output(query, text=True)
+    gpus = visible.replace(",", " ").split()
+    environments = [
+        {
+            "JAX_PLATFORMS": "cuda",
+            "CUDA_VISIBLE_DEVICES": gpus[rank % len(gpus)],
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        for rank in range(4)
+    ]
+    if len(gpus) < 4:
+        # NCCL refuses two ranks on one GPU of one host. So each is a host, and they use sockets.
+        sockets = {f"NCCL_{way}_DISABLE": "1" for way in ("IB", "P2P", "SHM")} | {
+            "NCCL_NVLS_ENABLE": "0"
+        }
+        for rank, environment in enumerate(environments):
+            environment |= sockets | {"NCCL_HOSTID": f"rank{rank}"}
+    run_together(environments, layout)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "softmax_mean log_probs ctc_align ctc_greedy_decode optax_ctc",
+        "rnnt linear_rnnt",
+        exhaustive(""),
+    ],
+)
+def test_a_shard_map_over_one_axis_of_three(names):
+    """XLA's partitioner aborts its process on some gathers there."""
+    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=8"
+    worker = start(WORKER, "partly-manual", *names.split(), JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
+    assert "every case passed" in output_of(worker)
 
 
 @pytest.mark.gpu
 def test_compiles_for_four_mocked_gpus():
     # With sharded autotuning, the compiler waits for the devices that are not there.
     environment = {"XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
-    assert "every case passed" in output_of(start(HERE / "mesh_worker.py", **environment))
+    assert "every case passed" in output_of(start(WORKER, "mocked", **environment))
 
 
 def test_importing_loads_no_framework():
