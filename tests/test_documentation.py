@@ -62,6 +62,18 @@ def test_recipes(rng):
     assert len(blocks) == 6
 
 
+def test_top_kl_takes_a_padded_list(rng):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    exec(blocks[0] + next(block for block in blocks if "top_kl" in block), names := {})
+    arrays = normal(rng, (2, 3, 4)), normal(rng, (9, 4)), np.arange(6).reshape(2, 3) > 0
+    ids, logits = rng.integers(0, 9, (2, 3, 4)), normal(rng, (2, 3, 4))
+    ids[..., 2:], logits[..., 2:], logits[0, 0] = -1, -np.inf, -np.inf
+    got = jax.value_and_grad(names["fused"], (0, 1))(*arrays, ids, logits)
+    want = jax.value_and_grad(names["plain"], (0, 1))(*arrays, ids[..., :2], logits[..., :2])
+    assert np.isfinite(got[0])
+    assert_close(got, want, 1e-4)
+
+
 def test_recipe_for_a_joint_network(rng):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/speech.md").read_text(), re.DOTALL)
     exec("".join(blocks), names := {})

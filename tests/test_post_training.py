@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import random
 import re
 import runpy
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import references as ref
 import safetensors.numpy
+from support import assert_same_bits
 
 FOLDER = Path(__file__).parents[1] / "examples" / "post_training"
 RECORDED = json.loads((Path(__file__).parent / "recorded" / "gpt2.json").read_text())
@@ -113,7 +115,9 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         (GOOD, "1 examples"),
         (GOOD + '{"prompt": "a",\n', "line 2 is not one JSON object"),
         (GOOD + '\n{"prompt": "a", "completion": 3}', 'line 3 needs a "completion"'),
-        (f"[{GOOD.strip()}]", 'line 1 needs a "prompt"'),
+        (f"[{GOOD.strip()}]", "JSON array"),
+        (json.dumps([json.loads(GOOD)] * 2, indent=2), "JSON array"),
+        (GOOD + "[1]", 'line 2 needs a "prompt"'),
         (GOOD + GOOD.replace('"a"', f'"{"a " * 22}"'), "line 2 has 25 tokens"),
         (GOOD.encode("utf-16"), "utf-8"),
     ],
@@ -131,6 +135,54 @@ def test_another_kind_of_model_is_refused(command, tmp_path):
     config = Path(write_model(tmp_path / "other", 8, 0), "config.json")
     config.write_text(config.read_text().replace("gpt2", "llama"))
     assert "its model_type is llama" in command("--model", config.parent)[1]
+
+
+def rewrite_weights(folder, change):
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    change(weights)
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+
+
+def rewrite_json(path, **changes):
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: x for key, x in settings.items() if x is not None}))
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda p: (p / "model.safetensors").write_text(POINTER),
+            "safetensors is a Git LFS pointer",
+        ),
+        (
+            lambda p: (p / "tokenizer.json").write_text(POINTER),
+            "tokenizer.json is a Git LFS pointer",
+        ),
+        (lambda p: os.truncate(p / "model.safetensors", 2000), "safetensors cannot be read"),
+        (lambda p: rewrite_json(p / "config.json", n_head=None), "config.json has no n_head"),
+        (lambda p: rewrite_weights(p, lambda w: w.pop("transformer.ln_f.bias")), "no ln_f.bias"),
+    ],
+)
+def test_a_damaged_model_is_refused_with_the_cause(damage, message, command, tmp_path):
+    damage(Path(write_model(tmp_path / "model", 8, 0)))
+    status, output = command("--model", tmp_path / "model")
+    assert status and message in output
+
+
+def test_other_ways_to_save_a_model_change_nothing(example, tiny, tmp_path):
+    folder = Path(write_model(tmp_path / "model", 8, 0))
+    rewrite_weights(folder, lambda w: w.update({"lm_head.weight": w.pop("transformer.wte.weight")}))
+    padding = {"strategy": {"Fixed": 16}, "direction": "Right", "pad_to_multiple_of": None}
+    padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<end>"}
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    rewrite_json(folder / "tokenizer.json", padding=padding, truncation=truncation)
+    got, want = (example.gpt2.Model.load(str(name)) for name in (folder, tiny[0]))
+    assert got.encode("a b c d") == [2, 3, 4, 5]
+    assert_same_bits(got.params, want.params)
 
 
 @pytest.mark.parametrize(

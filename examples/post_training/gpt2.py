@@ -18,6 +18,7 @@ Cache = list[tuple[Array, Array]]  # Each layer's keys and values, by position.
 
 WEIGHTS, SETTINGS = "model.safetensors", ("config.json", "tokenizer.json")
 TABLE = "wte.weight"  # [K, H]. It embeds the tokens, and is the head too.
+_LFS_POINTER = b"version https://git-lfs"
 # Settings that other GPT-2 checkpoints may change, and that this code assumes.
 _ASSUMED = {
     "model_type": "gpt2",
@@ -53,20 +54,24 @@ class Model(NamedTuple):
             )
         if missing := [file for file in (WEIGHTS, *SETTINGS) if not (folder / file).is_file()]:
             raise ValueError(f"it has no {' or '.join(missing)}")
+        for file in WEIGHTS, *SETTINGS:
+            with (folder / file).open("rb") as stream:
+                if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise ValueError(f"its {file} is a Git LFS pointer: run `git lfs pull` there")
         settings = json.loads((folder / "config.json").read_bytes())
         for key, assumed in _ASSUMED.items():
             if settings.get(key, assumed) != assumed:
                 raise ValueError(f"its {key} is {settings[key]}, and this example needs {assumed}")
-        params = {
-            key.removeprefix("transformer."): x.astype(jnp.float32)
-            for key, x in safetensors.flax.load_file(folder / WEIGHTS).items()
-            if not key.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
-        }
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        vocabulary = json.loads(tokenizer.to_str())["model"]["vocab"]
+        if missing := [key for key in Config._fields if settings.get(key) is None]:
+            raise ValueError(f"its config.json has no {' or '.join(missing)}")
+        config = Config(*(settings[key] for key in Config._fields))
+        description = json.loads((folder / "tokenizer.json").read_bytes())
+        # A saved tokenizer keeps these steps from its last use. This example lays out its own rows.
+        unwanted = dict.fromkeys(("padding", "truncation", "post_processor"))
+        tokenizer = Tokenizer.from_str(json.dumps(description | unwanted))
         # Transformers still needs a tokenizers from before 1.0, which has no such step.
         encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        config = Config(*(settings[key] for key in Config._fields))
+        params, vocabulary = _read_weights(folder / WEIGHTS, config), description["model"]["vocab"]
         return Model(config, params, lambda text: encoder.encode(text).ids, vocabulary, folder)
 
     def save(self, folder: Path) -> None:
@@ -74,6 +79,22 @@ class Model(NamedTuple):
         safetensors.flax.save_file(dict(self.params), folder / WEIGHTS)
         for file in SETTINGS:
             shutil.copyfile(self.folder / file, folder / file)
+
+
+def _read_weights(path: Path, config: Config) -> Params:
+    try:
+        stored = safetensors.flax.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"its {path.name} cannot be read: {error}") from error
+    stored = {key.removeprefix("transformer."): x for key, x in stored.items()}
+    if "lm_head.weight" in stored:  # A checkpoint keeps a tied table under either of its names.
+        stored.setdefault(TABLE, stored["lm_head.weight"])
+    in_layer = "ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"
+    modules = [*(f"h.{i}.{name}" for i in range(config.n_layer) for name in in_layer), "ln_f"]
+    names = [TABLE, "wpe.weight", *(f"{m}.{kind}" for m in modules for kind in ("weight", "bias"))]
+    if missing := [name for name in names if name not in stored]:
+        raise ValueError(f"its {path.name} has no {missing[0]}")
+    return {name: stored[name].astype(jnp.float32) for name in names}
 
 
 def hidden_states(config: Config, params: Params, tokens: Array) -> Array:

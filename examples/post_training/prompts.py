@@ -39,8 +39,10 @@ def reversed_lists(count: int = 2000, length: int = 3) -> list[Pair]:
 
 
 def read_pairs(path: Path) -> list[Pair]:
-    pairs = []
-    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+    pairs, text = [], path.read_text("utf-8-sig")
+    if text.lstrip().startswith("["):
+        raise ValueError("it is a JSON array. Write JSON Lines: one object a line, with no commas")
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
