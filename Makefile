@@ -21,7 +21,8 @@ SEARCHES := tests/test_properties.py tests/test_log_probs.py tests/test_distilla
 SANITIZED := $(SEARCHES) tests/test_garbage.py
 LONG := --hypothesis-profile=long -m ''
 
-.PHONY: demo test test-all quick lint lock wheel benchmark sweep fuzz test-huge test-pretrained sanitize-cpu sanitize-gpu
+.PHONY: demo test test-all quick lint lock wheel benchmark sweep fuzz test-huge test-pretrained \
+        test-processes test-benchmarks sanitize-cpu sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -30,7 +31,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
 
 test-all: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(WORKERS) -m 'not huge and not pretrained' \
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'not (huge or pretrained or processes or benchmark)' \
 	  --hypothesis-profile=all $(ARGS)
 
 quick: $(INSTALLED)
@@ -40,7 +41,7 @@ lint: $(INSTALLED)
 	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find cuda tests/emulated -type f ! -name '*.txt') tests/*.cc
+	$(BIN)/clang-format --dry-run --Werror $$(find cuda tests/emulated -type f ! -name '*.txt' ! -name '*.cmake') tests/*.cc
 	$(BIN)/mypy
 
 lock: | $(BIN)/python
@@ -69,6 +70,13 @@ test-huge: $(INSTALLED)
 
 test-pretrained: $(INSTALLED)
 	$(BIN)/python -m pytest -q -rP -m pretrained
+
+test-processes: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m processes $(ARGS)
+
+test-benchmarks: $(INSTALLED)
+	$(BIN)/pip install -q matplotlib
+	$(BIN)/python -m pytest -q $(WORKERS) -m benchmark
 
 sanitize-cpu:
 	JAX_OPS_SANITIZE=address,undefined JAX_OPS_CUDA_ARCHITECTURES=none \

@@ -64,3 +64,11 @@ def for_cpu() -> Iterator[Workload]:
             yield short_rows(2**23, classes, dtype, MEAN_GRAD)
         yield norm(2**24, 4096, dtype, dtype, 0.0)
         yield focal(2**24, dtype, 2.0)
+
+
+def tiny() -> Iterator[Workload]:
+    for form in MEAN_GRAD, VALUE, MEAN:
+        yield short_rows(2**12, 3, "bfloat16", form)
+    yield norm(2**12, 128, "bfloat16", "float32", 0.1)
+    yield from shared_masks(2**19, "bfloat16")
+    yield focal(2**14, "bfloat16", 1.5)

@@ -117,3 +117,10 @@ def for_cpu() -> Iterator[Workload]:
         sized = partial(linear, 2048, 256, 16384, dtype)
         yield from (sized(), sized(kept=0.45), sized(gradients=0))
         yield sized(form="unreduced then weighted")
+
+
+def tiny() -> Iterator[Workload]:
+    sized = partial(linear, 64, 16, 128)
+    yield from (sized(), sized(gradients=0), sized(gradients=1, kept=0.45))
+    yield sized(master=True, softcap=30.0, smoothing=0.1)
+    yield from (sized(form=form) for form in ("unreduced then weighted", "vmap of means"))

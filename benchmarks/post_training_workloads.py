@@ -139,3 +139,7 @@ def for_gpu() -> Iterator[Workload]:
 def for_cpu() -> Iterator[Workload]:
     for dtype in "float32", "bfloat16":
         yield from _each(1024, (128, 256), 16384, dtype)
+
+
+def tiny() -> Iterator[Workload]:
+    yield from _each(16, (8, 16), 128, "bfloat16")

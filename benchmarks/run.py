@@ -81,13 +81,11 @@ def main() -> None:
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--peers", choices=["all", "jax", "none"], default="all")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a directory")
+    parser.add_argument("--tiny", action="store_true", help="only checks that the workloads run")
     options = parser.parse_args()
     kinds = workloads, everyday_workloads, linear_workloads, post_training_workloads
-    available = [
-        workload
-        for kind in (*kinds, speech_workloads)
-        for workload in (kind.for_gpu() if measure.on_gpu() else kind.for_cpu())
-    ]
+    sizes = "tiny" if options.tiny else "for_gpu" if measure.on_gpu() else "for_cpu"
+    available = [w for kind in (*kinds, speech_workloads) for w in getattr(kind, sizes)()]
     chosen = [workload for workload in available if re.search(options.filter, workload.name)]
     if not chosen:
         parser.error("the filter matches none of:\n" + "\n".join(w.name for w in available))

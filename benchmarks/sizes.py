@@ -1,5 +1,6 @@
 """The cost of a call on a tiny input, and its growth from a usual size to ten times that."""
 
+import argparse
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
@@ -27,6 +28,9 @@ def jobs(scale: int, width: int) -> list[workloads.Workload]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="only checks that the script runs")
+    options = parser.parse_args()
     print(
         "| µs a call | ours, eager | usual, eager | ours, jitted | usual, jitted |\n"
         + "| --- " * 5
@@ -42,8 +46,8 @@ def main() -> None:
         print(f"| {job.name} | " + " | ".join(f"{1e3 * t:.0f}" for t in times) + " |", flush=True)
 
     print("\n| at ten times the rows | time grows by | temporary MiB |\n" + "| --- " * 3 + "|")
-    scale = 1024 if measure.on_gpu() else 8
-    for usual, tenfold in zip(jobs(scale, 32768), jobs(10 * scale, 32768), strict=True):
+    scale, width = (1, 128) if options.tiny else (1024 if measure.on_gpu() else 8, 32768)
+    for usual, tenfold in zip(jobs(scale, width), jobs(10 * scale, width), strict=True):
         small, large = (
             measure.measure_jax(w.contenders["ours"], w.inputs()) for w in (usual, tenfold)
         )

@@ -94,3 +94,9 @@ def for_cpu() -> Iterator[Workload]:
         yield from on_frames(16, 500, 1024, 100, dtype)
         yield transducer(4, 150, 500, 40, dtype)
         yield linear_transducer(4, 100, 2048, 20, 128, dtype)
+
+
+def tiny() -> Iterator[Workload]:
+    yield from on_frames(2, 12, 8, 3, "float32")
+    yield transducer(2, 6, 8, 3, "float32")
+    yield linear_transducer(2, 6, 8, 3, 16, "bfloat16", ragged=True)

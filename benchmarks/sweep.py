@@ -110,8 +110,15 @@ def main() -> None:
     per_round = sum(sweep_draw.OPERATORS.values())
     parser.add_argument("--rounds", type=int, default=6, help=f"each has {per_round} cases")
     parser.add_argument("--output", type=Path, default=Path("build/sweep"), help="a directory")
+    parser.add_argument(
+        "--megabytes",
+        type=float,
+        nargs=2,
+        default=(8, 512) if measure.on_gpu() else (2, 16),
+        help="the range of the main array's size; default: %(default)s",
+    )
     options = parser.parse_args()
-    drawn = sweep_draw.draw(options.seed, options.rounds, (8, 512) if measure.on_gpu() else (2, 16))
+    drawn = sweep_draw.draw(options.seed, options.rounds, options.megabytes)
     cases = {name: build() for name, build in drawn.items() if re.search(options.filter, name)}
     if not cases:
         parser.error("the filter matches none of:\n" + "\n".join(drawn))

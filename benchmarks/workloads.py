@@ -231,3 +231,11 @@ def for_cpu() -> Iterator[Workload]:
             yield smoothed_softmax(*shape, dtype)
         yield from other_softmaxes(512, 32768, dtype)
         yield from norms(4096, 4096, dtype)
+
+
+def tiny() -> Iterator[Workload]:
+    dtype = "bfloat16"
+    for kind in scaling, dropouts, sigmoids, other_softmaxes, norms:
+        yield from kind(8, 128, dtype)
+    yield from sequences(64, dtype)
+    yield smoothed_softmax(8, 128, dtype)

@@ -18,6 +18,8 @@ from support import assert_docstring_runs, assert_same_bits
 
 from jax_ops.compat.equinox import Dropout as EquinoxDropout
 
+pytestmark = pytest.mark.jax_dependent
+
 EQUINOX = EquinoxDropout, eqx.nn.Dropout
 
 

@@ -17,6 +17,8 @@ from support import assert_docstring_runs, assert_same_bits
 
 from jax_ops.compat.linen import Dropout as LinenDropout
 
+pytestmark = pytest.mark.jax_dependent
+
 LINEN = LinenDropout, linen.Dropout
 
 

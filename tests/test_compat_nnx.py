@@ -18,6 +18,8 @@ from support import assert_docstring_runs, assert_same_bits
 
 from jax_ops.compat.nnx import Dropout as NnxDropout
 
+pytestmark = pytest.mark.jax_dependent
+
 NNX = NnxDropout, nnx.Dropout
 
 

@@ -11,6 +11,8 @@ from support import assert_close, exhaustive, with_gradients
 
 import jax_ops
 
+pytestmark = pytest.mark.jax_dependent
+
 NAMES = ["dropout_shared_mask", "dropout_add_rms_norm", "sigmoid_mean", "sparse_divide"]
 NAMES += ["softmax", "softmax_mean", "linear_mean", "ctc_mean", "rnnt"]
 NAMES += map(exhaustive, ["log_probs", "distillation_reverse_kl", "distillation_jsd", "ctc_align"])

@@ -14,6 +14,8 @@ from support import assert_close, is_float, normal, with_gradients
 
 import jax_ops
 
+pytestmark = pytest.mark.jax_dependent
+
 DEVICES = jax.devices("cpu")
 KEY = np.array([1, 2], np.uint32)
 # Sizes that the devices divide, partly divide and do not divide, and sizes below their number.

@@ -12,6 +12,8 @@ from support import assert_close, custom_calls, in_floats, is_float
 
 import jax_ops
 
+pytestmark = pytest.mark.jax_dependent
+
 
 def exported(f, specs, platforms=None):
     return jax.export.export(

@@ -23,6 +23,8 @@ from support import (
 
 import jax_ops
 
+pytestmark = pytest.mark.jax_dependent
+
 wrappers_too = pytest.mark.parametrize("case", EVERY_CASE, ids=lambda case: case.name)
 wrappers_if_exhaustive = pytest.mark.parametrize(
     "case", [parameter(case, is_exhaustive=case.is_wrapper) for case in EVERY_CASE]
