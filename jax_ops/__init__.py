@@ -20,7 +20,7 @@ from jax_ops._ops.sigmoid_cross_entropy import sigmoid_cross_entropy
 from jax_ops._ops.sigmoid_focal_loss import sigmoid_focal_loss
 from jax_ops._ops.softmax_cross_entropy import softmax_cross_entropy
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "SoftmaxAux",
