@@ -1,4 +1,5 @@
 import os
+import tempfile
 import zlib
 
 # Four CPU devices serve the sharding tests, also where the rest runs on a GPU.
@@ -26,6 +27,17 @@ for _profile, _examples in ("long", 100), ("all", 8), ("quick", 5):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Many tests compile the same programs, so one run's workers share a compilation cache."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="jax_ops-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_OPS_TEST_CACHE"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_OPS_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def pytest_collection_modifyitems(items):

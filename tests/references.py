@@ -29,13 +29,14 @@ def kept_at(key, indices, rate):
     indices = np.asarray(indices, np.int64)
     words = philox([indices // 4 % 2**32, indices // 4 >> 32, w[2], w[3]], w[:2])
     word = np.take_along_axis(words, (indices % 4)[None], 0)[0]
-    return word.astype(np.int64) >= int(float(np.float32(rate)) * 2**32)
+    xp = jnp if isinstance(rate, jax.core.Tracer) else np
+    return word.astype(float) >= xp.floor(xp.float32(rate).astype(float) * 2.0**32)
 
 
 def mask(key, shape, rate, broadcast_dims=()):
     shared = [dim % len(shape) for dim in broadcast_dims]
     own = [1 if dim in shared else size for dim, size in enumerate(shape)]
-    return np.broadcast_to(kept_at(key, np.arange(np.prod(own)).reshape(own), rate), shape)
+    return kept_at(key, np.arange(np.prod(own)).reshape(own), rate) | np.zeros(shape, bool)
 
 
 def dropout(key, x, rate, mode="upscale_in_train", broadcast_dims=()):

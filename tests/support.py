@@ -123,10 +123,19 @@ def with_gradients(f, wrt=None):
     return run
 
 
+def in_float64(reference, *args, wrt=None):
+    """`with_gradients(reference)` in float64, as one program, which compiles faster than its steps.
+
+    Only floats are traced, because the dropout references need a concrete key.
+    """
+    g, floats = in_floats(with_gradients(reference, wrt), widened(args))
+    with jax.enable_x64():
+        return jax.jit(g)(*floats)
+
+
 def check(f, reference, *args, wrt=None, at_least=0.0, terms=0.0):
     """Values and gradients under jit, against the reference in float64."""
-    with jax.enable_x64():
-        expected = with_gradients(reference, wrt)(*widened(args))
+    expected = in_float64(reference, *args, wrt=wrt)
     with precision_of(next(x.dtype for x in args if is_float(x))):
         assert_close(jax.jit(f)(*args), expected[0], at_least, terms)
         outputs, gradients = jax.jit(with_gradients(f, wrt))(*args)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import BY_NAME, parameter
-from support import assert_close, in_floats, probe, widened, with_gradients
+from support import assert_close, exhaustive, in_float64, in_floats, probe, with_gradients
 
 pytestmark = pytest.mark.jax_dependent
 
@@ -21,7 +21,7 @@ def matmul_precisions(f, *args):
     return {"HIGHEST" in dot for dot in dots}
 
 
-@pytest.mark.parametrize(("inside", "outside"), [("highest", None), (None, "highest")])
+@pytest.mark.parametrize(("inside", "outside"), [("highest", None), exhaustive(None, "highest")])
 @pytest.mark.parametrize("case", LINEAR, ids=lambda case: case.name)
 def test_matmul_precision(case, inside, outside):
     """The gradients are taken outside the context, and every matmul must still have it."""
@@ -53,8 +53,7 @@ def test_x64_entered_inside_jit(case):
                 lambda y: y.astype("float32" if y.dtype.kind == "f" else "int32"), out
             )
 
-    with jax.enable_x64():
-        expected = with_gradients(case.reference)(*widened(args))
+    expected = in_float64(case.reference, *args)
     for got, want in zip(*map(jax.tree.leaves, (jax.jit(widening)(*args), expected)), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-12)
 

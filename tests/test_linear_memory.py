@@ -187,8 +187,15 @@ def tiny_budgets(monkeypatch):
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("room", [2**10, 2**14], ids=["one at a time", "several at a time"])
-@pytest.mark.parametrize("rows", [3, 24], ids=["two passes", "single pass"])
+@pytest.mark.parametrize(
+    ("rows", "room"),
+    [
+        pytest.param(24, 2**10, id="single pass, one at a time"),
+        pytest.param(3, 2**14, id="two passes, several at a time"),
+        exhaustive(3, 2**10),
+        exhaustive(24, 2**14),
+    ],
+)
 @pytest.mark.parametrize("form", ["per example", "option", "kernels", exhaustive("nested")])
 def test_looped_instances_are_right(form, rows, room, tiny_budgets, rng):
     tiny_budgets(room)

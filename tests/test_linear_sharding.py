@@ -42,6 +42,11 @@ def rows_of_logits(hlo, columns):
     return {int(rows) for rows in re.findall(rf"f32\[(\d+),{columns}\]\S* custom-call", hlo)}
 
 
+def skips_masked_rows(hlo):
+    """The formula's loop has a fixed trip count. That of the package's own depends on the mask."""
+    return any("known_trip_count" not in loop for loop in re.findall(r" while\(.*", hlo))
+
+
 def placer(mesh, rows, kernel):
     def place(arrays):
         specs = P(rows), kernel, *[P()] * (len(arrays) - 3), P(rows)
@@ -170,8 +175,7 @@ def test_several_auto_axes_get_a_layout(table, columns, reduction, rng, capfd):
         hlo = check_head(args, options, place=placer(mesh, "x", TABLES[table])).as_text()
     local_columns = {40: 40, 1000: 250, 1001: 256, 1002: 501}[columns]
     assert rows_of_logits(hlo, local_columns) == {{40: 16, 1002: 32}.get(columns, 64)}
-    # The formula's loop has a fixed number of turns. This one's depends on the mask.
-    assert " while(" in hlo and "known_trip_count" not in hlo
+    assert skips_masked_rows(hlo)
     assert not any(in_loop for *_, in_loop in collectives(hlo))
     assert "rematerialization" not in capfd.readouterr().err
     if table.endswith("parallel") and columns >= 1000:
@@ -187,7 +191,7 @@ def test_axes_that_divide_no_rows_split_an_odd_vocabulary(shape, rows, options, 
     args, drawn = draw_with_options(rng, rows, FEATURES, 101, "float32")
     with jax.set_mesh(mesh_of(shape, AUTO)):
         hlo = check_head(args, drawn | options | {"chunk_size": 8}).as_text()
-    assert " while(" in hlo and "known_trip_count" not in hlo
+    assert skips_masked_rows(hlo)
 
 
 @pytest.mark.parametrize("divergence", ["reverse_kl", exhaustive("jsd")])

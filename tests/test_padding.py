@@ -56,9 +56,8 @@ def check_masked(f, reference, x, *others):
 
     with jax.enable_x64():
         real = [y[:REAL] for y in others]
-        value, gradient = jax.value_and_grad(lambda x: reference(x, *real).mean())(
-            widened(x[:REAL])
-        )
+        mean = jax.jit(jax.value_and_grad(lambda x: reference(x, *real).mean()))
+        value, gradient = mean(widened(x[:REAL]))
     expected = value, np.concat([gradient, np.zeros_like(gradient)])
     compiled = jax.jit(jax.value_and_grad(masked)).lower(x).compile()
     assert_close(compiled(x), expected, 3e-5)
@@ -224,8 +223,11 @@ def test_every_gradient_of_a_linear_loss(form, junk, rng):
     assert_close(got, expected, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["kernel", "formula"])
-@pytest.mark.parametrize("junk", ["label", "frames", "count", "nan"])
+@pytest.mark.parametrize(
+    ("junk", "kind"),
+    [(junk, "kernel") for junk in ("label", "frames", "count", "nan")]
+    + [("label", "formula"), *(exhaustive(junk, "formula") for junk in ("frames", "count", "nan"))],
+)
 @pytest.mark.parametrize("name", ["ctc_loss", "ctc_align", "rnnt_loss", "linear_rnnt_loss"])
 def test_speech_examples_masked_afterwards(name, junk, kind, rng):
     x = normal(rng, (4, 6, 3, CLASSES) if "rnnt" in name else (4, 6, CLASSES))

@@ -13,8 +13,6 @@ from support import exhaustive
 
 import jax_ops
 
-pytestmark = pytest.mark.jax_dependent
-
 HERE = Path(__file__).parent
 WORKER, LAYOUTS = HERE / "mesh_worker.py", ["data-parallel", "fsdp", "split-vocabulary"]
 
@@ -50,6 +48,7 @@ def test_self_check_runs_every_operator(disable_avx2):
     assert not disable_avx2 or "CPU kernels: baseline" in output
 
 
+@pytest.mark.jax_dependent
 def test_persistent_compilation_cache_hits(tmp_path):
     program = """
 import jax, numpy as np, jax_ops
@@ -97,6 +96,7 @@ def run_together(environments, layout, names=""):
         *(exhaustive(name, "") for name in LAYOUTS),
     ],
 )
+@pytest.mark.jax_dependent
 def test_two_distributed_processes(layout, names):
     environment = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     run_together([environment] * 2, layout, names)
@@ -135,6 +135,7 @@ def test_four_gpu_processes(layout):
         exhaustive(""),
     ],
 )
+@pytest.mark.jax_dependent
 def test_a_shard_map_over_one_axis_of_three(names):
     """XLA's partitioner aborts its process on some gathers there."""
     flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=8"
@@ -158,6 +159,7 @@ def test_importing_loads_no_framework():
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip() == "[]"
 
 
+@pytest.mark.jax_dependent
 def test_a_dimension_split_128_ways():
     program = """
 import jax, numpy as np, jax_ops

@@ -17,7 +17,7 @@ import pytest
 from cases import BY_NAME
 from jax.sharding import AxisType, Mesh
 from sharded import SIZES, place
-from support import assert_close, custom_calls, widened, with_gradients
+from support import assert_close, custom_calls, in_float64, with_gradients
 
 import jax_ops
 from jax_ops._core import backend
@@ -46,8 +46,7 @@ def load(path):
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_stored_program_still_runs(path):
     case, args, mesh, placed = inputs(path.stem)
-    with jax.enable_x64():
-        outputs, gradients = with_gradients(case.reference)(*widened(args))
+    outputs, gradients = in_float64(case.reference, *args)
     with jax.set_mesh(mesh):
         got = jax.jit(load(path).call)(*placed)
     assert_close(got, (outputs, outputs, gradients), 3e-5)

@@ -23,13 +23,11 @@ from support import (
 
 import jax_ops
 
-pytestmark = pytest.mark.jax_dependent
-
 wrappers_too = pytest.mark.parametrize("case", EVERY_CASE, ids=lambda case: case.name)
 wrappers_if_exhaustive = pytest.mark.parametrize(
     "case", [parameter(case, is_exhaustive=case.is_wrapper) for case in EVERY_CASE]
 )
-quick = pytest.mark.quick
+quick, jax_dependent = pytest.mark.quick, pytest.mark.jax_dependent
 # Their own files, or another case, test their second derivatives in less time.
 SECOND_ORDER_ELSEWHERE = "softmax", "linear_mean", "distillation_jsd"
 
@@ -70,6 +68,7 @@ def test_value_gradient_and_dtype(case, dtype):
 
 
 @wrappers_if_exhaustive
+@jax_dependent
 def test_eager_and_pure_under_strict_promotion(case):
     originals = case.draw()
     args = list(map(jnp.asarray, originals))
@@ -81,6 +80,7 @@ def test_eager_and_pure_under_strict_promotion(case):
 
 @quick
 @each_case
+@jax_dependent
 def test_forward_mode(case):
     args, tangents = case.draw(), list(filter(is_float, case.draw(seed=1)))
 
@@ -106,6 +106,7 @@ def test_second_order(case, x64):
 
 
 @each_case
+@jax_dependent
 def test_transposing_the_backward_pass_gives_forward_mode(case):
     args = case.draw()
     f, [x] = in_floats(lambda *xs: probe(case.function(*xs)), args, [main_argument(args)])
@@ -118,7 +119,9 @@ def test_transposing_the_backward_pass_gives_forward_mode(case):
     assert_close(*both(x), 1e-4)
 
 
-@pytest.mark.parametrize("mapped", [pytest.param("all", marks=quick), "main", "others"])
+@pytest.mark.parametrize(
+    "mapped", [pytest.param("all", marks=[quick, jax_dependent]), "main", "others"]
+)
 @each_case
 def test_vmap(case, mapped):
     draws = [case.draw(seed=seed) for seed in range(3)]
@@ -159,6 +162,7 @@ def test_gradient_through_nested_vmap(case):
 
 
 @each_case
+@jax_dependent
 def test_scan_of_checkpoint(case):
     draws = [case.draw(seed=seed) for seed in range(2)]
 
@@ -192,6 +196,7 @@ def test_formula_lowering(case, monkeypatch):
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @quick
 @wrappers_too
+@jax_dependent
 def test_lowering_holds_our_custom_calls(case, platform):
     args = case.draw()
 
@@ -207,6 +212,7 @@ def test_lowering_holds_our_custom_calls(case, platform):
 
 
 @wrappers_if_exhaustive
+@jax_dependent
 def test_export_round_trip(case):
     args, f = case.draw(), jax.jit(with_gradients(case.function))
     stored = jax.export.export(f, disabled_checks=jax_ops.export_checks())(*args).serialize()

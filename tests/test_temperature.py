@@ -14,6 +14,7 @@ from support import (
     check,
     custom_calls,
     exhaustive,
+    in_float64,
     normal,
     uniform,
     widened,
@@ -98,20 +99,23 @@ def test_a_temperature_for_each_sequence_on_a_mesh(name, kind, rng):
     args = *draw(rng, (4, 6, 64)), uniform(rng, (4, 1))
     table = normal(rng, (64, 100), scale=0.1)
 
-    def f(x, labels, temperature):
+    def f(module, x, labels, temperature):
         if name == "linear":
-            return jax_ops.linear_log_probs(x, table, labels, temperature=temperature)
+            linear = ref.projected(ref.log_probs) if module is ref else jax_ops.linear_log_probs
+            return linear(x, table, labels, temperature=temperature)
         if name == "jsd sum":
-            return jax_ops.distillation_loss(x, x * x, divergence="jsd", temperature=temperature)
-        return tempered(name, jax_ops)(x, labels, temperature)
+            return module.distillation_loss(x, x * x, divergence="jsd", temperature=temperature)
+        return tempered(name, module)(x, labels, temperature)
 
-    expected = jax.jit(with_gradients(f))(*args)
+    expected = in_float64(partial(f, ref), *args)
     with jax.set_mesh(
         Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"), axis_types=(kind,) * 2)
     ):
         logits = P("x", "y") if name == "linear" else P("x", None, "y")
         placed = jax.device_put(args, (logits, P("x"), P()))
-        assert_close(jax.jit(with_gradients(f))(*placed), expected, 1e-4)
+        got = jax.jit(with_gradients(partial(f, jax_ops)))(*placed)
+    # The JSD's gradient is a sum of the student's and the teacher's, which may cancel.
+    assert_close(got, expected, 1e-4, terms=0.01 * (name == "jsd sum"))
 
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["broadcast", "vmap"])
@@ -158,8 +162,7 @@ def test_a_bad_temperature_spoils_its_own_row_unless_that_is_masked(name, shape,
 @each_loss
 def test_an_offset_changes_nothing(name, shape, rng):
     (x, labels), temperature = draw(rng, shape), np.float32(0.7)
-    with jax.enable_x64():
-        expected = with_gradients(tempered(name, ref))(*widened((x, labels, temperature)))
+    expected = in_float64(tempered(name, ref), x, labels, temperature)
     got = jax.jit(with_gradients(tempered(name, jax_ops)))(x + 2**20, labels, temperature)
     assert_close(got, expected, 1e-4, terms=0.01)
 
@@ -167,8 +170,7 @@ def test_an_offset_changes_nothing(name, shape, rng):
 @pytest.mark.parametrize("name", ["softmax", "log_probs"])
 def test_an_offset_changes_nothing_across_shards(name, rng):
     (x, labels), temperature = draw(rng, (2, 3, 64)), uniform(rng, (2, 3))
-    with jax.enable_x64():
-        expected = with_gradients(tempered(name, ref))(*widened((x, labels, temperature)))
+    expected = in_float64(tempered(name, ref), x, labels, temperature)
     f = split_classes(tempered(name, jax_ops))
     assert_close(jax.jit(with_gradients(f))(x + 2**20, labels, temperature), expected, 1e-4)
 

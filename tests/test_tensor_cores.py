@@ -300,7 +300,6 @@ def test_exported_programs_take_the_portable_route(reduction, rng):
     assert_close(gradients, dexpected, 1e-2, terms=0.1)
 
 
-@pytest.mark.jax_dependent
 @pytest.mark.parametrize(
     ("table", "columns"),
     [(P(), 600), (P(("x", "y")), 600), (P("x", "y"), 600), (P("x"), 601), (P("x"), 21)],
