@@ -46,11 +46,11 @@ struct RowTarget : Target {
 template <class A>
 struct Temperature {
   A inverse;
-  bool applies;  // Known when compiling, so that a kernel without a temperature pays nothing.
+  bool applies;  // Constant in a GPU kernel, so that one without a temperature pays nothing.
 
   template <class Values>
   INLINE Values divide(const Values& x) const {
-    return applies ? product_alone(x, inverse) : x;
+    return applies || !kOnGpu ? product_alone(x, inverse) : x;
   }
 };
 
