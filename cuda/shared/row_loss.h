@@ -204,7 +204,7 @@ struct RowPasses : Functor {
   INLINE Statistics gather(Team& team, const Row<V>& row, Add add) const {
     Statistics statistics;
     if (!row.skipped) {
-      pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) {
+      pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) INLINE_LAMBDA {
         loss.add_uncapped(statistics, row, at, logit);
         add(statistics, at, inside(at, scored<at.kPlain>(row, logit).value, -kInfinity<A>), second);
       });
@@ -216,8 +216,8 @@ struct RowPasses : Functor {
   // kRevisited is for a plan with both passes.
   template <bool kRevisited = false, class AnyRow>
   INLINE auto measure(Team& team, const AnyRow& row) const {
-    const Statistics first =
-        gather<false>(team, row, [&](Statistics& s, const auto& at, const V& x, const V& second) {
+    const Statistics first = gather<false>(
+        team, row, [&](Statistics& s, const auto& at, const V& x, const V& second) INLINE_LAMBDA {
           loss.add(s, row, at, x, second);
         });
     return loss.refined(row, first, [&](auto add) { return gather<kRevisited>(team, row, add); });
@@ -227,7 +227,7 @@ struct RowPasses : Functor {
   INLINE void differentiate(const Team& team, const AnyRow& row, const Factors& factors, bool zero,
                             const Gradient& out) const {
     if (zero || row.skipped || loss.vanishes(factors)) return clear(range(team, row), out);
-    pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) {
+    pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) INLINE_LAMBDA {
       const Scored x = scored<at.kPlain>(row, logit);
       out.store(at, loss.gradient(factors, row, at, x.value, second) * x.slope);
     });

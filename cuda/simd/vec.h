@@ -8,6 +8,7 @@
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
+#define INLINE_LAMBDA
 #define COLD INLINE  // A call would make the hot loop around it spill.
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY_4 _Pragma("unroll 4")
@@ -15,6 +16,8 @@
 #else
 #define INLINE inline __attribute__((always_inline))
 #define OUTLINE __attribute__((noinline))
+// Without this, GCC may leave a large lambda as a call, even inside a flattened function.
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define COLD OUTLINE
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY_4
