@@ -99,7 +99,7 @@ def _is_stored(matrix: _Matrix) -> Array | None:
         stored = (matrix.indices < np.array(sizes, int)).all(-1)
     else:
         stored = jnp.arange(matrix.nse) < matrix.indptr[..., -1:]  # type: ignore[attr-defined]
-    return jnp.expand_dims(stored, range(stored.ndim, matrix.data.ndim))
+    return avals.spread(stored, matrix.data)
 
 
 def _scaled(matrix: _Matrix, values: Array, factor: Array, unit: Array | None = None) -> _Matrix:

@@ -8,7 +8,16 @@ import optax
 import pytest
 import references as ref
 from draws import ctc_batch
-from support import FLOATS, assert_close, check, exhaustive, normal, precision_of, with_gradients
+from support import (
+    FLOATS,
+    assert_close,
+    check,
+    exhaustive,
+    in_float64,
+    normal,
+    precision_of,
+    with_gradients,
+)
 
 from jax_ops import ctc_loss
 
@@ -66,10 +75,7 @@ def test_float32_error_is_no_worse_than_optax(frames, labels, spread, rng):
         paddings = np.arange(frames) >= lengths[:, None], np.arange(labels) >= counts[:, None]
         return optax.ctc_loss(x, paddings[0] * 1.0, symbols, paddings[1] * 1.0)
 
-    with jax.enable_x64():
-        exact = with_gradients(ref.ctc_loss)(
-            logits.astype(float) * spread, lengths, symbols, counts
-        )
+    exact = in_float64(ref.ctc_loss, logits.astype(float) * spread, lengths, symbols, counts)
 
     def errors(f):
         got = jax.tree.leaves(jax.jit(with_gradients(f))(logits * np.float32(spread)))

@@ -13,6 +13,7 @@ from support import (
     FLOATS,
     assert_close,
     check,
+    in_float64,
     normal,
     precision_of,
     uniform,
@@ -221,8 +222,7 @@ def test_ctc_loss(rng, labels, classes, dtype, reduction, spread):
     x = normal(rng, (3, frames, classes), dtype, spread)
     x[..., (blank + 4) % classes] = -np.inf if classes > 4 else 0
     options = {"blank": blank, "reduction": reduction}
-    with jax.enable_x64():
-        want, [dwant] = with_gradients(lambda x: ref.ctc_loss(x, *args, **options))(widened(x))
+    want, [dwant] = in_float64(lambda x: ref.ctc_loss(x, *args, **options), x)
     with precision_of(dtype):
         ours = partial(jax_ops.ctc_loss, **options)
         value, (again, [gradient]) = (

@@ -11,7 +11,7 @@ from draws import draw_transcripts, padded_cells
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import generators
-from support import assert_close, check, exhaustive, normal, widened, with_gradients
+from support import assert_close, check, exhaustive, in_float64, normal, with_gradients
 
 from jax_ops import linear_rnnt_loss, rnnt_loss
 from jax_ops._core import primitive
@@ -78,8 +78,7 @@ def test_float32_stays_accurate_over_thousands_of_steps(lead, rng):
     t, u = np.ogrid[:3000, :201]
     wanted = np.where((u <= t // 15) & (u < 200), np.append(others[1], 0), 0)
     logits += lead * np.eye(4, dtype=np.float32)[wanted]
-    with jax.enable_x64():
-        want, [dwant] = with_gradients(ref.rnnt_loss)(widened(logits), *others)
+    want, [dwant] = in_float64(ref.rnnt_loss, logits, *others)
     got, [gradient] = jax.jit(with_gradients(rnnt_loss))(logits, *others)
     np.testing.assert_allclose(got, want, 2e-6)
     assert np.abs(gradient - np.asarray(dwant)).max() < 1e-5 * np.abs(np.asarray(dwant)).max()

@@ -47,7 +47,7 @@ def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named
         done, own = jitted(chunk, in_use, so_far.sums), chunk.measure.label != SKIP_ROW
 
         def put(whole: Array, x: Array) -> Array:
-            x = jnp.where(jnp.expand_dims(own, range(1, x.ndim)), x, 0)
+            x = jnp.where(avals.spread(own, x), x, 0)
             return _with_rows(whole, cast(Array, chunk.order), x)
 
         s, by_row = jax.tree.map(put, so_far[:2], done[:2])
