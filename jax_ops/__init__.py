@@ -2,6 +2,7 @@
 
 from jax_ops import sparse
 from jax_ops._core.backend import export_checks
+from jax_ops._lazy.logits import LazyLogits
 from jax_ops._loss.cross_entropy import SoftmaxAux
 from jax_ops._ops.ctc_align import ctc_align
 from jax_ops._ops.ctc_greedy_decode import ctc_greedy_decode
@@ -11,6 +12,7 @@ from jax_ops._ops.dropout import dropout, dropout_mask
 from jax_ops._ops.dropout_add import dropout_add
 from jax_ops._ops.dropout_add_norm import dropout_add_norm
 from jax_ops._ops.label_smooth import label_smooth
+from jax_ops._ops.lazy_logits import lazy_logits
 from jax_ops._ops.linear_cross_entropy import linear_cross_entropy
 from jax_ops._ops.log_probs import linear_log_probs, log_probs
 from jax_ops._ops.rnnt_loss import linear_rnnt_loss, rnnt_loss
@@ -23,6 +25,7 @@ from jax_ops._ops.softmax_cross_entropy import softmax_cross_entropy
 __version__ = "0.3.0"
 
 __all__ = [
+    "LazyLogits",
     "SoftmaxAux",
     "ctc_align",
     "ctc_greedy_decode",
@@ -34,6 +37,7 @@ __all__ = [
     "dropout_mask",
     "export_checks",
     "label_smooth",
+    "lazy_logits",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",

@@ -43,6 +43,9 @@ _RUNS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "sigmoid_focal_loss": lambda x: jax_ops.sigmoid_focal_loss(x, x > 1, alpha=0.25),
     "softmax_cross_entropy": lambda x: jax_ops.softmax_cross_entropy(x, _LABELS, reduction="mean"),
     "linear_cross_entropy": lambda x: jax_ops.linear_cross_entropy(x[:, :4], x, _LABELS),
+    "lazy_logits": lambda x: jax_ops.softmax_cross_entropy(
+        jax_ops.lazy_logits(lambda: 3 * jnp.tanh(x[:, :4] @ x / 3)), _LABELS
+    ),
     "log_probs": lambda x: jnp.add(*jax_ops.log_probs(x, _LABELS, return_entropy=True)),
     "linear_log_probs": lambda x: jax_ops.linear_log_probs(x[:, :4], x, [_LABELS] * 4),
     "distillation_loss": lambda x: jax_ops.distillation_loss(

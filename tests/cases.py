@@ -115,6 +115,14 @@ def decoded(decode, logits, lengths):
     return logits * (labels[..., None] > 0).astype(logits.dtype), labels, counts
 
 
+def capped_head(loss, call, hidden, kernel, labels, bias, scale, **options):
+    def model():
+        logits = (jnp.einsum("...h,hk->...k", hidden, kernel) + bias[None, None]) * scale
+        return 5 * jnp.tanh(logits / 4)
+
+    return loss(call(model), labels, **options)
+
+
 X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
 BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
 SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
@@ -352,6 +360,15 @@ EVERY_CASE = [
         rounds_between=True,
     ),
     Case(
+        "linear_lazy",
+        partial(capped_head, jax_ops.softmax_cross_entropy, jax_ops.lazy_logits),
+        partial(capped_head, ref.softmax_cross_entropy, lambda model: model()),
+        (*PROJECTION, ("", positive)),
+        *TWO_PASSES,
+        is_loss=True,
+        rounds_between=True,
+    ),
+    Case(
         "log_probs",
         *pair(
             jax_ops.log_probs,
@@ -509,7 +526,7 @@ VARIANTS = {"label_smooth_prior", "dropout_shared_mask", "dropout_add_rms_norm",
 VARIANTS |= {"softmax_soft", "softmax_soft_sum", "distillation_reverse_kl"}
 VARIANTS |= {"dropout_add_shared_mask", "add_norm", "stochastic_depth_norm", "focal"}
 VARIANTS |= {"short_softmax", "short_log_probs", "short_distillation"}
-VARIANTS |= {"linear_tied", "linear_log_probs", "linear_distillation"}
+VARIANTS |= {"linear_tied", "linear_lazy", "linear_log_probs", "linear_distillation"}
 VARIANTS |= {"ctc_align", "ctc_greedy_decode", "linear_rnnt"}
 
 

@@ -1,5 +1,8 @@
-"""Our Dropout layer against that of Flax NNX."""
+"""Our Dropout layer against that of Flax NNX, and lazy logits of modules that have state."""
 
+from functools import partial
+
+import flax
 import jax
 import jax.numpy as jnp
 import pytest
@@ -14,9 +17,11 @@ from layers import (
     key,
     plain,
 )
-from support import assert_docstring_runs, assert_same_bits
+from support import assert_close, assert_docstring_runs, assert_same_bits
 
+import jax_ops
 from jax_ops.compat.nnx import Dropout as NnxDropout
+from jax_ops.compat.nnx import lazy_logits
 
 pytestmark = pytest.mark.jax_dependent
 
@@ -99,3 +104,75 @@ def test_nnx_errors_are_flax_errors(misuse):
         return error.type, str(error.value)
 
     assert error_of(NnxDropout) == error_of(nnx.Dropout)
+
+
+class Stateful(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.norm, self.head = nnx.BatchNorm(8, rngs=rngs), nnx.Linear(8, 5, rngs=rngs)
+        self.dropout, self.calls = nnx.Dropout(0.5, rngs=rngs), 0
+
+    def __call__(self, x, rngs=None):
+        self.calls += 1
+        setattr(self, f"normed_{self.calls}", nnx.Intermediate(x := self.norm(x)))
+        return self.head(self.dropout(x, rngs=rngs))
+
+
+ROWS = jnp.sin(jnp.arange(32.0)).reshape(4, 8)
+
+
+def arrays_of(*modules):
+    leaves = jax.tree.leaves(nnx.state(modules))
+    return [
+        jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        for x in leaves
+    ]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda call, model, rngs: call(model, ROWS),
+        lambda call, model, rngs: call(model.__call__, ROWS, rngs=rngs),
+        lambda call, model, rngs: call(partial(model, rngs=rngs), ROWS),
+        lambda call, model, rngs: call(lambda x, given: given["model"](x), ROWS, {"model": model}),
+    ],
+    ids=["module", "method", "partial", "argument"],
+)
+def test_lazy_logits_carries_every_update_out(call):
+    def two_steps(apply):
+        @nnx.jit
+        @partial(nnx.value_and_grad, argnums=0)
+        def step(model, rngs):
+            return jax_ops.softmax_cross_entropy(call(apply, model, rngs), [0, 1, 2, 3]).sum()
+
+        model, rngs = Stateful(), nnx.Rngs(1)
+        results = [step(model, rngs) for _ in range(2)]
+        assert results[0][0] != results[1][0] and model.calls == 2 and hasattr(model, "normed_2")
+        return jax.tree.leaves(results), arrays_of(model, rngs)
+
+    plain_call = two_steps(lambda f, *args, **kwargs: f(*args, **kwargs))
+    assert_close(two_steps(lazy_logits), plain_call, 1e-4, terms=1)
+
+
+def test_lazy_logits_leaves_an_unchanged_module_of_an_outer_trace_alone():
+    head = nnx.Linear(8, 5, rngs=nnx.Rngs(0))
+    logits, aux = jax.jit(lambda x: lazy_logits(lambda f: (f(x), x), head, has_aux=True))(ROWS)
+    assert_close((logits.materialize(), aux), (head(ROWS), ROWS), terms=1)
+
+
+def test_no_update_is_lost_without_it():
+    with pytest.raises(flax.errors.TraceContextError):
+        jax_ops.lazy_logits(Stateful(), ROWS)
+
+
+def test_a_head_that_raises_leaves_the_module_as_it_was():
+    model = Stateful()
+    with pytest.raises(ValueError, match="relu"):
+        lazy_logits(lambda model: jax.nn.relu(model(ROWS)), model)
+    assert model.calls == 0
+    assert_same_bits(arrays_of(model), arrays_of(Stateful()))
+
+
+def test_docstring_of_lazy_logits():
+    assert_docstring_runs(lazy_logits)

@@ -4,7 +4,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Sequence
-from typing import TypeAlias, cast
+from typing import Protocol, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,16 @@ Values: TypeAlias = Array
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 _MAX_LENGTH = 2**31 - 2**20  # kMaxRangeLength in work.h
+
+
+class Shaped(Protocol):
+    """An array, or lazy logits."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def ndim(self) -> int: ...
 
 
 def is_integer(dtype: np.dtype) -> bool:
@@ -208,17 +218,17 @@ def ignore_index(value: object) -> int | None:
     return None if value is None else static_int("ignore_index", value)
 
 
-def shape(name: str, x: Values, expected: Sequence[int], why: str) -> None:
+def shape(name: str, x: Shaped, expected: Sequence[int], why: str) -> None:
     if x.shape != tuple(expected):
         raise ValueError(f"{name} must have shape {tuple(expected)}, {why}, got {x.shape}")
 
 
-def rank(name: str, x: Values, least: int, most: int | None, layout: str) -> None:
+def rank(name: str, x: Shaped, least: int, most: int | None, layout: str) -> None:
     if x.ndim < least or (most is not None and x.ndim > most):
         raise ValueError(f"{name} must have shape {layout}, got {x.shape}")
 
 
-def short_enough(name: str, x: Values, dim: int, what: str) -> None:
+def short_enough(name: str, x: Shaped, dim: int, what: str) -> None:
     """For a dimension that kernels index with 32 bits."""
     if isinstance(x.shape[dim], int) and x.shape[dim] > _MAX_LENGTH:
         raise ValueError(f"{name} must have at most {_MAX_LENGTH} {what}, got shape {x.shape}")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,8 @@ class Head(Source):
     transposed: Static[bool]  # The matrix is [K, H].
     compute_dtype: Static[np.dtype]
     logits_dtype: Static[np.dtype]
-    precision: Static[str]  # Of the matmuls: `jax.default_matmul_precision` at the caller's call.
+    # Of the matmuls: that of a model's own matmul, or `jax.default_matmul_precision` at the call.
+    precision: Static[Any]
     chunk_size: Static[int | None]
     vocabulary_axes: Static[tuple[Hashable, ...] | None]
     hopper: Static[str | None]  # The platform that has the tensor-core kernels.
@@ -86,7 +87,7 @@ def without_junk(hidden: Array) -> Array:
     return jnp.where(jnp.isfinite(hidden), hidden, 0)
 
 
-def _dot(hidden: Array, matrix: Array, transposed: bool, dtype: np.dtype, precision: str) -> Array:
+def _dot(hidden: Array, matrix: Array, transposed: bool, dtype: np.dtype, precision: Any) -> Array:
     return jnp.tensordot(
         hidden, matrix, (-1, int(transposed)), precision=precision, preferred_element_type=dtype
     )
@@ -100,7 +101,7 @@ _product = jax.custom_jvp(_dot, nondiff_argnums=(2, 3, 4))
 def _product_jvp(
     transposed: bool,
     dtype: np.dtype,
-    precision: str,
+    precision: Any,
     primals: Sequence[Array],
     tangents: Sequence[Array],
 ) -> tuple[Array, Array]:

@@ -51,8 +51,12 @@ class Driver(Record):
         *,
         temperature: object = 1.0,
         num_classes: object = None,
+        logits_scale: Array | None = None,
     ) -> "Driver":
-        """Takes these arguments of `softmax_cross_entropy`. `labels` are integers or NO_LABELS."""
+        """Takes these arguments of `softmax_cross_entropy`. `labels` are integers or NO_LABELS.
+
+        `logits_scale` is a model's own positive factor on its logits, after any cap.
+        """
         shape = jax.tree.leaves(source)[0].shape[:-1]
         ignored, given = checks.ignore_index(ignore_index), None
         if labels is not NO_LABELS:
@@ -67,6 +71,10 @@ class Driver(Record):
             ) from error
         columns = source.logits_type()[1]
         scoring = Scoring.checked(softcap, temperature, num_classes, source.rows, columns * shards)
+        if logits_scale is not None:
+            inverse = scoring.inverse_temperature
+            inverse = logits_scale if inverse is None else inverse * logits_scale
+            scoring = scoring.replace(inverse_temperature=inverse.astype(source.rows.dtype))
         factors = None if weights is None else checks.weights("weights", weights, shape)
         return Driver(
             source, given, factors, ignored, scoring, checks.reduction(reduction), axis_name

@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax_ops._core import ArrayLike, Lowering, Operator, Static, avals, checks, guards
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._core.vmaps import map_instances
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._ops.log_probs import log_probs
 from jax_ops._speech.batch import Frames, Transcripts, finished, within
 from jax_ops._speech.lattice import at_start, behind, by_example
@@ -20,7 +22,7 @@ _RUN = 8  # kRun in ctc_align.cc
 
 @standard_promotion
 def ctc_align(
-    logits: ArrayLike,
+    logits: LogitsLike,
     logit_lengths: ArrayLike,
     labels: ArrayLike,
     label_lengths: ArrayLike,
@@ -47,7 +49,7 @@ def ctc_align(
     >>> print(path, jnp.exp(log_prob).round(3))
     [[ 1  0  1 -1]] [0.125]
     """
-    x = checks.floating("logits", logits)
+    x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_align"))
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
     transcripts = Transcripts.checked(frames, labels, label_lengths)
     return frames.as_given(_ctc_align(frames.batched(x), transcripts))

@@ -7,13 +7,15 @@ from jax import Array, lax
 
 from jax_ops._core import ArrayLike, Operator, avals, checks
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._speech.batch import Frames, within
 from jax_ops._speech.lattice import behind
 
 
 @standard_promotion
 def ctc_greedy_decode(
-    logits: ArrayLike, logit_lengths: ArrayLike, *, blank: int = 0
+    logits: LogitsLike, logit_lengths: ArrayLike, *, blank: int = 0
 ) -> tuple[Array, Array]:
     """Takes each frame's best class, merges runs of one class, and drops the blanks.
 
@@ -32,7 +34,7 @@ def ctc_greedy_decode(
     >>> print(*jax_ops.ctc_greedy_decode(logits, [5]))
     [[ 2  2  1 -1 -1]] [3]
     """
-    x = checks.floating("logits", logits)
+    x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_greedy_decode"))
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
     fixed = avals.following(lax.stop_gradient(frames.batched(x)), frames.lengths)
     return frames.as_given(_GreedyDecode(fixed, frames).bind())

@@ -12,6 +12,8 @@ from jax import Array, lax
 from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks, guards
 from jax_ops._core.derivatives import WithPullback, scale_derivative
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._speech.batch import Frames, Transcripts, finished, within
 from jax_ops._speech.lattice import as_loss, at_start, behind, by_example, log_add
 
@@ -20,7 +22,7 @@ _Pair = tuple[Array, Array]
 
 @standard_promotion
 def ctc_loss(
-    logits: ArrayLike,
+    logits: LogitsLike,
     logit_lengths: ArrayLike,
     labels: ArrayLike,
     label_lengths: ArrayLike,
@@ -57,7 +59,7 @@ def ctc_loss(
     >>> print(f"{jnp.exp(-loss[0]):.4f}")  # 3 of the 9 paths spell the label.
     0.3333
     """
-    x = checks.floating("logits", logits)
+    x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_loss"))
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
     return _ctc_loss(
         frames.batched(x),

@@ -1,5 +1,6 @@
 """distillation_loss and linear_distillation_loss: a student's divergence from a teacher."""
 
+import functools
 from collections.abc import Hashable, Sequence
 
 from jax import Array
@@ -7,16 +8,18 @@ from jax.typing import DTypeLike
 
 from jax_ops._core import ArrayLike, checks
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
+from jax_ops._lazy.logits import LazyLogits
 from jax_ops._linear.projection import Projection
 from jax_ops._loss.distillation import distillation
 from jax_ops._loss.driver import NO_LABELS, Driver
-from jax_ops._loss.logits import Logits
 
 
 @standard_promotion
 def distillation_loss(
-    logits: ArrayLike,
-    teacher_logits: ArrayLike,
+    logits: LogitsLike,
+    teacher_logits: LogitsLike,
     labels: ArrayLike | None = None,
     *,
     divergence: str = "forward_kl",
@@ -40,7 +43,8 @@ def distillation_loss(
     JSD that of Agarwal et al., "On-Policy Distillation of Language Models" (2024).
 
     Args:
-      logits: `[..., K]` floats, the student's.
+      logits: `[..., K]` floats, the student's. If both sides are `LazyLogits`, they run as
+        `linear_distillation_loss`.
       teacher_logits: the same, in any float dtype. They are differentiable too, at the cost of
         plain JAX. With `num_classes` they may have another K.
       labels: `[...]` integers. One outside `[0, K)` makes its row NaN.
@@ -67,22 +71,37 @@ def distillation_loss(
     inf
     0.2158
     """
-    source, teacher = Logits.checked(logits), Logits.checked(teacher_logits, "teacher_logits")
-    shape = (*source.rows.shape, teacher.logits.shape[-1])
-    checks.shape("teacher_logits", teacher.logits, shape, "with the rows of logits")
+    x, y = consumers.checked("logits", logits), consumers.checked("teacher_logits", teacher_logits)
+    checks.shape("teacher_logits", y, (*x.shape[:-1], y.shape[-1]), "with the rows of logits")
+    # The temperature is shared and also scales the loss, so it cannot carry a model's own factor.
+    obstacle = consumers.obstacle(x, softcap, False) or consumers.obstacle(
+        y, teacher_softcap, False
+    )
+    if isinstance(x, LazyLogits) != isinstance(y, LazyLogits):
+        obstacle = "distillation has a linear form only if both sides are lazy"
+    if obstacle:
+        x, y = (consumers.materialized(side, obstacle) for side in (x, y))
+    resolved = functools.partial(
+        consumers.resolved,
+        num_classes=num_classes,
+        allows_padding=axis_name is None and x.shape == y.shape,
+        has_temperature=False,
+    )
+    student, teacher = resolved(x, softcap), resolved(y, teacher_softcap, prefix="teacher_")
+    classes = student.num_classes if teacher.num_classes is None else teacher.num_classes
     driver = Driver.checked(
-        source,
+        student.source,
         NO_LABELS if labels is None else labels,
         weights,
         ignore_index,
-        softcap,
+        student.softcap,
         reduction,
         axis_name,
         temperature=temperature,
-        num_classes=num_classes,
+        num_classes=classes,
     )
-    options = divergence, teacher_share, label_weight, teacher_softcap, num_classes
-    return distillation(driver, teacher, "teacher_logits", *options)
+    options = divergence, teacher_share, label_weight, teacher.softcap, classes
+    return distillation(driver, teacher.source, "teacher_logits", *options)
 
 
 @standard_promotion

@@ -7,15 +7,16 @@ from jax.typing import DTypeLike
 
 from jax_ops._core import ArrayLike
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._linear.projection import Projection
 from jax_ops._loss.driver import NO_LABELS, Driver
 from jax_ops._loss.log_probs import log_probs_of
-from jax_ops._loss.logits import Logits
 
 
 @standard_promotion
 def log_probs(
-    logits: ArrayLike,
+    logits: LogitsLike,
     ids: ArrayLike,
     *,
     mask: ArrayLike | None = None,
@@ -34,7 +35,7 @@ def log_probs(
     Optimization" (2023), and Shao et al., "DeepSeekMath" (2024).
 
     Args:
-      logits: `[..., K]` floats.
+      logits: `[..., K]` floats. `LazyLogits` run as `linear_log_probs`.
       ids: `[...]` integers, or `[..., n]` for several a row. They may repeat. One outside `[0, K)`
         gives NaN, and one whose logit is -inf gives -inf.
       mask: booleans that broadcast to `[...]`. A row that is False is not read, and gives 0.
@@ -54,10 +55,19 @@ def log_probs(
     >>> print(found.round(3), entropy.round(3))
     [-0.693   -inf] 0.693
     """
-    options: dict = {"temperature": temperature, "num_classes": num_classes}
-    source = Logits.checked(logits)
+    x = consumers.checked("logits", logits)
+    own = consumers.resolved(x, softcap, num_classes, allows_padding=axis_name is None)
     driver = Driver.checked(
-        source, NO_LABELS, None, ignore_index, softcap, "none", axis_name, **options
+        own.source,
+        NO_LABELS,
+        None,
+        ignore_index,
+        own.softcap,
+        "none",
+        axis_name,
+        temperature=temperature,
+        num_classes=own.num_classes,
+        logits_scale=own.logits_scale,
     )
     return log_probs_of(driver, ids, mask, return_entropy)
 

@@ -13,10 +13,12 @@ from jax.typing import DTypeLike
 from jax_ops._core import ArrayLike, checks
 from jax_ops._core.derivatives import scale_derivative
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
+from jax_ops._lazy.logits import LazyLogits
 from jax_ops._linear.projection import Projection
 from jax_ops._loss.driver import NO_LABELS, Driver
 from jax_ops._loss.log_probs import log_probs_of
-from jax_ops._loss.logits import Logits
 from jax_ops._loss.operators import SKIP_ROW, Source
 from jax_ops._speech.batch import Frames, Transcripts, finished, within
 from jax_ops._speech.transducer import TransducerLoss
@@ -24,7 +26,7 @@ from jax_ops._speech.transducer import TransducerLoss
 
 @standard_promotion
 def rnnt_loss(
-    logits: ArrayLike,
+    logits: LogitsLike,
     logit_lengths: ArrayLike,
     labels: ArrayLike,
     label_lengths: ArrayLike,
@@ -50,6 +52,7 @@ def rnnt_loss(
 
     Args:
       logits: `[B, T, L + 1, K]` floats, not normalised. For one example, leave B out everywhere.
+        `LazyLogits` run as `linear_rnnt_loss`.
       logit_lengths: `[B]` integers in `[0, T]`.
       labels: `[B, L]` integers.
       label_lengths: `[B]` integers in `[0, L]`.
@@ -66,11 +69,18 @@ def rnnt_loss(
     >>> print(f"{27 * jnp.exp(-loss[0]):.4f}")  # Two paths, of three moves each.
     2.0000
     """
-    x = checks.floating("logits", logits)
+    x = logits if isinstance(logits, LazyLogits) else checks.floating("logits", logits)
+    if obstacle := consumers.obstacle(x, None):
+        x = consumers.materialized(x, obstacle)
     frames = Frames.checked("logits", x, "T, L + 1, K", logit_lengths, None, blank)
     transcripts = Transcripts.checked(frames, labels, label_lengths)
-    source = Logits(frames.batched(x))
-    return _checked_loss("logits", source, transcripts, fastemit, zero_infinity, reduction)
+    source, softcap, _, scale = consumers.resolved(
+        frames.batched(x), None, None, allows_padding=False
+    )
+    if isinstance(source, Projection):
+        source = source.replace(spares_memory=True)
+    options = fastemit, zero_infinity, reduction
+    return _checked_loss("logits", source, transcripts, *options, softcap, scale)
 
 
 @standard_promotion
@@ -131,7 +141,10 @@ def _checked_loss(
     fastemit: object,
     zero_infinity: object,
     reduction: object,
+    softcap: float | None = None,
+    logits_scale: Array | None = None,
 ) -> Array:
+    """The last two arguments are those of a model whose logits are lazy."""
     positions, labels = source.rows.shape[-1], transcripts.labels.shape[-1]
     if positions != labels + 1:
         raise ValueError(
@@ -143,17 +156,21 @@ def _checked_loss(
         source,
         transcripts,
         None if checks.is_known(boost, 0) else boost,
+        logits_scale,
+        softcap=softcap,
         zero_infinity=checks.flag("zero_infinity", zero_infinity),
         reduction=checks.reduction(reduction),
     )
 
 
-@functools.partial(jax.jit, static_argnames=("zero_infinity", "reduction"), inline=True)
+@functools.partial(jax.jit, static_argnames=("softcap", "zero_infinity", "reduction"), inline=True)
 def _rnnt_loss(
     source: Source,
     transcripts: Transcripts,
     fastemit: Array | None,
+    logits_scale: Array | None,
     *,
+    softcap: float | None,
     zero_infinity: bool,
     reduction: str,
 ) -> Array:
@@ -168,7 +185,9 @@ def _rnnt_loss(
         within(frames, size)[..., None, None], moves[:, None].astype(np.int32), SKIP_ROW
     )
 
-    driver = Driver.checked(source, NO_LABELS, None, SKIP_ROW, None, "none", None)
+    driver = Driver.checked(
+        source, NO_LABELS, None, SKIP_ROW, softcap, "none", None, logits_scale=logits_scale
+    )
     log_probs = cast(Array, log_probs_of(driver, ids, None, False))
     if fastemit is not None:
         bad |= jnp.isnan(fastemit)

@@ -5,12 +5,14 @@ from jax import Array
 
 from jax_ops._core import ArrayLike, Static, checks, guards
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._loss.element_loss import ElementLoss
 
 
 @standard_promotion
 def sigmoid_focal_loss(
-    logits: ArrayLike,
+    logits: LogitsLike,
     labels: ArrayLike,
     *,
     alpha: float | None = None,
@@ -41,7 +43,11 @@ def sigmoid_focal_loss(
     >>> print(jax_ops.sigmoid_focal_loss([0.0, 100.0, -3.0], [1, 1, 1]).round(2))
     [0.17 0.   2.77]
     """
-    x, positive, negative = checks.floating("logits", logits), 1.0, 1.0
+    x, positive, negative = (
+        checks.floating("logits", consumers.without_linear_form(logits, "sigmoid_focal_loss")),
+        1.0,
+        1.0,
+    )
     if alpha is not None:
         positive = checks.static_float("alpha", alpha)
         if positive > 1:

@@ -1,18 +1,19 @@
-"""softmax_cross_entropy: the cross entropy of logits that are in memory."""
+"""softmax_cross_entropy: the cross entropy of logits that are in memory, or lazy."""
 
 from collections.abc import Hashable
 from typing import Any
 
 from jax_ops._core import ArrayLike, checks
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._lazy import consumers
+from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._loss.cross_entropy import cross_entropy
 from jax_ops._loss.driver import NO_LABELS, Driver
-from jax_ops._loss.logits import Logits
 
 
 @standard_promotion
 def softmax_cross_entropy(
-    logits: ArrayLike,
+    logits: LogitsLike,
     labels: ArrayLike,
     *,
     label_smoothing: ArrayLike = 0.0,
@@ -42,7 +43,7 @@ def softmax_cross_entropy(
     and the cap that of "Gemma 2: Improving Open Language Models at a Practical Size" (2024).
 
     Args:
-      logits: `[..., K]` floats.
+      logits: `[..., K]` floats. `LazyLogits` with integer labels run as `linear_cross_entropy`.
       labels: `[...]` integers, or `[..., K]` floats. An integer outside `[0, K)` makes its row NaN,
         unless the row's weight is 0.
       label_smoothing: a scalar in [0, 1], which may be traced.
@@ -68,22 +69,26 @@ def softmax_cross_entropy(
     >>> print(jax_ops.softmax_cross_entropy(logits, [1, 0]).round(2))
     [  0.69 200.  ]
     """
-    source, given = Logits.checked(logits), checks.real("labels", labels)
-    shape = source.logits.shape
+    x, given = consumers.checked("logits", logits), checks.real("labels", labels)
+    shape = x.shape
     if isinstance(labels, list | tuple) and given.size == 0 and given.ndim < len(shape):
         given = given.astype(int)  # An empty list has no dtype of its own.
     hard, soft = (NO_LABELS, given) if checks.is_float(given.dtype) else (given, None)
     if soft is not None:
         checks.shape("labels", soft, shape, "that of the logits, when they are floats")
+        x = consumers.materialized(x, "soft labels have no linear form")
+    allows_padding = prior is None and class_weights is None and axis_name is None
+    own = consumers.resolved(x, softcap, num_classes, allows_padding=allows_padding)
     driver = Driver.checked(
-        source,
+        own.source,
         hard,
         weights,
         ignore_index,
-        softcap,
+        own.softcap,
         reduction,
         axis_name,
         temperature=temperature,
-        num_classes=num_classes,
+        num_classes=own.num_classes,
+        logits_scale=own.logits_scale,
     )
     return cross_entropy(driver, soft, label_smoothing, prior, class_weights, z_loss, return_aux)

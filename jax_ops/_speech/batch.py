@@ -1,6 +1,6 @@
 """The lengths and labels of a batch of examples: their checks, and what a bad example gets."""
 
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,12 @@ class Frames(Record):
 
     @staticmethod
     def checked(
-        name: str, x: Array, dims: str, logit_lengths: object, classes: int | None, blank: object
+        name: str,
+        x: checks.Shaped,
+        dims: str,
+        logit_lengths: object,
+        classes: int | None,
+        blank: object,
     ) -> "Frames":
         """One example of the argument `name` has the `dims`. None takes the last as the classes."""
         lengths, rank = checks.integers("logit_lengths", logit_lengths), dims.count(",") + 1
@@ -44,8 +49,8 @@ class Frames(Record):
         frames = Frames(checks.saturated(lengths), x.shape[-rank], classes, index, is_single)
         return frames.replace(lengths=frames.batched(frames.lengths))
 
-    def batched(self, x: Array) -> Array:
-        return x[None] if self.is_single else x
+    def batched(self, x: _Tree) -> _Tree:
+        return cast(Any, x)[None] if self.is_single else x
 
     def as_given(self, results: _Tree) -> _Tree:
         """Without the batch's dimension, if the arguments had none."""

@@ -22,6 +22,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 import jax_ops
 from jax_ops._core import avals, checks
 from jax_ops._core.guards import is_plus_infinity, times_or_zero
+from jax_ops._lazy import consumers
+from jax_ops._lazy.logits import LazyLogits
 from jax_ops._loss import masking
 from jax_ops._ops.sigmoid_focal_loss import focused
 from jax_ops._speech.batch import has_bad_label
@@ -47,7 +49,7 @@ def __getattr__(name: str) -> Callable[..., Array]:
 
 
 def softmax_cross_entropy(
-    logits: ArrayLike,
+    logits: ArrayLike | LazyLogits,
     labels: ArrayLike,
     axis: int | tuple[int, ...] | None = -1,
     where: ArrayLike | None = None,
@@ -84,7 +86,7 @@ def softmax_cross_entropy(
     return jax_ops.softmax_cross_entropy(x, targets, weights=kept).astype(dtype)
 
 
-def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+def safe_softmax_cross_entropy(logits: ArrayLike | LazyLogits, labels: ArrayLike) -> Array:
     """`softmax_cross_entropy`, in which a logit of -inf with a label of 0 already adds nothing.
 
     >>> from jax_ops.compat.optax import safe_softmax_cross_entropy as loss
@@ -95,7 +97,7 @@ def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
 
 
 def softmax_cross_entropy_with_integer_labels(
-    logits: ArrayLike,
+    logits: ArrayLike | LazyLogits,
     labels: ArrayLike,
     axis: int | tuple[int, ...] = -1,
     where: ArrayLike | None = None,
@@ -103,7 +105,7 @@ def softmax_cross_entropy_with_integer_labels(
     """`-log_softmax(logits)[labels]` along `axis`.
 
     Args:
-      logits: floats.
+      logits: floats, or `LazyLogits`.
       labels: integers, shaped as `logits` without `axis`. A negative one counts from the last
         class, and one outside `[-K, K)` gives NaN.
       axis: the class axis, or several axes whose classes are numbered in row-major order.
@@ -117,7 +119,12 @@ def softmax_cross_entropy_with_integer_labels(
     >>> print(loss(jnp.zeros((2, 4)), labels, where=labels >= 0).round(2))
     [1.39 0.  ]
     """
-    x, targets = _floating("logits", logits), checks.array("labels", labels)
+    targets = checks.array("labels", labels)
+    stays_lazy = isinstance(logits, LazyLogits) and _is_one_label_for_each_row(
+        logits, targets, axis, where
+    )
+    # Below, such logits are only asked for their shape and dtype, and handed on.
+    x = cast(Array, logits) if stays_lazy else _floating("logits", logits)
     if not jnp.issubdtype(targets.dtype, jnp.integer):
         raise TypeError(f"labels must have an integer dtype, got {targets.dtype}")
     if axis is None:
@@ -140,7 +147,7 @@ def softmax_cross_entropy_with_integer_labels(
     return (losses if shortfall is None else losses + shortfall).astype(x.dtype)
 
 
-def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+def sigmoid_binary_cross_entropy(logits: ArrayLike | LazyLogits, labels: ArrayLike) -> Array:
     """`labels * softplus(-logits) + (1 - labels) * softplus(logits)`.
 
     Args:
@@ -159,7 +166,7 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
 
 
 def sigmoid_focal_loss(
-    logits: ArrayLike,
+    logits: ArrayLike | LazyLogits,
     labels: ArrayLike,
     *,
     alpha: ArrayLike | None = None,
@@ -234,7 +241,7 @@ def smooth_labels(
 
 
 def ctc_loss(
-    logits: ArrayLike,
+    logits: ArrayLike | LazyLogits,
     logit_paddings: ArrayLike,
     labels: ArrayLike,
     label_paddings: ArrayLike,
@@ -283,20 +290,31 @@ def ctc_loss(
     return losses.astype(jnp.result_type(float))
 
 
+def _is_one_label_for_each_row(
+    logits: LazyLogits, labels: Array, axis: int | tuple[int, ...], where: ArrayLike | None
+) -> bool:
+    """Whether the classes are last and unmasked, and the logits need not broadcast."""
+    if (axes := _class_axes(axis, logits.ndim)) != (-1,):
+        return False
+    if where is not None and _varies_by_class(_mask(where, logits.ndim, axes), axes):
+        return False
+    return _common_shape(logits.shape[:-1], labels.shape) == logits.shape[:-1]
+
+
 def _on_device(name: str, value: object) -> Array:
     x = checks.array(name, value)
     # A Python scalar stays weakly typed.
     return jnp.asarray(value) if isinstance(value, int | float) else checks.on_device(x)
 
 
-def _floating(name: str, value: ArrayLike) -> Array:
-    x = _on_device(name, value)
+def _floating(name: str, value: ArrayLike | LazyLogits) -> Array:
+    x = _on_device(name, consumers.without_linear_form(value, "this call of compat.optax"))
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a float dtype, got {x.dtype}")
     return x
 
 
-def _side_by_side(logits: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
+def _side_by_side(logits: ArrayLike | LazyLogits, labels: ArrayLike) -> tuple[Array, Array]:
     x, targets = _floating("logits", logits), checks.array("labels", labels)
     shape = _common_shape(x.shape, targets.shape)
     return _expanded(x, shape), _expanded(targets, shape)

@@ -1,0 +1,1 @@
+"""Lazy logits: a model's last projection, read from its jaxpr and left unevaluated."""

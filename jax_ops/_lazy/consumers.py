@@ -1,0 +1,90 @@
+"""How an operator takes logits that may be lazy."""
+
+import math
+import warnings
+from typing import Any, NamedTuple, TypeVar
+
+from jax import Array
+
+from jax_ops._core import ArrayLike, checks
+from jax_ops._lazy import fusion
+from jax_ops._lazy.expression import Expression, Factor
+from jax_ops._lazy.logits import LazyLogits, expression_of
+from jax_ops._loss.logits import Logits
+from jax_ops._loss.operators import Source
+from jax_ops._loss.scores import checked_cap
+
+LogitsLike = ArrayLike | LazyLogits
+_Dense = TypeVar("_Dense")
+# Materializing more logits than this gives a warning.
+_LARGE = 2**26
+
+
+class Resolved(NamedTuple):
+    """A source of logits, and the operator's options with the model's own folded in."""
+
+    source: Source
+    softcap: Any
+    num_classes: Any
+    logits_scale: Array | None = None
+
+
+def materialized(logits: _Dense | LazyLogits, cause: str) -> _Dense | Array:
+    if not isinstance(logits, LazyLogits):
+        return logits
+    if isinstance(size := math.prod(logits.shape), int) and size > _LARGE:
+        warnings.warn(f"jax_ops is materializing {logits}, because {cause}.", stacklevel=2)
+    return logits.materialize()
+
+
+def without_linear_form(logits: _Dense | LazyLogits, operator: str) -> _Dense | Array:
+    return materialized(logits, f"{operator} has no linear form")
+
+
+def checked(name: str, logits: object) -> Array | LazyLogits:
+    return logits if isinstance(logits, LazyLogits) else Logits.checked(logits, name).logits
+
+
+def obstacle(logits: object, softcap: object, has_temperature: bool = True) -> str | None:
+    """Why these logits have no linear form under the operator's `softcap`, if they are lazy."""
+    if not isinstance(logits, LazyLogits):
+        return None
+    expression = expression_of(logits)
+    if softcap is not None and expression.cap is not None:
+        return "softcap is given and the model has a soft cap of its own"
+    return fusion.obstacle(expression, has_temperature)
+
+
+def resolved(
+    logits: Array | LazyLogits,
+    softcap: object,
+    num_classes: object,
+    *,
+    allows_padding: bool,
+    has_temperature: bool = True,
+    prefix: str = "",
+) -> Resolved:
+    """With `allows_padding`, the source may have more columns than the logits have classes."""
+    if cause := obstacle(logits, softcap, has_temperature):
+        logits = materialized(logits, cause)
+    if not isinstance(logits, LazyLogits):
+        return Resolved(Logits(logits), softcap, num_classes)
+
+    expression = expression_of(logits)
+    if cap := checked_cap(f"{prefix}softcap", softcap, expression.arithmetic_dtype):
+        expression = (
+            expression.scaled(Factor.of(1 / cap)).tanh(keeps_masks=True).scaled(Factor.of(cap))
+        )
+    if allows_padding and _keeps_padding(expression, num_classes):
+        num_classes = expression.classes if num_classes is None else num_classes
+    else:
+        expression = expression.trimmed()
+    head = fusion.fused(expression, has_temperature)
+    return Resolved(head.projection, head.softcap, num_classes, head.inverse_temperature)
+
+
+def _keeps_padding(logits: Expression, num_classes: object) -> bool:
+    """A few columns of padding cost less than the copy of the kernel that would remove them."""
+    if num_classes is not None and checks.static_int("num_classes", num_classes) > logits.classes:
+        return False  # The operator's error then names the right K.
+    return logits.classes != logits.columns and 16 * logits.classes >= 15 * logits.columns

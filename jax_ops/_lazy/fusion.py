@@ -1,0 +1,173 @@
+"""Turns an Expression into the arguments of a `linear_` operator, whose scores are
+
+    softcap * tanh((hidden @ kernel + bias) / softcap) * inverse_temperature
+
+A factor that multiplies `hidden` would round its 16 bits once more. So `hidden` takes only signs
+and powers of two where it can, and the rest goes into the cap and the temperature.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import avals
+from jax_ops._lazy.expression import FACTOR_RANGE, Expression, Factor, Term
+from jax_ops._linear.projection import Projection
+
+_PRECISIONS = [lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST]
+
+
+class FusedHead(NamedTuple):
+    projection: Projection
+    softcap: float | None
+    inverse_temperature: Array | None
+
+
+def obstacle(logits: Expression, has_temperature: bool) -> str | None:
+    """Why `fused` cannot serve these logits, if it cannot."""
+    if logits.is_stacked:
+        return (
+            "a vmap or a scan stacked their kernel. Call the loss inside that transform, or put "
+            "the vmap inside lazy_logits"
+        )
+    if not has_temperature and logits.cap is not None and logits.cap.traced is not None:
+        return "a traced factor follows their soft cap"
+    if _common_precision(logits.terms) is None:
+        return "their matmuls ask for different algorithms"
+    return None
+
+
+def fused(logits: Expression, has_temperature: bool) -> FusedHead:
+    """Without `has_temperature`, the result has none."""
+    dtype, widest = logits.arithmetic_dtype, max(logits.terms, key=lambda term: term.features)
+    if logits.cap is None:
+        softcap, outer = None, _magnitude(widest.scale) if has_temperature else Factor()
+        inner = outer.reciprocal()
+    else:
+        softcap, inner, outer = _split_cap(logits.cap, widest.scale, has_temperature, dtype)
+    linear = logits.replace(cap=None).scaled(inner)
+    bias = linear.bias
+    if logits.mask is not None:
+        # The cap would hide a +inf, which makes the dense loss NaN.
+        masked = jnp.where(logits.mask > 0, np.nan, logits.mask).astype(dtype)
+        bias = masked if bias is None else bias.astype(dtype) + masked
+    term = _joined(linear.terms, dtype)
+    mesh = avals.mesh_of(term.hidden, term.kernel)
+    projection = Projection.checked(
+        term.hidden,
+        term.kernel,
+        bias,
+        logits.chunk_size,
+        transpose_kernel=term.transposed,
+        compute_dtype=term.compute_dtype,
+        logits_dtype=logits.logits_dtype or dtype,
+        vocabulary_axes=None if mesh.empty and logits.vocabulary_axes else logits.vocabulary_axes,
+    )
+    inverse = None if outer.is_one(dtype) else outer.applied_to(jnp.ones((), dtype), dtype)
+    return FusedHead(projection.replace(precision=term.precision), softcap, inverse)
+
+
+def _magnitude(factor: Factor) -> Factor:
+    """A positive constant, by which `factor` divides to 1 or -1 unless it is tiny or huge.
+
+    It has no derivative, so that of a learned factor comes from the fast gradient of `hidden`.
+    """
+    if factor.traced is None:
+        return Factor(abs(factor.known))
+    size = abs(factor.known * lax.stop_gradient(factor.traced))
+    return Factor(1.0, jnp.where((size >= 1 / FACTOR_RANGE) & (size <= FACTOR_RANGE), size, 1))
+
+
+def _split_cap(
+    cap: Factor, scale: Factor, has_temperature: bool, dtype: np.dtype
+) -> tuple[float, Factor, Factor]:
+    """Writes `cap * tanh(u)` as `softcap * tanh(inner * u / softcap) * outer`, with outer > 0.
+
+    `scale` is the factor of the widest term in u.
+    """
+    softcap = abs(cap.known)
+    if has_temperature:
+        exact = 2.0 ** round(math.log2(softcap * abs(scale.known))) / abs(scale.known)
+        softcap = softcap if Factor(exact / softcap).is_one(dtype) else exact
+    inner, outer = Factor(math.copysign(softcap, cap.known)), Factor(abs(cap.known) / softcap)
+    if cap.traced is None:
+        return softcap, inner, outer
+    sign = jnp.where(cap.traced < 0, -1, 1).astype(cap.traced.dtype)
+    size = sign * cap.traced
+    # A temperature cannot be infinite, so 0 becomes a tiny factor with the same derivative.
+    size += lax.stop_gradient(jnp.maximum(size, 1 / FACTOR_RANGE) - size)
+    return softcap, inner.replace(traced=sign), outer.replace(traced=size)
+
+
+def _common_precision(terms: tuple[Term, ...]) -> Any:
+    """One that is at least as high as each term's, or None."""
+    given = {term.precision for term in terms}
+    if len(given) == 1:
+        return given.pop()
+    if not all(isinstance(pair, tuple) for pair in given):
+        return None
+    return max((precision for pair in given for precision in pair), key=_PRECISIONS.index)
+
+
+def _joined(terms: tuple[Term, ...], dtype: np.dtype) -> Term:
+    """One term of scale 1 that equals the sum: the terms are concatenated along H."""
+    widest = max(terms, key=lambda term: term.features)
+    parts = [part for term in terms for part in _parts(term, widest, dtype)]
+    if len(parts) == 1:
+        return parts[0]
+    compute = np.dtype(functools.reduce(jnp.promote_types, [x.compute_dtype for x in parts]))
+    feature_axis, features = int(widest.transposed), sum(part.features for part in parts)
+
+    def concatenated(parts: list[Term]) -> tuple[Array, Array]:
+        hidden = [part.hidden.astype(part.compute_dtype).astype(compute) for part in parts]
+        kernels = [
+            (part.kernel if part.transposed == widest.transposed else part.kernel.T)
+            .astype(part.compute_dtype)
+            .astype(compute)
+            for part in parts
+        ]
+        return jnp.concatenate(hidden, -1), jnp.concatenate(kernels, feature_axis)
+
+    def widened(x: Array, axis: int) -> avals.Aval:
+        shape, spec = [*x.shape], [*avals.spec_of(x)]
+        shape[axis], spec[axis] = features, None
+        return avals.typed(x, shape, tuple(spec))
+
+    results = widened(widest.hidden, -1), widened(widest.kernel, feature_axis)
+    hidden, kernel = avals.with_auto_axes(concatenated, parts, results)
+    precision = _common_precision(terms)
+    return widest.replace(hidden=hidden, kernel=kernel, compute_dtype=compute, precision=precision)
+
+
+def _parts(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Term]:
+    """Terms of scale 1 whose sum is `term`."""
+    if not term.scale.is_one(dtype):
+        hidden, wide = term.hidden.astype(term.compute_dtype), jnp.result_type(term.hidden, dtype)
+        hidden = term.scale.applied_to(hidden, np.dtype(wide)).astype(term.compute_dtype)
+        term = term.replace(hidden=hidden, scale=Factor())
+    is_float32_adapter = (
+        (term.compute_dtype, widest.compute_dtype) == (np.float32, jnp.bfloat16)
+        and term.precision == (lax.Precision.DEFAULT,) * 2
+        and 3 * term.features <= widest.features
+    )
+    if not is_float32_adapter:
+        yield term
+        return
+    # Promotion would take the whole head off the bfloat16 tensor cores. Three narrow bfloat16
+    # matmuls are more precise than the TensorFloat-32 that a GPU gives this one.
+    (hidden, hidden_rest), (kernel, kernel_rest) = _halves(term.hidden), _halves(term.kernel)
+    for x, y in (hidden, kernel), (hidden_rest, kernel), (hidden, kernel_rest):
+        yield term.replace(hidden=x, kernel=y, compute_dtype=widest.compute_dtype)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """The leading bfloat16 bits of `x`, which carry the derivative, and the rest."""
+    x = x.astype(np.float32)
+    # XLA may drop a pair of casts, but it keeps `reduce_precision`.
+    rest = lax.stop_gradient(x - lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
+    return x - rest, rest

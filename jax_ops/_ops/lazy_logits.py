@@ -1,0 +1,95 @@
+"""lazy_logits: runs a model up to its last projection."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._core import checks
+from jax_ops._lazy import graph, program
+from jax_ops._lazy.logits import wrapped
+from jax_ops._lazy.requests import Request
+
+
+def lazy_logits(
+    f: Callable[..., Any], *args: Any, has_aux: bool = False, **kwargs: Any
+) -> Any:  # A union would make typed callers test what `has_aux` has settled.
+    """`f(*args, **kwargs)`, with its last projection left for the loss to compute.
+
+    It traces `f` once, reads the projection from the jaxpr, and runs everything before it. After
+    the matmul, `f` may cast, scale and soft-cap the logits, add a bias, a class mask or another
+    projection, and rearrange the rows. docs/api.md has the whole list.
+
+    Args:
+      f: returns `[..., K]` logits. If it updates a Flax NNX module, call
+        `jax_ops.compat.nnx.lazy_logits`.
+      args, kwargs: are passed to `f`, and need not be arrays.
+      has_aux: whether `f` returns a pair of the logits and anything else.
+
+    Returns:
+      A `LazyLogits`, or `(LazyLogits, aux)`.
+
+    Raises:
+      ValueError: if `f` does anything else to its logits. It names the operation and its line.
+
+    >>> def model(table, tokens):
+    ...     return 30 * jnp.tanh(table[tokens] @ table.T / 30)
+    >>> tokens = jnp.array([[0, 1, 2, 3]])
+    >>> logits = jax_ops.lazy_logits(model, jnp.ones((4, 8)), tokens)
+    >>> loss = jax_ops.softmax_cross_entropy(logits[:, :-1], tokens[:, 1:], reduction="mean")
+    >>> print(f"{loss:.4f}")
+    1.3863
+    """
+    if not callable(f):
+        raise TypeError(
+            f"f must be callable, got {type(f).__name__}. Pass the model, not its result"
+        )
+    with_aux, leaves, trees = checks.flag("has_aux", has_aux), [], []
+
+    def traced() -> tuple[jax.Array, list[jax.Array]]:
+        keywords = {name: _with_jax_matrices(x) for name, x in kwargs.items()}
+        logits, aux = logits_and_aux(f(*map(_with_jax_matrices, args), **keywords), with_aux)
+        own, tree = jax.tree.flatten(aux)
+        leaves.extend(own)
+        trees.append(tree)
+        return logits, [x for x in leaves if isinstance(x, jax.core.Tracer)]
+
+    steps, (logits, *tracers) = graph.build(jax.make_jaxpr(traced)(), [], program.RULES)
+    expression, *arrays = program.run(steps, [Request(logits, (len(logits.shape) - 1,)), *tracers])
+    if not with_aux:
+        return wrapped(expression)
+    # A tracer may stand for a literal, which is no JAX array.
+    remaining = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays)
+    aux = [next(remaining) if isinstance(x, jax.core.Tracer) else x for x in leaves]
+    return wrapped(expression), jax.tree.unflatten(trees[0], aux)
+
+
+def _with_jax_matrices(argument: Any) -> Any:
+    """NumPy would multiply its own matrices at once, and the trace would not see that."""
+
+    def is_matrix(x: object) -> bool:
+        return isinstance(x, np.ndarray) and x.ndim > 1 and checks.is_float(x.dtype)
+
+    # Other pytrees are not rebuilt, because f may update them.
+    leaves, tree = jax.tree.flatten(argument, lambda x: type(x) not in (dict, list, tuple))
+    if not any(map(is_matrix, leaves)):
+        return argument
+    return jax.tree.unflatten(tree, [jnp.asarray(x) if is_matrix(x) else x for x in leaves])
+
+
+def logits_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
+    """Checks what `f` returned."""
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError(f"With has_aux, f must return a pair, got {type(result).__name__}")
+    logits, aux = result if has_aux else (result, None)
+    if not isinstance(logits, jax.Array):
+        advice = ". For a pair of logits and anything else, pass has_aux=True" * (not has_aux)
+        raise TypeError(
+            f"f must return its logits as a JAX array, got {type(logits).__name__}{advice}"
+        )
+    if logits.ndim == 0 or logits.shape[-1] == 0:
+        raise ValueError(f"f must return logits of shape [..., K], K > 0, got {logits.shape}")
+    return logits, aux
