@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import references as ref
 from draws import draw_transcripts
-from support import assert_close, assert_docstring_runs, check, normal
+from support import assert_close, assert_docstring_runs, check, normal, with_gradients
 
 from jax_ops._core import primitive
 
@@ -34,7 +34,7 @@ def test_docstring_example(name):
     assert_docstring_runs(PUBLIC[name])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sharding.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/lazy-logits.md", "docs/sharding.md"])
 def test_manual_examples(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names = {}
@@ -48,18 +48,20 @@ def test_recipes(rng):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
     shapes = {"hidden": (4, 5, 3), "table": (9, 3), "old": (4, 5), "frozen": (4, 5)}
     shapes |= {"reference": 4, "advantages": (4, 1), "top_logits": (4, 5, 2)}
+    shapes |= {"images": (6, 3), "texts": (6, 3), "log_scale": ()}
     given = {name: normal(rng, shape) for name, shape in shapes.items()}
     given |= {"targets": rng.integers(0, 9, (4, 5)), "top_ids": rng.integers(0, 9, (4, 5, 2))}
     given |= {"mask": rng.random((4, 5)) < 0.6, "old": given["old"] - 2}
+    kept_ids = (given["targets"][..., None] + np.array([3, 0, 5])) % 9
+    kept_ids[::2, :, 2], kept_ids[~given["mask"]] = -100, -100
+    given["kept_ids"] = kept_ids
     exec(blocks[0], names := {})
     for block in blocks[1:]:
         exec(block, names)
         args = [given[name] for name in inspect.signature(names["fused"]).parameters]
-        got, want = (
-            jax.jit(jax.value_and_grad(names.pop(n), (0, 1)))(*args) for n in ("fused", "plain")
-        )
-        assert_close(got, want, 1e-4)
-    assert len(blocks) == 6
+        got, want = (jax.jit(with_gradients(names.pop(n)))(*args) for n in ("fused", "plain"))
+        assert_close(got, want, 1e-4, terms=0.1)
+    assert len(blocks) == 8
 
 
 def test_top_kl_takes_a_padded_list(rng):

@@ -339,6 +339,25 @@ def test_a_tied_master_table_is_neither_transposed_nor_cast_nor_multiplied():
     assert lazy == linear
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda h, w: h @ w.astype(jnp.bfloat16),
+        lambda h, w: h @ w.astype(jnp.bfloat16).astype(np.float32),
+        lambda h, w: h.astype(jnp.bfloat16) @ w,
+        lambda h, w: jnp.dot(
+            h.astype(jnp.bfloat16),
+            w.astype(jnp.float8_e4m3fn).astype(jnp.bfloat16),
+            preferred_element_type=np.float32,
+        ),
+    ],
+)
+def test_an_operand_that_the_model_rounds_stays_rounded(head):
+    arrays = jnp.asarray(H), jnp.asarray(W)
+    got = jax_ops.log_probs(lazy_logits(head, *arrays), LABELS)
+    assert_close(got, ref.log_probs(head(*arrays), LABELS), terms=1)
+
+
 @pytest.mark.parametrize("precision", ["highest", "default", "BF16_BF16_F32_X6"])
 def test_the_matmuls_precision_is_kept(precision):
     def loss(h, w):

@@ -63,7 +63,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
-    names = "gpt2", "modes", "prompts", "trainer"
+    names = "gpt2", "modes", "pairs", "prompts", "trainer"
     return SimpleNamespace(**{name: importlib.import_module(name) for name in names})
 
 
@@ -191,7 +191,7 @@ def test_other_ways_to_save_a_model_change_nothing(example, tiny, tmp_path):
 def test_log_probs_match_the_reference_implementation(name, example, tiny):
     model = example.gpt2.Model.load(tiny[0] if name == "tiny" else name)
     record = RECORDED[name]
-    encoded = example.prompts.tokenized(model, example.prompts.Pair("", record["text"], ""), 99)
+    encoded = example.prompts.tokenized(model, example.pairs.Pair("", record["text"], ""), 99)
     batch = example.prompts.batch_of([encoded], model.config.n_positions)
     [found], _ = example.modes.token_log_probs(model.config, model.params, batch)
     np.testing.assert_allclose(found[batch.is_completion[0, 1:]], record["log_probs"], atol=2e-4)
@@ -234,7 +234,7 @@ def test_twenty_losses_match_plain_jax(kind, real, example, tiny, monkeypatch):
     if not real:
         monkeypatch.setattr(example.prompts, "_WORDS", " ".join(WORDS[2:]))
     models = [example.gpt2.Model.load(name) for name in names[: 1 + (kind == "Distillation")]]
-    mode, pairs = getattr(example.modes, kind)(*models), example.prompts.reversed_lists()
+    mode, pairs = getattr(example.modes, kind)(*models), example.pairs.reversed_lists()
     examples = [example.prompts.tokenized(models[0], pair, 24) for pair in pairs]
     trainer, steps, losses = example.trainer.Trainer(mode, 20), [], []
     for step in range(20):

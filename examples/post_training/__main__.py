@@ -14,6 +14,7 @@ import modes
 import numpy as np
 import prompts
 from gpt2 import Model
+from pairs import read_pairs, reversed_lists
 from tqdm import trange
 from trainer import Trainer
 
@@ -81,7 +82,7 @@ def main() -> None:
     if args.steps < 1:
         parser.error(f"--steps must be at least 1, got {args.steps}")
     with using(args.file):
-        pairs = prompts.read_pairs(args.file) if args.file else prompts.reversed_lists()
+        pairs = read_pairs(args.file) if args.file else reversed_lists()
     if args.output:
         with using(f"--output {args.output}"):
             args.output.mkdir(parents=True, exist_ok=True)

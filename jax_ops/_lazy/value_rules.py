@@ -31,14 +31,14 @@ def _matmul(step: Step, request: Request) -> Rewrite:
     if any(free[axis][0] != side for axis in request.classes) or not all(shared_rows):
         raise unsupported(step, "one operand must have all the classes, and the other all the rows")
 
-    stored, axes, stops_gradient = _stored_weight(step.inputs[side])
+    compute_dtype = np.dtype(jnp.promote_types(*(x.aval.dtype for x in step.inputs)))
+    stored, axes, stops_gradient = _stored_weight(step.inputs[side], compute_dtype)
     pairs = sorted(
         zip((axes[axis] for axis in contracted[side]), contracted[1 - side], strict=True)
     )
     features, classes = [axis for axis, _ in pairs], [axes[free[i][1]] for i in request.classes]
     sizes = [math.prod(stored.shape[axis] for axis in group) for group in (features, classes)]
     transposed = bool(features) and classes[0] < features[0]
-    compute_dtype = np.dtype(jnp.promote_types(*(x.aval.dtype for x in step.inputs)))
     dtype, precision = request.value.aval.dtype, step.params["precision"]
 
     def as_rows(x: Array) -> Array:
@@ -59,18 +59,18 @@ def _matmul(step: Step, request: Request) -> Rewrite:
     return Rewrite([step.inputs[1 - side], stored], apply)
 
 
-def _stored_weight(value: Value) -> tuple[Value, list[int], bool]:
-    """Goes back through the transposes of a weight and its last cast, which need make no copy.
+def _stored_weight(value: Value, compute_dtype: np.dtype) -> tuple[Value, list[int], bool]:
+    """Goes back through the transposes of a weight and its cast to `compute_dtype`, to save copies.
 
     Returns that array, its axis for each axis of `value`, and whether its gradient is stopped.
     """
-    axes, stops_gradient, dtype = [*range(len(value.shape))], False, value.aval.dtype
+    axes, stops_gradient = [*range(len(value.shape))], False
     while step := value.producer:
         if step.name == "transpose":
             axes = [step.params["permutation"][axis] for axis in axes]
         elif step.name == "stop_gradient":
             stops_gradient = True
-        elif not (_is_float_cast(step) and value.aval.dtype == dtype):
+        elif not (_is_float_cast(step) and value.aval.dtype == compute_dtype):
             break
         value = step.inputs[0]
     return value, axes, stops_gradient
