@@ -4,6 +4,8 @@ VENV ?= .venv
 # A requirement such as jax==0.10.2 takes the place of the versions in constraints.txt.
 JAX ?=
 ARGS ?=
+# What the trainers' environments install as jax_ops. It may be a wheel.
+PACKAGE ?= -e .
 
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
          | grep -E '^[0-9]+\.[0-9]+$$' | tr -d . | sort -u | sed 's/$$/-real/' | paste -sd, -)
@@ -22,7 +24,7 @@ SANITIZED := $(SEARCHES) tests/test_garbage.py
 LONG := --hypothesis-profile=long -m ''
 
 .PHONY: demo test test-all quick lint lock wheel benchmark sweep fuzz test-huge test-pretrained \
-        test-processes test-benchmarks sanitize-cpu sanitize-gpu
+        test-processes test-benchmarks test-trainers test-maxtext sanitize-cpu sanitize-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -78,6 +80,12 @@ test-benchmarks: $(INSTALLED)
 	$(BIN)/pip install -q matplotlib
 	$(BIN)/python -m pytest -q $(WORKERS) -m benchmark
 
+test-trainers: .venv-trainers/installed
+	.venv-trainers/bin/pytest -q $(WORKERS) tests/trainers --ignore tests/trainers/test_maxtext.py $(ARGS)
+
+test-maxtext: .venv-maxtext/installed
+	.venv-maxtext/bin/pytest -q tests/trainers/test_maxtext.py $(ARGS)
+
 sanitize-cpu:
 	JAX_OPS_SANITIZE=address,undefined JAX_OPS_CUDA_ARCHITECTURES=none \
 	  $(MAKE) VENV=.venv-sanitize .venv-sanitize/installed-none
@@ -98,6 +106,13 @@ sanitize-gpu: $(INSTALLED)
 	    $$([ $$tool = initcheck ] || echo tests/test_tensor_cores.py) \
 	    -k "$$([ $$tool != initcheck ] || echo not looped)" || exit 1; \
 	done
+
+# A trainer pins its own JAX and Flax, so it gets an environment of its own, for the CPU.
+.venv-%/installed: tests/trainers/environments/%.txt $(NATIVE)
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("Set PYTHON to a Python 3.12 or later")'
+	$(PYTHON) -m venv --clear $(@D)
+	JAX_OPS_CUDA_ARCHITECTURES=none $(@D)/bin/pip install -q --no-compile --no-deps -r $< $(PACKAGE)
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -80,7 +80,7 @@ class _Planner:
         dtype = request.value.aval.dtype
         if step.name not in RULES:
             raise unsupported(
-                step, "f must end in a projection, and docs/api.md lists what may follow it"
+                step, "f must end in a projection, and docs/lazy-logits.md lists what may follow it"
             )
         if not checks.is_float(dtype):
             raise unsupported(step, f"it gives logits of dtype {dtype}")

@@ -20,7 +20,7 @@ def lazy_logits(
 
     It traces `f` once, reads the projection from the jaxpr, and runs everything before it. After
     the matmul, `f` may cast, scale and soft-cap the logits, add a bias, a class mask or another
-    projection, and rearrange the rows. docs/api.md has the whole list.
+    projection, and rearrange the rows. docs/lazy-logits.md has the whole list.
 
     Args:
       f: returns `[..., K]` logits. If it updates a Flax NNX module, call

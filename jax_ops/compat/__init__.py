@@ -1,4 +1,4 @@
-"""Drop-in replacements: change one import and keep the rest of the program.
+"""Drop-in replacements and patches: change one line and keep the rest of the program.
 
 | module                   | replaces                             |
 | ------------------------ | ------------------------------------ |
@@ -6,7 +6,9 @@
 | `jax_ops.compat.nnx`     | `flax.nnx.Dropout`                   |
 | `jax_ops.compat.linen`   | `flax.linen.Dropout`                 |
 | `jax_ops.compat.equinox` | `equinox.nn.Dropout`                 |
+| `jax_ops.compat.tunix`   | the losses of Tunix's trainers       |
+| `jax_ops.compat.keras`   | the loss of a Keras model's `fit`    |
 
 Import the one you need by name; this package loads none of them, and so no framework.
-docs/migration.md lists where results differ from the originals'.
+docs/migration.md and docs/trainers.md list where results differ from the originals'.
 """
