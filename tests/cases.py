@@ -117,8 +117,11 @@ def decoded(decode, logits, lengths):
 
 def capped_head(loss, call, hidden, kernel, labels, bias, scale, **options):
     def model():
-        logits = (jnp.einsum("...h,hk->...k", hidden, kernel) + bias[None, None]) * scale
-        return 5 * jnp.tanh(logits / 4)
+        rows, (features, columns) = jax.typeof(hidden).sharding, jax.typeof(kernel).sharding.spec
+        # JAX must be told the result's layout if an Explicit axis splits H.
+        layout = rows.update(spec=jax.P(*rows.spec[:-1], columns)) if features else None
+        logits = jnp.einsum("...h,hk->...k", hidden, kernel, out_sharding=layout)
+        return 5 * jnp.tanh((logits + bias[None, None]) * scale / 4)
 
     return loss(call(model), labels, **options)
 

@@ -232,7 +232,7 @@ PLAIN = SimpleNamespace(
 def test_twenty_losses_match_plain_jax(kind, real, example, tiny, monkeypatch):
     names = ("distilbert/distilgpt2", "openai-community/gpt2") if real else tiny
     if not real:
-        monkeypatch.setattr(example.prompts, "_WORDS", " ".join(WORDS[2:]))
+        monkeypatch.setattr(example.pairs, "_WORDS", " ".join(WORDS[2:]))
     models = [example.gpt2.Model.load(name) for name in names[: 1 + (kind == "Distillation")]]
     mode, pairs = getattr(example.modes, kind)(*models), example.pairs.reversed_lists()
     examples = [example.prompts.tokenized(models[0], pair, 24) for pair in pairs]

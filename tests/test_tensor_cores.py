@@ -1,8 +1,10 @@
 """The linear loss's route on Hopper. Anywhere else its kernels' sources run on an emulator."""
 
 import ctypes
+import operator
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import heads
@@ -10,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import references as ref
 from heads import check_head, draw, draw_with_options
 from hypothesis import given
 from hypothesis import strategies as st
@@ -338,3 +341,28 @@ def test_split_rows_and_classes(kind, request, monkeypatch):
     options |= {} if manual else {"vocabulary_axes": "y"}
     with jax.set_mesh(mesh):
         check_on_route((hidden, kernel, bias, labels), options, around=around, place=place)
+
+
+def _wide_dot(x, y):
+    return jnp.dot(x, y, preferred_element_type=jnp.promote_types(x.dtype, np.float32))
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda x: 30 * jnp.tanh((0.7 * x).at[:, 290:].set(-1e30) / 30),
+        exhaustive(lambda x: jnp.where(np.arange(300) < 290, -30 * jnp.tanh(x / 30), -np.inf)),
+        exhaustive(lambda x: x[:, :290] / 0.7),
+    ],
+    ids=["a mask under a cap", "a mask after a cap", "padding and a factor"],
+)
+def test_lazy_logits(head, rng):
+    hidden, kernel, _, labels = draw(rng, (70,), 16, 300, "bfloat16", spread=5)
+
+    def loss(operators, call, *arrays):
+        logits = call(lambda: head(_wide_dot(*arrays)))
+        return operators.softmax_cross_entropy(logits, labels % 290, reduction="mean")
+
+    ours, dense = partial(loss, jax_ops, jax_ops.lazy_logits), partial(loss, ref, operator.call)
+    targets = custom_calls(heads.compare(ours, dense, [hidden, kernel]).as_text())
+    assert targets and all(target.startswith("head_") for target in targets)
