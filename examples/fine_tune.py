@@ -28,13 +28,18 @@ from tunix.sft import peft_trainer, sharding_utils, utils
 import jax_ops.compat.tunix
 
 MOST_HELD_OUT = 64
+# Tunix's Llama would ignore any other value, and so train another model.
+SUPPORTED = {"model_type": "llama", "rope_type": "default", "hidden_act": "silu"}
+SUPPORTED |= {"attention_bias": False, "mlp_bias": False}
 Example = tuple[list[int], list[int]]  # The tokens of a prompt and of its completion.
 
 
 def load_model(folder: str, mesh: jax.sharding.Mesh, dtype: Any, lora_rank: int) -> nnx.Module:
     given = transformers.AutoConfig.from_pretrained(folder)
-    if given.model_type != "llama" or given.rope_parameters["rope_type"] != "default":
-        raise ValueError("it must be of type llama, without rotary scaling, as SmolLM2 is")
+    settings = given.to_dict() | (getattr(given, "rope_parameters", None) or {})
+    for name, wanted in SUPPORTED.items():
+        if settings.get(name) != wanted:
+            raise ValueError(f"its {name} is {settings.get(name)}, and must be {wanted}")
     config = llama.ModelConfig(
         num_layers=given.num_hidden_layers,
         vocab_size=given.vocab_size,
@@ -49,6 +54,8 @@ def load_model(folder: str, mesh: jax.sharding.Mesh, dtype: Any, lora_rank: int)
     )
     if config.num_kv_heads % mesh.shape["tp"]:
         raise ValueError(f"the TP of --mesh must divide its {config.num_kv_heads} key-value heads")
+    if config.embed_dim % mesh.shape["fsdp"]:
+        raise ValueError(f"the FSDP of --mesh must divide its {config.embed_dim} features")
     # The attention layers of Tunix 0.1.8 do not pass the configured base on.
     llama.apply_rope = functools.partial(llama.apply_rope, rope_theta=config.rope_theta)
     model = create_model_from_safe_tensors(folder, config, mesh, dtype)
@@ -60,7 +67,7 @@ def load_model(folder: str, mesh: jax.sharding.Mesh, dtype: Any, lora_rank: int)
     return model
 
 
-def tokenized(pairs: list[Pair], folder: str, longest: int) -> list[Example]:
+def tokenized(pairs: list[Pair], folder: str, longest: int, classes: int) -> list[Example]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     if (end := tokenizer.eos_token_id) is None:
         raise ValueError("the model's tokenizer has no end-of-sequence token")
@@ -70,6 +77,8 @@ def tokenized(pairs: list[Pair], folder: str, longest: int) -> list[Example]:
         prompt, completion = (tokenizer.encode(x, add_special_tokens=False) for x in pair[:2])
         if (length := len(prompt) + len(completion) + 2) > longest:
             raise ValueError(f"{pair.place} has {length} tokens, and --max-length is {longest}")
+        if (largest := max(start, end, *prompt, *completion)) >= classes:
+            raise ValueError(f"{pair.place} has token {largest}, but the model has only {classes}")
         examples.append(([start, *prompt], [*completion, end]))
     return examples
 
@@ -172,7 +181,7 @@ def main() -> None:
                 folder, mesh, jnp.bfloat16 if args.bfloat16 else jnp.float32, args.lora
             )
         source = args.file or source
-        examples = tokenized(pairs, folder, args.max_length)
+        examples = tokenized(pairs, folder, args.max_length, model.config.vocab_size)
     except (OSError, ValueError) as error:
         parser.error(f"cannot use {source}: {error}")
 

@@ -137,6 +137,7 @@ class Head:
             "where, finite": lambda p, x: jnp.where(keep, x, -7.0),
             "where, traced fill": lambda p, x: jnp.where(~keep, fill(p), x),
             "set, finite": lambda p, x: x.at[..., 9].set(-2.0),
+            "add at ids": lambda p, x: x.at[..., np.int32([9, 2, 9])].add(fill(p)),
         }))  # fmt: skip
 
     def _mask(self):

@@ -15,6 +15,11 @@ FLOATS = ["float16", "bfloat16", "float32", "float64"]
 TOLERANCE = {"float16": 1.5e-3, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-11}
 
 
+def wide_dot(x, y):
+    """A matmul whose result is not rounded to 16 bits."""
+    return jnp.dot(x, y, preferred_element_type=jnp.promote_types(x.dtype, np.float32))
+
+
 def exhaustive(*values):
     """Parameters that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)

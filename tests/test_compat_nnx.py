@@ -161,6 +161,15 @@ def test_lazy_logits_leaves_an_unchanged_module_of_an_outer_trace_alone():
     assert_close((logits.materialize(), aux), (head(ROWS), ROWS), terms=1)
 
 
+def test_lazy_logits_keeps_the_order_of_a_dict():
+    def model(layers):
+        return nnx.Sequential(*layers.values())(ROWS)
+
+    layers = {name: nnx.Linear(8, 8, rngs=nnx.Rngs(ord(name))) for name in "ba"}
+    with jax.checking_leaks():
+        assert_close(lazy_logits(model, layers).materialize(), model(layers), terms=1)
+
+
 def test_no_update_is_lost_without_it():
     with pytest.raises(flax.errors.TraceContextError):
         jax_ops.lazy_logits(Stateful(), ROWS)

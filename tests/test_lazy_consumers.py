@@ -256,6 +256,19 @@ def test_logits_that_leave_a_vmap():
         jax.vmap(jax_ops.log_probs)(LazyLogits(H[..., :4], W[:4]), LABELS)
 
 
+@pytest.mark.parametrize("classes", [32, 8])
+def test_a_tied_table_that_is_cut_like_the_rows_is_refused(classes):
+    logits = LazyLogits(H, W.T, transpose_kernel=True)[..., :classes]
+    with pytest.raises(ValueError, match="as if it were rows"):
+        jax.tree.map(lambda x: x[: len(x) // 2], logits).materialize()
+
+
+def test_a_model_that_also_uses_its_logits_gets_the_warning(monkeypatch):
+    monkeypatch.setattr(consumers, "_LARGE", 100)
+    with pytest.warns(UserWarning, match="also uses them"):
+        lazy_logits(lambda: (logits := model(jnp.asarray(H), W, B), logits.max()), has_aux=True)
+
+
 def mesh_of(kind):
     return Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("x", "y"), axis_types=(kind, kind))
 

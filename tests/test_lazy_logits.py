@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from draws import draw_transcripts
 from hypothesis import given, note
 from jax.ad_checkpoint import checkpoint_name
 from strategies import generators
-from support import assert_close, assert_same_bits, check, normal, probe, widened
+from support import assert_close, assert_same_bits, check, normal, probe, wide_dot, widened
 
 import jax_ops
 from jax_ops import lazy_logits
@@ -148,6 +148,31 @@ def test_a_mask_that_a_negative_factor_turns_to_plus_infinity_gives_nan():
     assert np.isnan(loss(-1.0)).all() and np.isfinite(loss(1.0)).all()
 
 
+def test_a_masked_row_of_nan_leaves_a_learned_factor_alone():
+    def loss(call, s):
+        logits = call(lambda: jnp.take(jnp.dot(H, W) * s, np.array([0, 1, 99]), 0))
+        return jax_ops.softmax_cross_entropy(logits, LABELS, weights=[[1.0], [1], [0]]).sum()
+
+    assert_close(*(jax.grad(partial(loss, call))(0.7) for call in (lazy_logits, eagerly)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda h, w, s: wide_dot(h, w) * s,
+        lambda h, w, s: wide_dot(h, w) + 64 * wide_dot(4096 * h[..., :2], w[:2] / 4096) * (s + 1),
+    ],
+    ids=["a tiny factor", "a large adapter"],
+)
+def test_a_factor_does_not_leave_the_range_of_float16(head):
+    def loss(call, s):
+        logits = call(head, jnp.asarray(H, np.float16), jnp.asarray(W, np.float16), s)
+        return jax_ops.softmax_cross_entropy(logits, LABELS, reduction="mean")
+
+    got, want = (jax.value_and_grad(partial(loss, call))(1e-6) for call in (lazy_logits, eagerly))
+    assert_close(got, want, 1e-4)
+
+
 def test_projections_whose_rows_broadcast():
     check_head(lambda h, w, v: h[:, :1] @ w + jnp.cos(h[:1]) @ v, H, W, W[::-1])
 
@@ -240,6 +265,30 @@ def test_arguments_and_aux_need_not_be_arrays():
     expected, expected_aux = model(H, "head", weights={"head": W})
     assert_same_bits((logits.materialize(), aux["best"]), (expected, expected_aux["best"]))
     assert all(x is y for x, y in zip(aux["others"], expected_aux["others"], strict=True))
+
+
+def test_a_dict_keeps_its_order_and_may_have_any_keys():
+    def model(layers):
+        return reduce(jnp.dot, layers.values())
+
+    layers = {"z": H, 2: W[:, :4], "a": W}
+    assert_close(lazy_logits(model, layers).materialize(), model(layers), terms=1)
+
+
+@pytest.mark.parametrize("cache", [{}, {"weight": W}], ids=["as it is", "copied"])
+def test_an_update_of_an_argument_is_not_lost_in_silence(cache):
+    def model(cache):
+        cache["hidden"] = jnp.sin(H)
+        return cache["hidden"] @ W
+
+    with pytest.raises(ValueError, match="updates a dict"):
+        lazy_logits(model, cache)
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        _, aux = lazy_logits(lambda h: (h @ W, h + 1), H, has_aux=True)
+    assert_close(aux, H + 1)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])

@@ -119,6 +119,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         (json.dumps([json.loads(GOOD)] * 2, indent=2), "JSON array"),
         (GOOD + "[1]", 'line 2 needs a "prompt"'),
         (GOOD + GOOD.replace('"a"', f'"{"a " * 22}"'), "line 2 has 25 tokens"),
+        (GOOD + GOOD.replace('"a"', r'"\ud83d"'), "line 2 has half of a surrogate pair"),
         (GOOD.encode("utf-16"), "utf-8"),
     ],
 )

@@ -19,7 +19,14 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from strategies import generators
-from support import assert_close, assert_same_bits, custom_calls, exhaustive, with_gradients
+from support import (
+    assert_close,
+    assert_same_bits,
+    custom_calls,
+    exhaustive,
+    wide_dot,
+    with_gradients,
+)
 
 import jax_ops
 from jax_ops._core import backend
@@ -343,10 +350,6 @@ def test_split_rows_and_classes(kind, request, monkeypatch):
         check_on_route((hidden, kernel, bias, labels), options, around=around, place=place)
 
 
-def _wide_dot(x, y):
-    return jnp.dot(x, y, preferred_element_type=jnp.promote_types(x.dtype, np.float32))
-
-
 @pytest.mark.parametrize(
     "head",
     [
@@ -360,7 +363,7 @@ def test_lazy_logits(head, rng):
     hidden, kernel, _, labels = draw(rng, (70,), 16, 300, "bfloat16", spread=5)
 
     def loss(operators, call, *arrays):
-        logits = call(lambda: head(_wide_dot(*arrays)))
+        logits = call(lambda: head(wide_dot(*arrays)))
         return operators.softmax_cross_entropy(logits, labels % 290, reduction="mean")
 
     ours, dense = partial(loss, jax_ops, jax_ops.lazy_logits), partial(loss, ref, operator.call)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ def read_pairs(path: Path) -> list[Pair]:
         for key in "prompt", "completion":
             if not isinstance(record, dict) or not isinstance(record.get(key), str):
                 raise ValueError(f'line {number} needs a "{key}" that is a string: {line[:80]}')
+            if re.search("[\ud800-\udfff]", record[key]):
+                raise ValueError(f'the "{key}" of line {number} has half of a surrogate pair')
         pairs.append(Pair(record["prompt"], record["completion"], f"line {number}"))
     if len(pairs) < 2:
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jax import Array
 
-from jax_ops._core import ArrayLike, checks
+from jax_ops._core import ArrayLike, avals, checks
 from jax_ops._lazy import fusion
 from jax_ops._lazy.expression import Expression, Factor
 from jax_ops._lazy.logits import LazyLogits, expression_of
@@ -29,11 +29,16 @@ class Resolved(NamedTuple):
     logits_scale: Array | None = None
 
 
+def warn_if_large(shape: avals.Shape, cause: str) -> None:
+    if isinstance(size := math.prod(shape), int) and size > _LARGE:
+        message = f"jax_ops is materializing logits of shape {shape}, because {cause}."
+        warnings.warn(message, stacklevel=2)
+
+
 def materialized(logits: _Dense | LazyLogits, cause: str) -> _Dense | Array:
     if not isinstance(logits, LazyLogits):
         return logits
-    if isinstance(size := math.prod(logits.shape), int) and size > _LARGE:
-        warnings.warn(f"jax_ops is materializing {logits}, because {cause}.", stacklevel=2)
+    warn_if_large(logits.shape, cause)
     return logits.materialize()
 
 

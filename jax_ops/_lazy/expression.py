@@ -56,14 +56,14 @@ class Factor(Record):
         return self.traced is None and abs(self.known - 1) <= 2 * np.finfo(dtype).eps
 
     def applied_to(self, x: Array, dtype: np.dtype) -> Array:
-        """`x` times this factor, as `dtype`. An infinite `x` makes no derivative NaN."""
+        """`x` times this factor, as `dtype`. An `x` that is not finite makes no derivative NaN."""
         x = x.astype(dtype)
         if self.is_one(dtype):
             return x
         if self.traced is None:
             return x * self.known
         value = self.known * self.traced.astype(dtype)
-        return x * jnp.where(jnp.isinf(x), lax.stop_gradient(value), value)
+        return x * jnp.where(jnp.isfinite(x), value, lax.stop_gradient(value))
 
 
 class Term(Record):

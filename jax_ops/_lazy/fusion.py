@@ -147,6 +147,10 @@ def _joined(terms: tuple[Term, ...], dtype: np.dtype) -> Term:
 def _parts(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Term]:
     """Terms of scale 1 whose sum is `term`."""
     if not term.scale.is_one(dtype):
+        if term.compute_dtype == np.float16:
+            # Scaled hidden states, or their gradient, could leave the narrow range of float16.
+            hidden, kernel = (x.astype(np.float16) for x in (term.hidden, term.kernel))
+            term = term.replace(hidden=hidden, kernel=kernel, compute_dtype=dtype)
         hidden, wide = term.hidden.astype(term.compute_dtype), jnp.result_type(term.hidden, dtype)
         hidden = term.scale.applied_to(hidden, np.dtype(wide)).astype(term.compute_dtype)
         term = term.replace(hidden=hidden, scale=Factor())

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_ops._core import ArrayLike, checks
+from jax_ops._core import ArrayLike, avals, checks
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._lazy.expression import Expression, Factor, Term
 from jax_ops._linear.projection import Projection
@@ -37,6 +37,7 @@ class LazyLogits:
     """
 
     _expression: Expression
+    _kernel_shapes: tuple[avals.Shape, ...]  # As they were made, before any transform.
 
     @standard_promotion
     def __init__(
@@ -72,14 +73,17 @@ class LazyLogits:
             chunk_size=head.chunk_size,
             vocabulary_axes=head.vocabulary_axes,
         )
+        self._kernel_shapes = _kernel_shapes(self._expression)
 
-    def tree_flatten(self) -> tuple[tuple[Expression], None]:
-        return (self._expression,), None
+    def tree_flatten(self) -> tuple[tuple[Expression], tuple[avals.Shape, ...]]:
+        return (self._expression,), self._kernel_shapes
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Sequence[Expression]) -> Self:
+    def tree_unflatten(
+        cls, kernel_shapes: tuple[avals.Shape, ...], children: Sequence[Expression]
+    ) -> Self:
         logits = object.__new__(cls)
-        (logits._expression,) = children
+        (logits._expression,), logits._kernel_shapes = children, kernel_shapes
         return logits
 
     @property
@@ -104,7 +108,7 @@ class LazyLogits:
         """Sets the dtype that `materialize` gives. The losses round no logits to 16 bits."""
         if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a float for LazyLogits, got {dtype}. {_ADVICE}")
-        return wrapped(self._expression.replace(dtype=checks.float_type("dtype", dtype)))
+        return wrapped(expression_of(self).replace(dtype=checks.float_type("dtype", dtype)))
 
     @standard_promotion
     def reshape(self, *shape: Any) -> "LazyLogits":
@@ -188,16 +192,20 @@ _ADVICE = "Call materialize() to get the array"
 
 
 def wrapped(expression: Expression) -> LazyLogits:
-    return LazyLogits.tree_unflatten(None, [expression])
+    return LazyLogits.tree_unflatten(_kernel_shapes(expression), [expression])
 
 
 def expression_of(logits: LazyLogits) -> Expression:
-    if any(term.kernel.ndim < 2 for term in logits._expression.terms):
+    if _kernel_shapes(logits._expression) != logits._kernel_shapes:
         raise ValueError(
-            "A vmap or a scan has split the kernel of this LazyLogits as if it were rows. Call "
-            "lazy_logits inside that transform"
+            "A vmap, scan, shard_map or tree map has split the kernel of this LazyLogits as if it "
+            "were rows. Call lazy_logits inside that transform, or index the LazyLogits itself"
         )
     return logits._expression
+
+
+def _kernel_shapes(expression: Expression) -> tuple[avals.Shape, ...]:
+    return tuple(term.kernel.shape[-2:] for term in expression.terms)
 
 
 def _indexed_dimensions(entry: Any) -> int:

@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 
 from jax_ops._core import checks
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._lazy import layout_rules, value_rules
+from jax_ops._lazy import consumers, layout_rules, value_rules
 from jax_ops._lazy.expression import Expression
 from jax_ops._lazy.graph import CHECKPOINT, Step, Value
 from jax_ops._lazy.requests import Request, UnsupportedHeadError, unsupported
@@ -38,7 +38,12 @@ def run(steps: list[Step], outputs: Sequence[Key]) -> list[Any]:
     """Raises UnsupportedHeadError before it runs anything."""
     planner = _Planner()
     planner.need(outputs, None)
-    return _execute(planner.plan(steps), {}, outputs)
+    instructions = planner.plan(steps)
+    for value in planner.requests:
+        if value in planner.needed and value.producer and value.producer.name == "dot_general":
+            cause = "the model also uses them for its aux, its state or an effect"
+            consumers.warn_if_large(value.shape, cause)
+    return _execute(instructions, {}, outputs)
 
 
 class _Planner:

@@ -207,7 +207,7 @@ def _select(step: Step, request: Request) -> Rewrite:
 
 
 def _scatter(step: Step, request: Request) -> Rewrite:
-    """This is `logits.at[..., ids].set(scalar)`."""
+    """This is `logits.at[..., ids].set(scalar)`, or `add(scalar)`."""
     (logits, indices, updates), numbers = step.inputs, step.params["dimension_numbers"]
     axes = (axis for axis in range(len(logits.shape)) if axis not in numbers.inserted_window_dims)
     window = dict(zip(axes, numbers.update_window_dims, strict=False))
@@ -217,18 +217,27 @@ def _scatter(step: Step, request: Request) -> Rewrite:
         or Broadcast.of(updates).varying_axes
         or any(i not in window or updates.shape[window[i]] != logits.shape[i] for i in request.rows)
     ):
-        raise unsupported(step, "only the same classes of every row may be set, to one scalar")
+        raise unsupported(step, "it must change the same classes of every row, by one scalar")
 
     def one_row(shape: avals.Shape, rows: list[int]) -> list[int]:
         return [1 if axis in rows else size for axis, size in enumerate(shape)]
 
-    def keep(indices: Array) -> Array:
-        ones = jnp.ones(one_row(logits.shape, request.rows), np.int32)
-        zeros = jnp.zeros(one_row(updates.shape, [window[i] for i in request.rows]), np.int32)
-        kept = lax.scatter(ones, indices, zeros, numbers, mode=step.params["mode"])
-        return jnp.moveaxis(kept, request.classes, range(len(request.classes))).reshape(-1) == 1
+    def counts(indices: Array) -> Array:
+        """How often each class is among the ids."""
+        zeros = jnp.zeros(one_row(logits.shape, request.rows), np.int32)
+        ones = jnp.ones(one_row(updates.shape, [window[i] for i in request.rows]), np.int32)
+        sums = lax.scatter_add(zeros, indices, ones, numbers, mode=step.params["mode"])
+        return jnp.moveaxis(sums, request.classes, range(len(request.classes))).reshape(-1)
 
-    return _replacement(step, request, logits, updates, indices, keep)
+    if step.name == "scatter":
+        return _replacement(step, request, logits, updates, indices, lambda x: counts(x) == 0)
+    scalar = Broadcast.of(updates)
+
+    def added(x: Expression, indices: Array, source: Array) -> Expression:
+        times, value = counts(indices), scalar.cast(source).reshape(()).astype(x.arithmetic_dtype)
+        return x.shifted(jnp.where(times > 0, times * value, 0))
+
+    return Rewrite([request._replace(uncapped_for=step).of(logits), indices, scalar.source], added)
 
 
 RULES: dict[str, Rule] = {
@@ -245,4 +254,5 @@ RULES: dict[str, Rule] = {
     "sub": _sum,
     "select_n": _select,
     "scatter": _scatter,
+    "scatter-add": _scatter,
 }

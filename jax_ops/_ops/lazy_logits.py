@@ -9,8 +9,11 @@ import numpy as np
 
 from jax_ops._core import checks
 from jax_ops._lazy import graph, program
+from jax_ops._lazy.arguments import substituted
 from jax_ops._lazy.logits import wrapped
 from jax_ops._lazy.requests import Request
+
+_TRACED = object()  # It stands for a traced leaf of `aux`, which must not outlive the trace.
 
 
 def lazy_logits(
@@ -46,15 +49,16 @@ def lazy_logits(
         raise TypeError(
             f"f must be callable, got {type(f).__name__}. Pass the model, not its result"
         )
-    with_aux, leaves, trees = checks.flag("has_aux", has_aux), [], []
+    with_aux, trees = checks.flag("has_aux", has_aux), []
+    leaves: list[Any] = []
 
     def traced() -> tuple[jax.Array, list[jax.Array]]:
-        keywords = {name: _with_jax_matrices(x) for name, x in kwargs.items()}
-        logits, aux = logits_and_aux(f(*map(_with_jax_matrices, args), **keywords), with_aux)
+        with substituted((args, kwargs), _is_opaque, _with_jax_matrix) as (positional, keywords):
+            logits, aux = logits_and_aux(f(*positional, **keywords), with_aux)
         own, tree = jax.tree.flatten(aux)
-        leaves.extend(own)
+        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in own)
         trees.append(tree)
-        return logits, [x for x in leaves if isinstance(x, jax.core.Tracer)]
+        return logits, [x for x in own if isinstance(x, jax.core.Tracer)]
 
     steps, (logits, *tracers) = graph.build(jax.make_jaxpr(traced)(), [], program.RULES)
     expression, *arrays = program.run(steps, [Request(logits, (len(logits.shape) - 1,)), *tracers])
@@ -62,21 +66,19 @@ def lazy_logits(
         return wrapped(expression)
     # A tracer may stand for a literal, which is no JAX array.
     remaining = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays)
-    aux = [next(remaining) if isinstance(x, jax.core.Tracer) else x for x in leaves]
+    aux = [next(remaining) if x is _TRACED else x for x in leaves]
     return wrapped(expression), jax.tree.unflatten(trees[0], aux)
 
 
-def _with_jax_matrices(argument: Any) -> Any:
+def _is_opaque(x: object) -> bool:
+    """Other pytrees than these are not rebuilt, because f may update them."""
+    return type(x) not in (dict, list, tuple)
+
+
+def _with_jax_matrix(x: Any) -> Any:
     """NumPy would multiply its own matrices at once, and the trace would not see that."""
-
-    def is_matrix(x: object) -> bool:
-        return isinstance(x, np.ndarray) and x.ndim > 1 and checks.is_float(x.dtype)
-
-    # Other pytrees are not rebuilt, because f may update them.
-    leaves, tree = jax.tree.flatten(argument, lambda x: type(x) not in (dict, list, tuple))
-    if not any(map(is_matrix, leaves)):
-        return argument
-    return jax.tree.unflatten(tree, [jnp.asarray(x) if is_matrix(x) else x for x in leaves])
+    is_matrix = isinstance(x, np.ndarray) and x.ndim > 1 and checks.is_float(x.dtype)
+    return jnp.asarray(x) if is_matrix else x
 
 
 def logits_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
@@ -86,9 +88,10 @@ def logits_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
         raise TypeError(f"With has_aux, f must return a pair, got {type(result).__name__}")
     logits, aux = result if has_aux else (result, None)
     if not isinstance(logits, jax.Array):
-        advice = ". For a pair of logits and anything else, pass has_aux=True" * (not has_aux)
+        advice = ". For a pair of logits and anything else, pass has_aux=True"
         raise TypeError(
-            f"f must return its logits as a JAX array, got {type(logits).__name__}{advice}"
+            f"f must return its logits as a JAX array, got {type(logits).__name__}"
+            + (advice if is_pair and not has_aux else "")
         )
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"f must return logits of shape [..., K], K > 0, got {logits.shape}")

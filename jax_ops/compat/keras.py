@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import keras
 from jax import Array
-from keras.src.backend import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 import jax_ops
 from jax_ops._lazy.requests import UnsupportedHeadError
@@ -92,6 +92,9 @@ def _obstacle(model: keras.Model, y: Any) -> str | None:
         return (
             f"The loss {loss.name} is not SparseCategoricalCrossentropy(from_logits=True, axis=-1)"
         )
+    for option, value in loss._fn_kwargs.items():
+        if value and option not in ("from_logits", "axis", "ignore_class"):
+            return f"The loss {loss.name} has the option {option}"
     if loss.reduction in (None, "none"):
         return f"The loss {loss.name} has no reduction"
     for metric in _metrics(model, weighted=False) + _metrics(model, weighted=True):
@@ -162,8 +165,8 @@ class _Batch:
             raise UnsupportedHeadError(f"Labels of shape {self.labels.shape} do not fit {logits}")
         given = jnp.asarray(self.labels).reshape(rows)
         labels = given.astype(loss.dtype).astype(jnp.int32)
-        if loss.ignore_class is not None:
-            is_counted = given.astype(loss.dtype) != loss.ignore_class
+        if (ignored := loss._fn_kwargs["ignore_class"]) is not None:
+            is_counted = given.astype(loss.dtype) != ignored
             mask = is_counted if mask is None else mask & is_counted
         weights = self._weights(rows, mask)
         # Keras's one-hot labels give no loss for a label that is no class.

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 import jax_ops
+from jax_ops._lazy.arguments import substituted
 from jax_ops._ops.lazy_logits import logits_and_aux
 
 __all__ = ["Dropout", "lazy_logits"]
@@ -68,24 +69,27 @@ def lazy_logits(f: Callable[..., Any], *args: Any, has_aux: bool = False, **kwar
     >>> print(model.layers[0].rngs.count[...])
     1
     """
-    leaves, tree = jax.tree.flatten((_as_pytree(f), args, kwargs), _has_state)
-    tag = object()
+    arguments, tag = (_as_pytree(f), args, kwargs), object()
+    modules: list[Any] = []
+
+    def collect(module: Any) -> Any:
+        modules.append(module)
+        return module
 
     def call() -> tuple[Array, tuple[Any, Any]]:
         with nnx.merge_context(tag, inner=True) as merger:
             copies = merger.merge(graphdef, state)
         before, remaining = [_snapshot(x) for x in copies], iter(copies)
-        inner = [next(remaining) if _has_state(x) else x for x in leaves]
-        f, args, kwargs = jax.tree.unflatten(tree, inner)
-        logits, aux = logits_and_aux(f(*args, **kwargs), has_aux)
+        with substituted(arguments, _has_state, lambda _: next(remaining)) as (f, args, kwargs):
+            logits, aux = logits_and_aux(f(*args, **kwargs), has_aux)
         # An unchanged module may belong to an outer trace, where Flax allows no update at all.
         changed = [x for x, old in zip(copies, before, strict=True) if _differs(x, old)]
         with nnx.split_context(tag) as splitter:
             return logits, (aux, splitter.split(changed))
 
-    with nnx.update_context(tag):
+    with substituted(arguments, _has_state, collect), nnx.update_context(tag):
         with nnx.split_context(tag) as splitter:
-            graphdef, state = splitter.split([x for x in leaves if _has_state(x)])
+            graphdef, state = splitter.split(modules)
         logits, (aux, updates) = jax_ops.lazy_logits(call, has_aux=True)
         with nnx.merge_context(tag, inner=False) as merger:
             merger.merge(*updates)

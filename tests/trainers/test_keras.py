@@ -158,6 +158,14 @@ class WithOwnLoss(keras.Model):
         return keras.ops.mean(y_pred**2)
 
 
+def with_a_new_option():
+    """Keras 3.16 adds `label_smoothing` in this way."""
+    loss = Loss(True)
+    stock, loss._fn_kwargs["gain"] = loss.fn, 2
+    loss.fn = lambda *args, gain, **kwargs: gain * stock(*args, **kwargs)
+    return {"loss": loss}
+
+
 @pytest.mark.parametrize(
     ("cause", "build", "options"),
     [
@@ -168,6 +176,7 @@ class WithOwnLoss(keras.Model):
             small(),
             lambda: {"loss": Loss(True), "metrics": [keras_hub.metrics.Perplexity(True)]},
         ),
+        ("the option gain", small(), with_a_new_option),
         ("its own compute_loss", small(kind=WithOwnLoss), dict),
     ],
 )

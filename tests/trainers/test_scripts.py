@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -100,6 +101,17 @@ def test_the_example_trains_and_compares(flags, run, tiny, file, tmp_path, fused
 )
 def test_the_example_names_a_bad_argument(flags, message, run, tiny, file):
     status, output = run("examples/fine_tune.py", file, "--model", tiny, *flags.split())
+    assert status == 2 and message in output
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"hidden_act": "gelu"}, "hidden_act is gelu"), ({"mlp_bias": True}, "mlp_bias is True")],
+)
+def test_the_example_refuses_a_model_that_tunix_would_change(change, message, run, tiny, tmp_path):
+    config = shutil.copytree(tiny, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    status, output = run("examples/fine_tune.py", "--model", config.parent)
     assert status == 2 and message in output
 
 
