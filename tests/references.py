@@ -45,7 +45,9 @@ def dropout(key, x, rate, mode="upscale_in_train", broadcast_dims=()):
 
 
 def rounded(x, dtype):
-    return x + jax.lax.stop_gradient(x.astype(dtype).astype(x.dtype) - x)
+    """`x` rounded to `dtype`, with the derivative 1. On a GPU, XLA would drop a bare pair of casts."""
+    narrow = jax.lax.optimization_barrier(jax.lax.stop_gradient(x).astype(dtype))
+    return x + jax.lax.stop_gradient(narrow.astype(x.dtype) - x)
 
 
 def norm(total, scale=1.0, offset=0.0, norm="layer", epsilon=1e-5):
