@@ -6,6 +6,7 @@ another. It needs the environment of `make test-trainers`.
 
 import argparse
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -78,7 +79,7 @@ def qwen3(counted: np.ndarray, tiny: bool) -> Step:
     return _tunix(model.Qwen3, config, config.vocab_size, counted)
 
 
-def gpt2(counted: np.ndarray, tiny: bool) -> Step:
+def gpt2(counted: np.ndarray, tiny: bool, dropout: float = 0.1) -> Step:
     """Keras's whole `train_step`, with KerasHub's default Adam, loss and accuracy."""
     import keras
     import keras_hub
@@ -87,7 +88,9 @@ def gpt2(counted: np.ndarray, tiny: bool) -> Step:
 
     layers, classes = (1, 256) if tiny else (12, 50257)
     keras.utils.set_random_seed(0)
-    backbone = keras_hub.models.GPT2Backbone(classes, layers, 12, 768, 3072, dtype="mixed_bfloat16")
+    backbone = keras_hub.models.GPT2Backbone(
+        classes, layers, 12, 768, 3072, dropout, dtype="mixed_bfloat16"
+    )
     model = keras_hub.models.GPT2CausalLM(backbone, preprocessor=None)
     x = {"token_ids": _tokens(counted, classes), "padding_mask": jnp.ones(counted.shape, bool)}
     data = x, _tokens(counted, classes, 1), jnp.asarray(counted, np.float32)
@@ -101,8 +104,12 @@ def gpt2(counted: np.ndarray, tiny: bool) -> Step:
     return Step(step, (state, data), lambda: patch(model))
 
 
-MODELS = {"gemma3": ("Tunix, Gemma 3 270M", gemma3), "gpt2": ("KerasHub, GPT-2 small", gpt2)}
-MODELS["qwen3"] = "Tunix, Qwen3 0.6B", qwen3
+MODELS = {
+    "gemma3": ("Tunix, Gemma 3 270M", gemma3),
+    "qwen3": ("Tunix, Qwen3 0.6B", qwen3),
+    "gpt2": ("KerasHub, GPT-2 small", gpt2),
+    "gpt2-no-dropout": ("KerasHub, GPT-2 small, no dropout", functools.partial(gpt2, dropout=0.0)),
+}
 
 
 def main() -> None:

@@ -45,7 +45,7 @@ def dropout(key, x, rate, mode="upscale_in_train", broadcast_dims=()):
 
 
 def rounded(x, dtype):
-    """`x` rounded to `dtype`, with the derivative 1. On a GPU, XLA would drop a bare pair of casts."""
+    """Its derivative is 1. Without the barrier, XLA would drop the two casts on a GPU."""
     narrow = jax.lax.optimization_barrier(jax.lax.stop_gradient(x).astype(dtype))
     return x + jax.lax.stop_gradient(narrow.astype(x.dtype) - x)
 

@@ -1,6 +1,7 @@
 """A jaxpr as a dataflow graph that looks into `jit` and `checkpoint`, and what its values hold."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,10 @@ from jax_ops._core import avals
 
 CHECKPOINT = "remat2"
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_COMMON_PRIMITIVES = {"add", "sub", "mul", "div", "neg", "square", "integer_pow", "sqrt", "rsqrt"}
+_COMMON_PRIMITIVES |= {"exp", "tanh", "logistic", "reduce_sum", "reduce_max", "dot_general"}
+_COMMON_PRIMITIVES |= {"convert_element_type", "broadcast_in_dim", "reshape", "transpose"}
+_COMMON_PRIMITIVES |= {"slice", "split", "concatenate"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +55,10 @@ class Step:
         if self.name != self.eqn.primitive.name:
             return [jax.jit(_identity, out_shardings=self.params["sharding"])(*arguments)]
         primitive = self.eqn.primitive
-        results = primitive.bind(*arguments, **primitive.get_bind_params(self.params))
+        if self.name in _COMMON_PRIMITIVES:
+            results = _jitted(primitive, **self.params)(*arguments)
+        else:
+            results = primitive.bind(*arguments, **primitive.get_bind_params(self.params))
         return results if primitive.multiple_results else [results]
 
     def describe(self) -> str:
@@ -63,6 +71,15 @@ class Step:
             function = step.params["call_jaxpr"].debug_info.func_name
         name = f"`{self.name}`" + (f" in `{function}`" if function else "")
         return f"{name} at {source_info_util.summarize(step.eqn.source_info)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(primitive: core.Primitive, **params: Any) -> Callable[..., Any]:
+    """JAX caches the derivative of a `jit`, so that a model's equal layers share that work.
+
+    The functions of `jax.numpy` gain from this too, but their `jit` is inlined in a jaxpr.
+    """
+    return jax.jit(functools.partial(primitive.bind, **params), inline=True)
 
 
 def _identity(x: Array) -> Array:

@@ -207,4 +207,4 @@ def test_only_a_model_can_be_patched():
 
 def test_importing_jax_ops_imports_no_trainer():
     program = "import sys, jax_ops.compat; assert not {'keras', 'tunix', 'flax'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)

@@ -123,7 +123,9 @@ def test_the_example_on_the_pretrained_model(run, fused_heads):
     assert status == 0 and after < before / 2
 
 
-@pytest.mark.parametrize("model", ["gemma3", "gpt2", exhaustive("qwen3")])
+@pytest.mark.parametrize(
+    "model", ["gemma3", "gpt2", exhaustive("qwen3"), exhaustive("gpt2-no-dropout")]
+)
 def test_the_benchmark_runs(model, run, fused_heads):
     tiny = "--tiny", "--batch", 1, "--length", 8
     status, output = run("benchmarks/trainers.py", model, "--patch", *tiny)
