@@ -1,6 +1,7 @@
 """The table that test_table.py and test_sharding.py run over. A new operator adds a row."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -365,7 +366,7 @@ EVERY_CASE = [
     Case(
         "linear_lazy",
         partial(capped_head, jax_ops.softmax_cross_entropy, jax_ops.lazy_logits),
-        partial(capped_head, ref.softmax_cross_entropy, lambda model: model()),
+        partial(capped_head, ref.softmax_cross_entropy, operator.call),
         (*PROJECTION, ("", positive)),
         *TWO_PASSES,
         is_loss=True,

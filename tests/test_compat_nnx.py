@@ -1,5 +1,6 @@
 """Our Dropout layer against that of Flax NNX, and lazy logits of modules that have state."""
 
+import operator
 from functools import partial
 
 import flax
@@ -151,7 +152,7 @@ def test_lazy_logits_carries_every_update_out(call):
         assert results[0][0] != results[1][0] and model.calls == 2 and hasattr(model, "normed_2")
         return jax.tree.leaves(results), arrays_of(model, rngs)
 
-    plain_call = two_steps(lambda f, *args, **kwargs: f(*args, **kwargs))
+    plain_call = two_steps(operator.call)
     assert_close(two_steps(lazy_logits), plain_call, 1e-4, terms=1)
 
 

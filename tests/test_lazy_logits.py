@@ -1,6 +1,7 @@
 """lazy_logits reads the head from a program, and leaves the rest of that program as it was."""
 
 import inspect
+import operator
 import re
 from functools import partial, reduce
 
@@ -27,10 +28,6 @@ H, W, B = normal(RNG, (3, 5, 4)), normal(RNG, (4, 11)), normal(RNG, 11)
 LABELS = RNG.integers(0, 8, (3, 5))
 
 
-def eagerly(f, *args):
-    return f(*args)
-
-
 def assert_fused(monkeypatch):
     monkeypatch.setattr(jax_ops.LazyLogits, "materialize", lambda _: pytest.fail("materialized"))
 
@@ -46,7 +43,9 @@ def check_drawn(heads, loss, is_fused=True):
         return probe(results), results
 
     with jax.enable_x64():
-        dense = jax.jit(jax.grad(partial(run, ref, eagerly), has_aux=True))(widened(parameters))
+        dense = jax.jit(jax.grad(partial(run, ref, operator.call), has_aux=True))(
+            widened(parameters)
+        )
         logits = jax.jit(heads[0].__call__)(widened(parameters[0]))
     with pytest.MonkeyPatch.context() as monkeypatch:
         if is_fused:
@@ -118,7 +117,7 @@ def check_head(head, *arrays):
     def loss(operators, call, *arrays):
         return operators.softmax_cross_entropy(call(head, *arrays), LABELS, reduction="sum")
 
-    check(partial(loss, jax_ops, lazy_logits), partial(loss, ref, eagerly), *arrays, terms=1)
+    check(partial(loss, jax_ops, lazy_logits), partial(loss, ref, operator.call), *arrays, terms=1)
 
 
 @pytest.mark.parametrize("s", [1.7, -0.6, 0])
@@ -153,7 +152,9 @@ def test_a_masked_row_of_nan_leaves_a_learned_factor_alone():
         logits = call(lambda: jnp.take(jnp.dot(H, W) * s, np.array([0, 1, 99]), 0))
         return jax_ops.softmax_cross_entropy(logits, LABELS, weights=[[1.0], [1], [0]]).sum()
 
-    assert_close(*(jax.grad(partial(loss, call))(0.7) for call in (lazy_logits, eagerly)), 1e-4)
+    assert_close(
+        *(jax.grad(partial(loss, call))(0.7) for call in (lazy_logits, operator.call)), 1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,9 @@ def test_a_factor_does_not_leave_the_range_of_float16(head):
         logits = call(head, jnp.asarray(H, np.float16), jnp.asarray(W, np.float16), s)
         return jax_ops.softmax_cross_entropy(logits, LABELS, reduction="mean")
 
-    got, want = (jax.value_and_grad(partial(loss, call))(1e-6) for call in (lazy_logits, eagerly))
+    got, want = (
+        jax.value_and_grad(partial(loss, call))(1e-6) for call in (lazy_logits, operator.call)
+    )
     assert_close(got, want, 1e-4)
 
 

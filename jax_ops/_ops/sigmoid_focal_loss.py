@@ -43,11 +43,8 @@ def sigmoid_focal_loss(
     >>> print(jax_ops.sigmoid_focal_loss([0.0, 100.0, -3.0], [1, 1, 1]).round(2))
     [0.17 0.   2.77]
     """
-    x, positive, negative = (
-        checks.floating("logits", consumers.without_linear_form(logits, "sigmoid_focal_loss")),
-        1.0,
-        1.0,
-    )
+    x = checks.floating("logits", consumers.without_linear_form(logits, "sigmoid_focal_loss"))
+    positive = negative = 1.0
     if alpha is not None:
         positive = checks.static_float("alpha", alpha)
         if positive > 1:
