@@ -22,7 +22,7 @@ class Scale(WithPullback[Array, Array]):
     bias_first: Static[bool] = False
     # x is a gradient that this package saved. It is overwritten, and a factor of 0 clears its NaN.
     in_place: Static[bool] = False
-    wrt = ("x", "factor")
+    jvp_fields = ("x", "factor")
 
     def formula(self) -> Array:
         x, factor = self.x.astype(self.factor.dtype), _by_row(self.factor, self.x.ndim)
@@ -54,7 +54,7 @@ class Scale(WithPullback[Array, Array]):
             return super().transpose(cotangents, unknown)
         return {"x": multiply(cotangents, self.factor)}
 
-    def pullback(self, saved: Array, cotangents: Array, moving: Sequence[str]) -> Named:
+    def pullback(self, saved: Array, cotangents: Array, wrt: Sequence[str]) -> Named:
         out = _ScaleBackward(_product(self.x, self.factor), cotangents).bind()
         if self.bias_first:
             out["factor"] += self.bias * cotangents.sum(dtype=self.bias.dtype)

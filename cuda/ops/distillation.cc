@@ -169,15 +169,16 @@ struct Distillation : Taught<T, kKind> {
 
   // As Statistics in distillation.py.
   struct Stored {
-    A max, rest, teacher_max, teacher_rest, divergence, deficit, to_mixture, label_max, others, own;
-    FIELDS(max, rest, teacher_max, teacher_rest, divergence, deficit, to_mixture, label_max, others,
-           own)
+    A max, sum_exp_minus_one, teacher_max, teacher_sum_exp_minus_one, divergence, deficit,
+        to_mixture, label_max, others, own;
+    FIELDS(max, sum_exp_minus_one, teacher_max, teacher_sum_exp_minus_one, divergence, deficit,
+           to_mixture, label_max, others, own)
   };
 
   // offset = log1p(rest) - log1p(teacher_rest)
   struct Factors {
-    A max, teacher_max, offset, pull, tilt, label_max, dothers, down;
-    FIELDS(max, teacher_max, offset, pull, tilt, label_max, dothers, down)
+    A max, teacher_max, offset, softmax_scale, log_term_scale, label_max, dothers, down;
+    FIELDS(max, teacher_max, offset, softmax_scale, log_term_scale, label_max, dothers, down)
   };
 
   struct Tempered : Row<V> {
@@ -240,7 +241,8 @@ struct Distillation : Taught<T, kKind> {
     Stored out{s.max_b, rest_b, s.max_a, rest_a, kl, 0, 0, 0, A(s.others), s.own};
     if (with_labels()) out.label_max = s.label_max;
     if (divergence() == kReverseKl) {
-      out.max = s.max_a, out.rest = rest_a, out.teacher_max = s.max_b, out.teacher_rest = rest_b;
+      out.max = s.max_a, out.sum_exp_minus_one = rest_a, out.teacher_max = s.max_b,
+      out.teacher_sum_exp_minus_one = rest_b;
     }
     return out;
   }
@@ -251,7 +253,8 @@ struct Distillation : Taught<T, kKind> {
     Stored s = stored(first, row.skipped);
     // `cross` may be infinite for a class that only the later maxima showed to have no probability.
     if (divergence() != kJsd && s.divergence != kInfinity<A>) return s;
-    const A log_sum = ::log1p(s.rest), teacher_log_sum = ::log1p(s.teacher_rest);
+    const A log_sum = ::log1p(s.sum_exp_minus_one),
+            teacher_log_sum = ::log1p(s.teacher_sum_exp_minus_one);
     // A kernel reduces one type. While its maxima stay as they start, its sums are plain sums.
     const Statistics sums =
         again([&](Statistics& sums, const auto& at, const V& x, const V& teacher) {
@@ -265,12 +268,13 @@ struct Distillation : Taught<T, kKind> {
           sums.sum_a += sum(times_or_zero(a - lost, log_a - log_b)), sums.sum_b += sum(lost);
         });
     if (divergence() == kJsd) {
-      const A nan_or_zero = 0 * (s.rest + s.teacher_rest);
+      const A nan_or_zero = 0 * (s.sum_exp_minus_one + s.teacher_sum_exp_minus_one);
       s.to_mixture = sums.sum_a;
       s.divergence =
           this->shares.student * sums.sum_a + this->shares.teacher * sums.sum_b + nan_or_zero;
     } else {
-      s.divergence = sums.sum_a + 0 * (s.rest + s.teacher_rest), s.deficit = -sums.sum_b;
+      s.divergence = sums.sum_a + 0 * (s.sum_exp_minus_one + s.teacher_sum_exp_minus_one),
+      s.deficit = -sums.sum_b;
     }
     return s;
   }
@@ -283,14 +287,16 @@ struct Distillation : Taught<T, kKind> {
     const A d = undefined
                     ? kNaN<A>
                     : weight * (1 - to_label) * row.temperature_value * row.temperature_value +
-                          0 * s.teacher_rest;
-    Factors f{s.max, s.teacher_max, 0, 0, d * reciprocal(1 + s.rest), s.label_max};
+                          0 * s.teacher_sum_exp_minus_one;
+    Factors f{s.max, s.teacher_max, 0, 0, d * reciprocal(1 + s.sum_exp_minus_one), s.label_max};
     if (divergence() == kForwardKl) {
-      f.pull = f.tilt, f.tilt = d * reciprocal(1 + s.teacher_rest);
+      f.softmax_scale = f.log_term_scale,
+      f.log_term_scale = d * reciprocal(1 + s.teacher_sum_exp_minus_one);
     } else {
-      f.offset = A(::log1p(s.rest)) - A(::log1p(s.teacher_rest));
-      f.tilt *= divergence() == kJsd ? this->shares.student : s.deficit == 0;
-      f.pull = -times_or_zero(f.tilt, divergence() == kJsd ? s.to_mixture : s.divergence);
+      f.offset = A(::log1p(s.sum_exp_minus_one)) - A(::log1p(s.teacher_sum_exp_minus_one));
+      f.log_term_scale *= divergence() == kJsd ? this->shares.student : s.deficit == 0;
+      f.softmax_scale =
+          -times_or_zero(f.log_term_scale, divergence() == kJsd ? s.to_mixture : s.divergence);
     }
     if (!with_labels()) return f;
     const A total = s.others + exponential(s.own - finite(s.label_max));
@@ -307,11 +313,14 @@ struct Distillation : Taught<T, kKind> {
         row.temperature.divide(this->teacher_scores(row, at, teacher) - finite(f.teacher_max));
     V dx;
     if (divergence() == kForwardKl) {
-      dx = product_alone(e, f.pull) - product_alone(exponential(teacher_below), f.tilt);
+      dx = product_alone(e, f.softmax_scale) -
+           product_alone(exponential(teacher_below), f.log_term_scale);
     } else if (divergence() == kReverseKl) {
-      dx = e * f.pull + times_or_zero(e * f.tilt, below - teacher_below - f.offset);
+      dx = e * f.softmax_scale +
+           times_or_zero(e * f.log_term_scale, below - teacher_below - f.offset);
     } else {
-      dx = e * (f.pull - f.tilt * this->to_mixture(teacher_below - below + f.offset));
+      dx = e * (f.softmax_scale -
+                f.log_term_scale * this->to_mixture(teacher_below - below + f.offset));
     }
     if (!with_labels()) return dx;
     V dz = f.dothers * exponential(untempered(row, at, x) - finite(f.label_max));
@@ -342,14 +351,16 @@ void run_single_pass(const Call& call) {
   kForLoss<RowSinglePass, General>(call);
 }
 
-#define STATISTICS \
-  "max rest teacher_max teacher_rest divergence deficit to_mixture label_max others own"
+#define STATISTICS                                                                             \
+  "max sum_exp_minus_one teacher_max teacher_sum_exp_minus_one divergence deficit to_mixture " \
+  "label_max others own"
 const RowTarget statistics("distillation_statistics", "logits label teacher label_weight",
                            STATISTICS, kForLoss<RowStatistics, General>);
-const RowTarget gradient("distillation_gradient",
-                         "logits label teacher label_weight "
-                         "max teacher_max offset pull tilt label_max dothers down",
-                         "gradient", kForLoss<RowGradient, General>);
+const RowTarget gradient(
+    "distillation_gradient",
+    "logits label teacher label_weight "
+    "max teacher_max offset softmax_scale log_term_scale label_max dothers down",
+    "gradient", kForLoss<RowGradient, General>);
 const RowTarget both("distillation_statistics_and_gradient",
                      "logits label teacher label_weight weights", STATISTICS " gradient",
                      run_single_pass);

@@ -38,13 +38,13 @@ struct Exponentials {
   bool stores_tanh;
   bool same_off;  // For every class but the padding.
   const int32_t *label, *classes;
-  const int32_t* wanted;             // For each pair's 256 rows. Null means all.
-  const float* inverse_temperature;  // For each row, or null.
-  const float *bias, *off;           // With whole tiles of entries, or null.
-  const float* reference;            // Null if nothing is stored.
-  const int32_t* second;             // A class for each row, or null.
+  const int32_t* wanted;               // For each pair's 256 rows. Null means all.
+  const float* inverse_temperature;    // For each row, or null.
+  const float *bias, *smoothing_mass;  // With whole tiles of entries, or null.
+  const float* reference;              // Null if nothing is stored.
+  const int32_t* second;               // A class for each row, or null.
   float *own, *of_second;
-  float *max, *rest, *distance, *spread;  // [tiles, rows], or null.
+  float *max, *sum_exp_minus_one, *weighted_gap, *spread;  // [tiles, rows], or null.
   int32_t* argmax;
   float* max_logit;  // Null unless argmax is wanted.
 
@@ -67,7 +67,7 @@ struct Exponentials {
     }
     if (const int ahead = tile.n + 32 * seat.lane; seat.lane < kTileN / 32) {
       if (bias) prefetch_into_l1(bias + ahead);
-      if (distance) prefetch_into_l1(off + ahead);
+      if (weighted_gap) prefetch_into_l1(smoothing_mass + ahead);
     }
     return state;
   }
@@ -95,8 +95,8 @@ struct Exponentials {
     }
     if constexpr (kCapped) apply_cap(x), find_maxima(x, tops, finite);
 
-    if (distance) {
-      const float* masses = off + tile.n + seat.first_column();
+    if (weighted_gap) {
+      const float* masses = smoothing_mass + tile.n + seat.first_column();
       float sums[2] = {};
       if (same_off && !padded) {
         const float mass = *masses;
@@ -108,7 +108,7 @@ struct Exponentials {
           if (mass != 0) sums[side(i)] += mass * (finite[side(i)] - x[i]);
         }
       }
-      EACH_SIDE(r) write(distance, r, row_sum(sums[r]) * (state.rate[r] * float(kLn2)));
+      EACH_SIDE(r) write(weighted_gap, r, row_sum(sums[r]) * (state.rate[r] * float(kLn2)));
     }
     if (second) EACH_SIDE(r) pick_second(tile, seat, r, x);
     Shares shares[2];
@@ -126,7 +126,8 @@ struct Exponentials {
     }
     EACH_SIDE(r) {
       write(max, r, tops[r]);
-      write(rest, r, row_sum(shares[r].rest) + (tops[r] == -kInfinity<float>));
+      write(sum_exp_minus_one, r,
+            row_sum(shares[r].sum_exp_minus_one) + (tops[r] == -kInfinity<float>));
       if (spread) write(spread, r, row_sum(shares[r].spread) * float(kLn2));
     }
   }
@@ -135,7 +136,7 @@ struct Exponentials {
   enum Stores { kNothing, kTerms, kTanh };
   // One thread's, of a row's sums. Its spread takes the gaps in base 2.
   struct Shares {
-    float rest, spread;
+    float sum_exp_minus_one, spread;
   };
 
   // Returns whether this thread has any padding.
@@ -214,7 +215,7 @@ struct Exponentials {
     }
     const auto term = [&](int i) {
       const float below = (x[i] - tops[side(i)]) * state.rate[side(i)], e = power_of_two(below);
-      shares[side(i)].rest += e;
+      shares[side(i)].sum_exp_minus_one += e;
       if (kSpread) shares[side(i)].spread -= e * larger(below, -kFar<float>);
       const float tanh = larger(x[i] * to_tanh, -1.f);
       // Adding this leaves a rounded integer in the low bits.
@@ -248,18 +249,19 @@ void run(const Call& call) {
   e.wanted = optional_data<int32_t>(call.operand("wanted"), ceil_div(rows, 2 * kTileM));
   e.inverse_temperature = optional_data<float>(call.operand("inverse_temperature"), rows);
   e.bias = optional_data<float>(call.operand("bias"), tiles * kTileN);
-  e.off = optional_data<float>(call.operand("off"), tiles * kTileN);
+  e.smoothing_mass = optional_data<float>(call.operand("smoothing_mass"), tiles * kTileN);
   e.reference = optional_data<float>(call.operand("reference"), rows);
   e.own = data_of<float>(call.result("own").sized(rows));
   e.second = optional_data<int32_t>(call.operand("second"), rows);
   if (e.second) e.of_second = data_of<float>(call.result("second").sized(rows));
   e.max = optional_data<float>(call.result("max"), tiles * rows);
-  e.rest = optional_data<float>(call.result("rest"), tiles * rows);
-  e.distance = optional_data<float>(call.result("distance"), tiles * rows);
+  e.sum_exp_minus_one = optional_data<float>(call.result("sum_exp_minus_one"), tiles * rows);
+  e.weighted_gap = optional_data<float>(call.result("weighted_gap"), tiles * rows);
   e.spread = optional_data<float>(call.result("spread"), tiles * rows);
   e.argmax = optional_data<int32_t>(call.result("argmax"), tiles * rows);
   e.max_logit = optional_data<float>(call.result("max_logit"), tiles * rows);
-  call.operand("off").require(e.off || !e.distance, "is needed for the distance");
+  call.operand("smoothing_mass")
+      .require(e.smoothing_mass || !e.weighted_gap, "is needed for the weighted_gap");
   call.result("spread").require(!(kCapped && e.spread && e.reference),
                                 "cannot go with a cap's gradient");
   if (e.reference) e.stored = e.stored.to({call.result("stored")}, rows, columns);
@@ -270,17 +272,18 @@ void run(const Call& call) {
 }
 
 // The operand "stored" is for the result to overwrite, when only some rows are `wanted` again.
-const Target exponentials("head_exponentials",
-                          "hidden matrix bias label count wanted classes inverse_temperature off "
-                          "reference stored second",
-                          "own max rest distance spread argmax max_logit stored second",
-                          [](const Call& call) {
-                            const bool capped = call.real("softcap") != 0;
-                            if (call.integer("row_for_each_class")) {
-                              return capped ? run<false, true>(call) : run<false, false>(call);
-                            }
-                            return capped ? run<true, true>(call) : run<true, false>(call);
-                          });
+const Target exponentials(
+    "head_exponentials",
+    "hidden matrix bias label count wanted classes inverse_temperature smoothing_mass "
+    "reference stored second",
+    "own max sum_exp_minus_one weighted_gap spread argmax max_logit stored second",
+    [](const Call& call) {
+      const bool capped = call.real("softcap") != 0;
+      if (call.integer("row_for_each_class")) {
+        return capped ? run<false, true>(call) : run<false, false>(call);
+      }
+      return capped ? run<true, true>(call) : run<true, false>(call);
+    });
 
 #undef EACH_SUM
 #undef EACH_SIDE

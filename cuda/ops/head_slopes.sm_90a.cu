@@ -41,18 +41,20 @@ struct InPlace : Functor {
 // dx = (pull * exp(softcap * tanh - top) - push * off) * (1 - tanh^2),   or dlabel at the label.
 struct FromTanh : InPlace<FromTanh, uint16_t> {
   const int32_t* label = data_of<int32_t>(call.operand("label").sized(rows.count));
-  const float *top = by_row("top"), *pull = by_row("pull"), *push = by_row("push");
+  const float *top = by_row("top"), *softmax_scale = by_row("softmax_scale"),
+              *target_scale = by_row("target_scale");
   const float* dlabel = by_row("dlabel");
-  const float* off = data_of<float>(call.operand("off").sized(rows.width));
+  const float* smoothing_mass = data_of<float>(call.operand("smoothing_mass").sized(rows.width));
   float softcap = call.real("softcap");
 
   INLINE auto of_part(const Part& part) const {
-    const float own_top = top[part.row], own_pull = pull[part.row], own_push = push[part.row];
+    const float own_top = top[part.row], own_pull = softmax_scale[part.row],
+                own_push = target_scale[part.row];
     const int64_t label_offset = label[part.row] - part.column;
     return [=](const auto& at, const V& fixed) {
       const V tanh = (fixed - kTanhUnit) * (1 / kTanhUnit), gap = own_top - softcap * tanh;
       const V e = exponential(select(gap < 0.f, 0.f, -gap));
-      const V masses = load<V>(off + part.column + at.offset, at.count);
+      const V masses = load<V>(smoothing_mass + part.column + at.offset, at.count);
       V dx = select(fixed == 0.f, 0.f, (own_pull * e - own_push * masses) * (1.f - tanh * tanh));
       if (const uint64_t lane = label_offset - at.offset; lane < uint64_t(at.count)) {
         dx = select(V::lanes(1u << lane), dlabel[part.row], dx);
@@ -64,19 +66,23 @@ struct FromTanh : InPlace<FromTanh, uint16_t> {
 
 // For an entropy: E * (pull + tilt * log(scale * E)), from the exponentials E.
 struct Tilted : InPlace<Tilted, BFloat> {
-  const float *pull = by_row("pull"), *tilt = by_row("tilt"), *scale = by_row("scale");
+  const float *softmax_scale = by_row("softmax_scale"), *log_term_scale = by_row("log_term_scale"),
+              *scale = by_row("scale");
 
   INLINE auto of_part(const Part& part) const {
-    const float own_pull = pull[part.row], own_tilt = tilt[part.row], own_scale = scale[part.row];
+    const float own_pull = softmax_scale[part.row], own_tilt = log_term_scale[part.row],
+                own_scale = scale[part.row];
     return [=](const auto&, const V& e) {
       return e * (own_pull + own_tilt * logarithm(at_least(e * own_scale, 0x1p-126f)));
     };
   }
 };
 
-const Target slopes("head_slopes", "stored count label top pull push dlabel off", "stored",
-                    FromTanh::run);
-const Target tilted("head_tilted", "stored count pull tilt scale", "stored", Tilted::run);
+const Target slopes("head_slopes",
+                    "stored count label top softmax_scale target_scale dlabel smoothing_mass",
+                    "stored", FromTanh::run);
+const Target tilted("head_tilted", "stored count softmax_scale log_term_scale scale", "stored",
+                    Tilted::run);
 
 }  // namespace
 }  // namespace jax_ops::hopper

@@ -17,7 +17,7 @@ struct LogProbs : RowLoss<T> {
 
   struct Statistics {
     A max = -kInfinity<A>;
-    Total<A> rest = 0, spread = 0;
+    Total<A> sum_exp_minus_one = 0, spread = 0;
 
     INLINE A reference() const { return larger(max, kLowest<A>); }
 
@@ -26,26 +26,26 @@ struct LogProbs : RowLoss<T> {
       const A shift =
           smaller(temperature.divide(larger(new_max, kLowest<A>) - reference()), kFar<A>);
       const A scale = exponential(-shift);
-      rest = (rest + A(max > -kInfinity<A>)) * scale;
-      spread = spread * scale + rest * shift;
+      sum_exp_minus_one = (sum_exp_minus_one + A(max > -kInfinity<A>)) * scale;
+      spread = spread * scale + sum_exp_minus_one * shift;
       max = new_max;
     }
     template <class Peers>
     INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
       const A top = peers.max(max);
       if (!peers.is_first(max == top)) yield_to(top, temperature);
-      rest = peers.sum(rest), spread = peers.sum(spread);
+      sum_exp_minus_one = peers.sum(sum_exp_minus_one), spread = peers.sum(spread);
     }
   };
 
   struct Stored {
-    A max, rest, entropy;
-    FIELDS(max, rest, entropy)
+    A max, sum_exp_minus_one, entropy;
+    FIELDS(max, sum_exp_minus_one, entropy)
   };
 
   struct Factors {
-    A max, pull, tilt;
-    FIELDS(max, pull, tilt)
+    A max, softmax_scale, log_term_scale;
+    FIELDS(max, softmax_scale, log_term_scale)
   };
 
   template <class At>
@@ -57,20 +57,21 @@ struct LogProbs : RowLoss<T> {
     A others = sum(e) - A(leads);
     // A sum that held the top's 1 has lost what is much smaller.
     if (leads && others < A(0.0625)) others = sum(select(e < A(0.5), e, A(0)));
-    s.rest += others;
+    s.sum_exp_minus_one += others;
     if (with_entropy) s.spread -= row.temperature.divide(sum(e * at_least(below, kLowest<A>)));
   }
 
   INLINE Stored stored(const Statistics& s, bool skipped) const {
     if (skipped) return {};
-    const A rest = s.rest, spread = s.spread;
-    return {s.max, rest, A(::log1p(rest)) + spread / (1 + rest)};
+    const A sum_exp_minus_one = s.sum_exp_minus_one, spread = s.spread;
+    return {s.max, sum_exp_minus_one,
+            A(::log1p(sum_exp_minus_one)) + spread / (1 + sum_exp_minus_one)};
   }
 
   template <class At>
   INLINE V gradient(const Factors& f, const Row<V>& row, const At&, const V& x, const V&) const {
     const V below = row.temperature.divide(x - larger(f.max, kLowest<A>));
-    return exponential(below) * (f.pull + f.tilt * at_least(below, -kFar<A>));
+    return exponential(below) * (f.softmax_scale + f.log_term_scale * at_least(below, -kFar<A>));
   }
 };
 
@@ -114,7 +115,8 @@ struct Picks : RowStatistics<Loss> {
       if (const int offset = row.offset_of(ids.get(row.part, i)); offset >= 0 && !row.skipped) {
         const A logit = this->logits.template get<A>(row.part.begin + offset);
         const A x = this->scored(row, logit).value[0];
-        found = row.temperature.divide(x - larger(s.max, kLowest<A>)) - A(::log1p(s.rest));
+        found =
+            row.temperature.divide(x - larger(s.max, kLowest<A>)) - A(::log1p(s.sum_exp_minus_one));
       }
       log_probs[task * ids.count + i] = found;
     }
@@ -156,9 +158,10 @@ struct Patches : RowGradient<Loss> {
   }
 };
 
-const RowTarget statistics("log_probs_statistics", "logits label ids", "max rest entropy log_probs",
-                           kForLoss<Picks, LogProbs>);
-const RowTarget gradient("log_probs_gradient", "logits label ids entries max pull tilt", "gradient",
+const RowTarget statistics("log_probs_statistics", "logits label ids",
+                           "max sum_exp_minus_one entropy log_probs", kForLoss<Picks, LogProbs>);
+const RowTarget gradient("log_probs_gradient",
+                         "logits label ids entries max softmax_scale log_term_scale", "gradient",
                          kForLoss<Patches, LogProbs>);
 
 }  // namespace

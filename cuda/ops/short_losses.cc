@@ -11,7 +11,7 @@ struct CrossEntropy : ShortLoss {
   using Logits = Types;
   static constexpr int kRegisters = std::is_same_v<Types, AnyLogits> ? 128 : 80;
   std::conditional_t<kSoft, AnyLogits, Absent<float>> second = operand("soft_labels");
-  Broadcast<float> on = operand("on"), off = operand("off");
+  Broadcast<float> label_mass = operand("label_mass"), smoothing_mass = operand("smoothing_mass");
   float z_loss = call.real("z_loss");
   int width = main.extent(1);
 
@@ -31,53 +31,63 @@ struct CrossEntropy : ShortLoss {
     return {static_cast<const float*>(operand.values.data) + run.start, run.step != 0};
   }
   struct Masses {
-    ByClass on, off;
+    ByClass label_mass, smoothing_mass;
   };
-  INLINE Masses start(int64_t first) const { return {along(on, first), along(off, first)}; }
+  INLINE Masses start(int64_t first) const {
+    return {along(label_mass, first), along(smoothing_mass, first)};
+  }
 
   template <class Rows>
   INLINE void run(const Masses& masses, const Rows& rows) const {
     using V = typename Rows::Values;
-    const ByClass &on = masses.on, &off = masses.off;
+    const ByClass &label_mass = masses.label_mass, &smoothing_mass = masses.smoothing_mass;
     // All of a class's mass but an integer label's share.
     const auto spread = [&](int k) {
-      return kSoft ? on[k] * rows.second.get(k) + off[k] : V(off[k]);
+      return kSoft ? label_mass[k] * rows.second.get(k) + smoothing_mass[k] : V(smoothing_mass[k]);
     };
     V gaps = 0.f;  // Scaled down, lest classes that are masked by a large number overflow it.
-    V mass = 0.f, distance = 0.f, own_gap = 0.f, own_mass = 0.f;
+    V mass = 0.f, weighted_gap = 0.f, own_gap = 0.f, own_mass = 0.f;
     const auto add_spread = [&](int k, const V& gap) {
       const V a = spread(k);
-      mass = mass + a, distance = distance + times_or_zero(a, gap);
+      mass = mass + a, weighted_gap = weighted_gap + times_or_zero(a, gap);
     };
     const ShortSoftmax<V> s(rows.x, width, rows.factor, [&](int k, const V& gap, const V&) {
       kSoft ? add_spread(k, gap) : void(gaps = gaps + gap * (1.f / kMaxTileWidth));
     });
     if constexpr (!kSoft) {
-      if (off.varies) {
+      if (smoothing_mass.varies) {
         each_column<V>(width, [&](int k) { add_spread(k, s.reference - rows.x.get(k)); });
       } else {
-        mass = off.first * width, distance = times_or_zero(V(off.first * kMaxTileWidth), gaps);
+        mass = smoothing_mass.first * width,
+        weighted_gap = times_or_zero(V(smoothing_mass.first * kMaxTileWidth), gaps);
       }
-      const V label_on = on.at(rows.label());
-      own_gap = s.reference - rows.x.pick(rows.label()), own_mass = label_on + off.at(rows.label());
-      mass = mass + label_on, distance = distance + times_or_zero(label_on, own_gap);
+      const V label_on = label_mass.at(rows.label());
+      own_gap = s.reference - rows.x.pick(rows.label()),
+      own_mass = label_on + smoothing_mass.at(rows.label());
+      mass = mass + label_on, weighted_gap = weighted_gap + times_or_zero(label_on, own_gap);
     }
     const V logsumexp = z_loss != 0 ? s.max * rows.factor + s.log_sum : V(0.f);
-    rows.give(mass * s.log_sum + distance * rows.factor + z_loss * logsumexp * logsumexp);
+    rows.give(mass * s.log_sum + weighted_gap * rows.factor + z_loss * logsumexp * logsumexp);
     if (!rows.differentiates()) return;
 
-    const V push = rows.push(), dlogsumexp = select(s.is_masked(), 0.f, 2 * z_loss * logsumexp);
-    const V pull = push * (mass + dlogsumexp) * s.share, dtop = push * dlogsumexp - pull * s.rest;
-    const auto gradient = [&](const V& gap, const V& a) { return pull * s.decay(gap) - push * a; };
+    const V target_scale = rows.target_scale(),
+            dlogsumexp = select(s.is_masked(), 0.f, 2 * z_loss * logsumexp);
+    const V softmax_scale = target_scale * (mass + dlogsumexp) * s.share,
+            top_gradient = target_scale * dlogsumexp - softmax_scale * s.sum_exp_minus_one;
+    const auto gradient = [&](const V& gap, const V& a) {
+      return softmax_scale * s.decay(gap) - target_scale * a;
+    };
     const auto careful_gradient = [&](const V& gap, const V& a) {
-      return select(gap == 0.f && s.rest < 0.5f, dtop + push * (mass - a), gradient(gap, a));
+      return select(gap == 0.f && s.sum_exp_minus_one < 0.5f,
+                    top_gradient + target_scale * (mass - a), gradient(gap, a));
     };
     const auto put_each = [&](auto of, auto mass_of) {
       each_column<V>(width,
                      [&](int k) { rows.put(k, of(s.reference - rows.x.get(k), mass_of(k))); });
     };
     if constexpr (kSoft) return put_each(careful_gradient, spread);
-    off.varies ? put_each(gradient, spread) : put_each(gradient, [&](int) { return V(off.first); });
+    smoothing_mass.varies ? put_each(gradient, spread)
+                          : put_each(gradient, [&](int) { return V(smoothing_mass.first); });
     rows.put_at_label(careful_gradient(own_gap, own_mass));
   }
 };
@@ -113,20 +123,20 @@ struct LogProbs : ShortLoss {
     if (!rows.differentiates()) return;
 
     const V dentropy = dentropies.get(group_dentropy, rows);
-    const V push = select(rows.cotangent == 0.f, 0.f, rows.push());
-    const V tilt = dentropy * (rows.factor * rows.factor) * s.share;
+    const V target_scale = select(rows.cotangent == 0.f, 0.f, rows.target_scale());
+    const V log_term_scale = dentropy * (rows.factor * rows.factor) * s.share;
     // The entropy's cotangent gives a row a gradient too.
     Rows out = rows;
     out.cotangent = abs(rows.cotangent) + abs(dentropy);
     const auto through_entropy = [&](const V& gap, const V& e) {
-      return times_or_zero(e, tilt * (gap - mean_gap));
+      return times_or_zero(e, log_term_scale * (gap - mean_gap));
     };
     each_column<V>(rows.width(), [&](int k) {
       const V gap = s.reference - rows.x.get(k), e = s.decay(gap);
-      out.put(k, through_entropy(gap, e) - push * s.share * e);
+      out.put(k, through_entropy(gap, e) - target_scale * s.share * e);
     });
     const V own = s.decay(own_gap);
-    out.put_at_label(through_entropy(own_gap, own) + push * s.remainder(own));
+    out.put_at_label(through_entropy(own_gap, own) + target_scale * s.remainder(own));
   }
 };
 
@@ -195,7 +205,8 @@ struct Distillation : ShortLoss {
                     : divergence == kReverseKl ? from_student
                                                : from_teacher;
     // A side whose classes are all masked has no distribution. See `losses` in distillation.py.
-    V nan_or_zero = select(teacher.is_masked(), kNaN<float>, 0.f * (student.rest + teacher.rest));
+    V nan_or_zero = select(teacher.is_masked(), kNaN<float>,
+                           0.f * (student.sum_exp_minus_one + teacher.sum_exp_minus_one));
     if (divergence != kForwardKl)
       nan_or_zero = select(student.is_masked(), kNaN<float>, nan_or_zero);
     const auto row_temperature = temperature.temperatures(group.temperature, rows);
@@ -208,15 +219,16 @@ struct Distillation : ShortLoss {
     rows.give(loss);
     if (!rows.differentiates()) return;
 
-    const V push = rows.push() * ((1 - group.label_weight) * square) + nan_or_zero;
+    const V target_scale = rows.target_scale() * ((1 - group.label_weight) * square) + nan_or_zero;
     const V to_label = rows.weight * rows.cotangent * group.label_weight, label = rows.label();
-    const V tilt = divergence == kJsd ? push * shares.student : push;
+    const V log_term_scale = divergence == kJsd ? target_scale * shares.student : target_scale;
     const auto is_stuck = from_student == kInfinity<float>;
     NO_UNROLL for (int k = 0; k < width; ++k) {
       const Terms<V> t = terms_of(k, true);
       V dx = divergence == kForwardKl
-                 ? push * (t.q - t.p)
-                 : tilt * select(is_stuck, 0.f, times_or_zero(t.q, t.student - from_student));
+                 ? target_scale * (t.q - t.p)
+                 : log_term_scale *
+                       select(is_stuck, 0.f, times_or_zero(t.q, t.student - from_student));
       if (with_labels) {
         const V e = plain.decay(plain.reference - rows.x.get(k));
         dx = dx + to_label * select(label == float(k), -plain.remainder(e), e * plain.share);
@@ -226,7 +238,7 @@ struct Distillation : ShortLoss {
   }
 };
 
-const ShortTarget softmax("softmax", "soft_labels on off", "", cross_entropy);
+const ShortTarget softmax("softmax", "soft_labels label_mass smoothing_mass", "", cross_entropy);
 const ShortTarget log_probs("log_probs", "dentropies", "entropies",
                             [](const Call& call) { run_short<LogProbs>(call); });
 const ShortTarget distillation("distillation", "teacher temperature label_weight", "",

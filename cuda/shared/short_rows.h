@@ -84,7 +84,7 @@ INLINE void each_column(int width, F f) {
 // The softmax of `factor` times a row. Of its sum of exponentials, `rest` leaves out the top's 1.
 template <class V>
 struct ShortSoftmax {
-  V max = -kInfinity<float>, reference, rest = 0.f, log_sum, share;
+  V max = -kInfinity<float>, reference, sum_exp_minus_one = 0.f, log_sum, share;
   Temperatures<V> factor;
 
   // also(k, gap, e) sees every class.
@@ -96,12 +96,14 @@ struct ShortSoftmax {
     V tops = 0.f;
     each_column<V>(width, [&](int k) {
       const V gap = reference - x.get(k), e = decay(gap);
-      tops = select(gap == 0.f, tops + e, tops), rest = select(gap == 0.f, rest, rest + e);
+      tops = select(gap == 0.f, tops + e, tops),
+      sum_exp_minus_one = select(gap == 0.f, sum_exp_minus_one, sum_exp_minus_one + e);
       also(k, gap, e);
     });
-    rest = rest + select(tops == 0.f, 0.f, tops - 1.f);
-    log_sum = select(rest >= 1.f, logarithm(1.f + rest), log1p_unit(rest));
-    share = reciprocal(1.f + rest);
+    sum_exp_minus_one = sum_exp_minus_one + select(tops == 0.f, 0.f, tops - 1.f);
+    log_sum = select(sum_exp_minus_one >= 1.f, logarithm(1.f + sum_exp_minus_one),
+                     log1p_unit(sum_exp_minus_one));
+    share = reciprocal(1.f + sum_exp_minus_one);
   }
   template <class Lanes>
   INLINE ShortSoftmax(const Lanes& x, int width, const Temperatures<V>& factor)
@@ -110,7 +112,7 @@ struct ShortSoftmax {
   INLINE V decay(const V& gap) const { return exponential_of_product(gap, -factor); }
   INLINE V log_probability(const V& x) const { return (x - reference) * factor - log_sum; }
   // 1 - probability, in which nothing cancels.
-  INLINE V remainder(const V& e) const { return (1.f - e + rest) * share; }
+  INLINE V remainder(const V& e) const { return (1.f - e + sum_exp_minus_one) * share; }
   INLINE auto is_masked() const { return max == -kInfinity<float>; }
 };
 
@@ -169,7 +171,7 @@ struct ShortRowKernel : Functor {
       kernel.losses ? this->write(kernel.losses, weighted) : void(total += sum(weighted));
     }
     // What multiplies the loss's gradient for the scores.
-    INLINE V push() const { return weight * cotangent * factor; }
+    INLINE V target_scale() const { return weight * cotangent * factor; }
     // A row without a weight or a cotangent has a gradient of 0, whatever it holds.
     INLINE auto has_gradient() const { return weight != 0.f && cotangent != 0.f; }
     // These overwrite the logits.

@@ -20,13 +20,13 @@ Saved = TypeVar("Saved")
 class SelfAdjoint(Operator[Array]):
     """An operator that is linear and diagonal in its operand `x`."""
 
-    wrt = ("x",)
+    jvp_fields = ("x",)
 
     def jvp(self, tangents: Named) -> tuple[Array, Array]:
         return self.bind(), self.replace(**tangents).bind()
 
     def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
-        if tuple(unknown) != self.wrt:
+        if tuple(unknown) != self.jvp_fields:
             return super().transpose(cotangents, unknown)
         return {"x": self.replace(x=cotangents).bind()}
 
@@ -38,11 +38,11 @@ class WithPullback(Operator[Results], Generic[Results, Saved]):
     JVP. Reverse mode never lowers that primitive, only its transpose, which is `pullback`.
     """
 
-    def forward(self, moving: Sequence[str]) -> tuple[Results, Saved]:
+    def forward(self, wrt: Sequence[str]) -> tuple[Results, Saved]:
         """The results, and what to save for `pullback`. By default, the results again."""
         return (self.bind(),) * 2  # type: ignore[return-value]
 
-    def pullback(self, saved: Saved, cotangents: Results, moving: Sequence[str]) -> Named:
+    def pullback(self, saved: Saved, cotangents: Results, wrt: Sequence[str]) -> Named:
         """A cotangent for each of the operands `moving`, which are among `wrt`."""
         raise NotImplementedError
 
@@ -66,8 +66,8 @@ class _Tangent(Operator[Results]):
         return [f"tangents.{name}" for name in self.of.shared_cotangents()]
 
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
-        moving = [name.removeprefix("tangents.") for name in unknown]
-        return records.prefixed("tangents", self.of.pullback(self.saved, cotangents, moving))
+        wrt = [name.removeprefix("tangents.") for name in unknown]
+        return records.prefixed("tangents", self.of.pullback(self.saved, cotangents, wrt))
 
 
 class ZeroWins(SelfAdjoint):

@@ -68,7 +68,7 @@ class Operator(Record, Generic[Results]):
     """
 
     # The fields that `jvp` covers. Tangents of the others go through the formula.
-    wrt: ClassVar[tuple[str, ...]] = ()
+    jvp_fields: ClassVar[tuple[str, ...]] = ()
     _primitive: ClassVar[Primitive]
 
     def __init_subclass__(cls) -> None:
@@ -122,20 +122,20 @@ class Operator(Record, Generic[Results]):
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
         """The results and their tangents. By default, both come from the formula."""
-        moving = records.named(records.chosen(self, tangents))
-        results, out = jax.jvp(self._formula_with, [moving], [tangents])
+        wrt = records.named(records.chosen(self, tangents))
+        results, out = jax.jvp(self._formula_with, [wrt], [tangents])
         return results, jax.tree.map(lambda r, t: t if avals.is_floating(r) else None, results, out)
 
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
         """The cotangents of the operands `unknown`. Their fields may hold avals."""
         given = records.named(cotangents)
 
-        def used(moving: Named) -> Named:
-            results = records.named(self._formula_with(moving))
+        def used(wrt: Named) -> Named:
+            results = records.named(self._formula_with(wrt))
             return {name: results[name] for name in given}
 
-        moving = records.named(records.chosen(self, unknown))
-        results, pullback = jax.vjp(used, jax.tree.map(avals.zeros_if_abstract, moving))
+        wrt = records.named(records.chosen(self, unknown))
+        results, pullback = jax.vjp(used, jax.tree.map(avals.zeros_if_abstract, wrt))
         return pullback(jax.tree.map(_fit, given, results))[0]
 
     def _formula_with(self, leaves: Named) -> Results:
@@ -189,12 +189,12 @@ def _batch(
 
 @_as_when_bound
 def _jvp(operands: _Arrays, tangents: _Arrays, form: _Form, vmaps: int) -> tuple[object, object]:
-    def instance(op: Operator, moving: Named) -> tuple[object, Named]:
-        wrt = tuple(f"{field}." for field in op.wrt)
-        ruled = {name: moving.pop(name) for name in [*moving] if f"{name}.".startswith(wrt)}
+    def instance(op: Operator, wrt: Named) -> tuple[object, Named]:
+        jvp_fields = tuple(f"{field}." for field in op.jvp_fields)
+        ruled = {name: wrt.pop(name) for name in [*wrt] if f"{name}.".startswith(jvp_fields)}
         results, out = op.jvp(ruled) if ruled else (op.bind(), None)
         total = records.named(out)
-        for name, t in records.named(Operator.jvp(op, moving)[1] if moving else None).items():
+        for name, t in records.named(Operator.jvp(op, wrt)[1] if wrt else None).items():
             total[name] = total[name] + t if name in total else t
         return results, total
 
@@ -202,12 +202,12 @@ def _jvp(operands: _Arrays, tangents: _Arrays, form: _Form, vmaps: int) -> tuple
     op = jax.tree.unflatten(
         form.tree, [x if hasattr(x, "astype") else on_device(x) for x in operands]
     )
-    moving = {
+    wrt = {
         name: on_device(t)
         for (name, x), t in zip(records.named(op).items(), tangents, strict=True)
         if avals.is_floating(x) and not isinstance(t, ad.Zero)
     }
-    results, out = map_instances(instance, vmaps, op, moving)
+    results, out = map_instances(instance, vmaps, op, wrt)
     zeros = {n: ad.Zero(jax.typeof(r).to_tangent_aval()) for n, r in records.named(results).items()}
     return jax.tree.leaves(results), list((zeros | out).values())
 

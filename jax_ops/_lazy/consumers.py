@@ -11,7 +11,7 @@ from jax_ops._lazy import fusion
 from jax_ops._lazy.expression import Expression, Factor
 from jax_ops._lazy.logits import LazyLogits, expression_of
 from jax_ops._loss.logits import Logits
-from jax_ops._loss.operators import Source
+from jax_ops._loss.operators import LogitsSource
 from jax_ops._loss.scores import checked_cap
 
 LogitsLike = ArrayLike | LazyLogits
@@ -23,7 +23,7 @@ _LARGE = 2**26
 class Resolved(NamedTuple):
     """A source of logits, and the operator's options with the model's own folded in."""
 
-    source: Source
+    source: LogitsSource
     softcap: Any
     num_classes: Any
     logits_scale: Array | None = None

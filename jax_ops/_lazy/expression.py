@@ -181,13 +181,13 @@ class Expression(Record):
         """`where(keep, logits, values)`, before any cap."""
         keep, dtype = self._for_each_column(keep), self.arithmetic_dtype
 
-        def cleared(term: Term) -> Term:
+        def mask_padding(term: Term) -> Term:
             is_kept = keep[:, None] if term.transposed else keep[None]
             return term.replace(kernel=jnp.where(is_kept, term.kernel, 0))
 
         own = dtype.type(0) if self.bias is None else self.bias.astype(dtype)
         bias = jnp.where(keep, own, self._for_each_column(values).astype(dtype))
-        return self.map_terms(cleared).replace(bias=bias)
+        return self.map_terms(mask_padding).replace(bias=bias)
 
     def plus(self, other: Self) -> Self:
         """Neither may have a cap."""

@@ -75,7 +75,7 @@ class _Chunks(NamedTuple):
 def run(job: Job) -> Done:
     # The teacher's too, whose derivatives come from here.
     job = job.map_matrices(
-        lambda head: job.measure.scoring.cleared(head.matrix, axis=head.class_axis)
+        lambda head: job.forward_pass.scoring.mask_padding(head.matrix, axis=head.class_axis)
     )
     chunks = _chunks(job.head, job.row_bytes(True))
 
@@ -86,9 +86,9 @@ def run(job: Job) -> Done:
         return sums, (s, by_row)
 
     # Differentiating the statistics' formula must not keep every chunk's logits.
-    loop = body if job.moving else jax.checkpoint(body)
+    loop = body if job.wrt else jax.checkpoint(body)
     start = job.zero_sums() if chunks.number > 1 else {}
-    fills = {"measure.label": SKIP_ROW, "measure.scoring.inverse_temperature": 1}
+    fills = {"forward_pass.label": SKIP_ROW, "forward_pass.scoring.inverse_temperature": 1}
     sums, (s, by_row) = chunks.scan(loop, start, job.row_arrays(), fills)
     return Done(s, by_row, {n: x.astype(dict(job.dtypes)[n]) for n, x in sums.items()})
 

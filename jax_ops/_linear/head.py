@@ -13,10 +13,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax_ops._core import Static, avals
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._loss.logits import Logits
-from jax_ops._loss.operators import Source
+from jax_ops._loss.operators import LogitsSource
 
 
-class Head(Source):
+class Head(LogitsSource):
     hidden: Array
     matrix: Array  # The argument `kernel`.
     bias: Array | None

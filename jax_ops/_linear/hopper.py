@@ -45,7 +45,7 @@ class Products(Record):
     @property
     def columns(self) -> int:
         """Those that the kernels read. Padding that only the device knows of is among them."""
-        scoring, classes = self.job.measure.scoring, self.job.head.logits_type()[1]
+        scoring, classes = self.job.forward_pass.scoring, self.job.head.logits_type()[1]
         return classes if scoring.first is not None else scoring.classes or classes
 
     def by_tiles(self, by_class: Array, columns: int) -> Array:
@@ -56,7 +56,7 @@ class Products(Record):
         statistics: tuple[str, ...],
         *,
         columns: int | None = None,
-        off: Array | None = None,
+        smoothing_mass: Array | None = None,
         same_off: bool = False,
         reference: Array | None = None,
         stores_tanh: bool = False,
@@ -69,13 +69,13 @@ class Products(Record):
         value for every class but the padding. With a `second` class for each row, the result of
         that name has its score.
         """
-        measure, head, columns = self.job.measure, self.job.head, columns or self.columns
+        forward_pass, head, columns = self.job.forward_pass, self.job.head, columns or self.columns
         rows, float32 = len(head.hidden), np.dtype(np.float32)
         # A scalar in place of the rows' inverse temperatures stands for 1.
         operands: dict = {"inverse_temperature": _NO_FLOATS, "classes": np.int32(columns)}
-        operands |= measure.scoring.operands(float32)
-        operands |= {"hidden": head.hidden, "matrix": head.matrix, "label": measure.label}
-        for name, x in ("bias", head.bias), ("off", off):
+        operands |= forward_pass.scoring.operands(float32)
+        operands |= {"hidden": head.hidden, "matrix": head.matrix, "label": forward_pass.label}
+        for name, x in ("bias", head.bias), ("smoothing_mass", smoothing_mass):
             operands[name] = _NO_FLOATS if x is None else self.by_tiles(x, columns)
         operands["reference"] = _NO_FLOATS if reference is None else reference
         operands |= {"count": self.count, "wanted": _NO_INTEGERS, "stored": _NO_INTEGERS}
@@ -88,7 +88,7 @@ class Products(Record):
         stored = () if reference is None else (rows, stride_for(head.logits_type()[1]))
         results: dict = {"own": ((rows,), float32), "stored": (stored, np.uint16)}
         results["second"] = () if second is None else (rows,), float32
-        for name in "max", "rest", "distance", "spread", "argmax", "max_logit":
+        for name in "max", "sum_exp_minus_one", "weighted_gap", "spread", "argmax", "max_logit":
             shape = (-(-columns // TILE), rows) if name in statistics else ()
             results[name] = shape, np.int32 if name == "argmax" else float32
         return call_whole(
@@ -97,16 +97,21 @@ class Products(Record):
             results,
             ("stored", "stored") if again else None,
             columns=columns,
-            softcap=measure.scoring.softcap,
+            softcap=forward_pass.scoring.softcap,
             stores_tanh=stores_tanh,
             same_off=same_off,
             row_for_each_class=head.transposed,
         )
 
-    def slopes_from_tanh(self, stored: Array, by_row: Named, off: Array) -> Array:
-        off, measure = jnp.pad(off, (0, stored.shape[1] - len(off))), self.job.measure
-        operands = by_row | {"label": measure.label, "off": off}
-        return self._rewritten("head_slopes", stored, operands, softcap=measure.scoring.softcap)
+    def slopes_from_tanh(self, stored: Array, by_row: Named, smoothing_mass: Array) -> Array:
+        smoothing_mass, forward_pass = (
+            jnp.pad(smoothing_mass, (0, stored.shape[1] - len(smoothing_mass))),
+            self.job.forward_pass,
+        )
+        operands = by_row | {"label": forward_pass.label, "smoothing_mass": smoothing_mass}
+        return self._rewritten(
+            "head_slopes", stored, operands, softcap=forward_pass.scoring.softcap
+        )
 
     def tilted(self, stored: Array, by_row: Named) -> Array:
         return self._rewritten("head_tilted", stored, by_row)

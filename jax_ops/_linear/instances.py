@@ -54,7 +54,7 @@ def _prefers_split_classes(job: Job, mesh: AbstractMesh) -> bool:
     """Whether the default layout of all instances' rows together would split the classes."""
     head, is_default = job.head, job.head.vocabulary_axes is None
     has_choice = is_default and sum(mesh.shape[axis] > 1 for axis in mesh.auto_axes) > 1
-    rows = math.prod(job.measure.label.shape)
+    rows = math.prod(job.forward_pass.label.shape)
     return has_choice and splits_classes(head, rows, head.logits_type()[1])
 
 
@@ -80,6 +80,6 @@ def _bytes_of_one(job: Job, vmaps: int) -> tuple[int, int]:
     """Those of the logits and of the matrix's gradient, in one instance of the outermost vmap."""
     one = jax.tree.map(lambda x: instance_of(x, vmaps), job)
     rows = one.head.rows
-    gradient = one.head.matrix.size * rows.dtype.itemsize * ("matrix" in job.moving)
+    gradient = one.head.matrix.size * rows.dtype.itemsize * ("matrix" in job.wrt)
     inner = math.prod(mapped_dims(jax.tree.leaves(job), vmaps)[0][1:])
-    return inner * rows.size * one.row_bytes(bool(job.moving)), inner * gradient
+    return inner * rows.size * one.row_bytes(bool(job.wrt)), inner * gradient

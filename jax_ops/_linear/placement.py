@@ -107,7 +107,7 @@ class Placement(NamedTuple):
 
         by_row, dims, rows = job.row_arrays(), job.class_dims(), spec(head.rows, True, None)
         specs: dict = {n: spec(x, n in by_row, dims.get(n)) for n, x in records.named(job).items()}
-        sums = {name: specs[f"measure.source.{name}"] for name in job.summed}
+        sums = {name: specs[f"forward_pass.source.{name}"] for name in job.summed}
         out_specs = Done(rows, rows, sums)  # type: ignore
         local = functools.partial(self._on_device, route=route)
         axes = *self.mesh.auto_axes, *self.mesh.explicit_axes
@@ -120,7 +120,7 @@ class Placement(NamedTuple):
             # The shards' terms of the gradient of hidden largely cancel.
             wide = jnp.promote_types(job.head.rows.dtype, job.head.hidden.dtype)
             job = job.replace(
-                measure=job.measure.on_shard(self.classes),
+                forward_pass=job.forward_pass.on_shard(self.classes),
                 dtypes=tuple((dtypes | {"hidden": wide}).items()),
                 class_axes=self.classes,
                 first_class=lax.axis_index(self.classes) * classes,

@@ -17,7 +17,7 @@ _CHUNKS = 8
 
 def run(job: Job, platform: str) -> Done:
     classes = job.head.logits_type()[1]
-    if "hidden" in job.moving or job.is_half:
+    if "hidden" in job.wrt or job.is_half:
         job = job.with_cleared_padding()
     # cuBLAS is several times slower on rows that are not aligned to 16 bytes.
     # In float32 it loses less, and for a few rows less than the copy would take.
@@ -29,26 +29,26 @@ def run(job: Job, platform: str) -> Done:
 def _run_aligned(job: Job, platform: str) -> Done:
     head, rows, size = job.head, len(job.head.hidden), _chunk_rows(job, platform)
     shared = job.is_half and job.fits_at_once(job.row_bytes(False))
-    all_logits = _all_logits(Job(job.measure), platform) if shared else None
+    all_logits = _all_logits(Job(job.forward_pass), platform) if shared else None
     deferred = job.summed if size < rows and _holds_less_than_a_sum(job) else ()
-    now = job.replace(moving=tuple(name for name in job.moving if name not in deferred))
+    now = job.replace(wrt=tuple(name for name in job.wrt if name not in deferred))
 
     def step(chunk: Job, _: Array | None, sums: Named) -> Done:
         logits = all_logits or chunk.logits()
         if all_logits and (order := chunk.order) is not None:
             logits = jax.tree.map(lambda x: sweep.rows_of(x, order), logits)
         s, dlogits = chunk.on_logits(logits)
-        by_row, sums = chunk.replace(moving=now.moving).taken_back(dlogits, sums)
+        by_row, sums = chunk.replace(wrt=now.wrt).taken_back(dlogits, sums)
         if deferred and dlogits is not None:
             by_row["dlogits"] = dlogits.astype(head.compute_dtype)
         return Done(s, by_row, sums)
 
-    if size == rows or (shared and not job.moving):
+    if size == rows or (shared and not job.wrt):
         return step(job, None, {})
     done = sweep.over_needed_rows(job, job.needed(), size, step, now.zero_sums())
     if not deferred:
         return done
-    _, sums = job.replace(moving=deferred).taken_back(done.by_row.pop("dlogits"), {})
+    _, sums = job.replace(wrt=deferred).taken_back(done.by_row.pop("dlogits"), {})
     return done._replace(sums=sums)
 
 
@@ -69,10 +69,10 @@ def _chunk_rows(job: Job, platform: str) -> int:
         return sweep.even_chunk(rows, head.chunk_size, 8)
     if _holds_less_than_a_sum(job) and head.dlogits_dtype == head.logits_dtype:
         return rows
-    row_bytes = job.row_bytes(bool(job.moving))
+    row_bytes = job.row_bytes(bool(job.wrt))
     # With no sum to carry from chunk to chunk, small ones cost nothing.
     room, least = sweep.CHUNK_BYTES // 2, _LEAST_ROWS[platform]
-    if "matrix" in job.moving and not _holds_less_than_a_sum(job):
+    if "matrix" in job.wrt and not _holds_less_than_a_sum(job):
         sum_bytes = head.matrix.size * head.rows.dtype.itemsize
         room = max(sweep.CHUNK_BYTES * len(job.heads), sum_bytes)
         # From 4 H rows on, a third of them and the sum take less than half of what all would.
@@ -91,4 +91,4 @@ def _holds_less_than_a_sum(job: Job) -> bool:
     """
     head, (rows, features) = job.head, job.head.hidden.shape
     fewer = rows * head.compute_dtype.itemsize <= features * head.rows.dtype.itemsize
-    return fewer and head.chunk_size is None and "matrix" in job.moving
+    return fewer and head.chunk_size is None and "matrix" in job.wrt

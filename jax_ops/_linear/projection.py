@@ -12,11 +12,11 @@ from jax_ops._linear import formula, hopper, routes
 from jax_ops._linear.head import Head
 from jax_ops._linear.job import Done, Job
 from jax_ops._loss.operators import (
-    Gradients,
-    Measure,
-    Passed,
+    BackwardPass,
+    ForwardPass,
     SinglePass,
     Statistics,
+    StatisticsAndGradients,
 )
 
 
@@ -74,7 +74,7 @@ class Projection(Head):
     def rescales_cheaply(self) -> bool:
         return super().rescales_cheaply() and self.compute_dtype != np.float16
 
-    def is_worth_saving(self, moving: Sequence[str]) -> bool:
+    def is_worth_saving(self, wrt: Sequence[str]) -> bool:
         """Whether a device's gradients are clearly smaller than the logits that plain JAX saves.
 
         With `grad` outside a `scan`, every step's residuals are kept until the backward pass. The
@@ -83,55 +83,63 @@ class Projection(Head):
         """
         devices = avals.free_devices(avals.mesh_of(self.hidden, self.matrix))
         sizes = {
-            name: getattr(self, name).size * getattr(self, name).dtype.itemsize for name in moving
+            name: getattr(self, name).size * getattr(self, name).dtype.itemsize for name in wrt
         }
         # Every device may hold the whole gradient of an array that the rows share.
         saved = sum(size * (1 if name == "hidden" else devices) for name, size in sizes.items())
         logits = self.rows.size * self.logits_type()[1] * self.compute_dtype.itemsize
         return not isinstance(saved + logits, int) or 4 * saved <= 3 * logits
 
-    def measure(self, op: Measure) -> Statistics:
+    def forward_pass(self, op: ForwardPass) -> Statistics:
         return _passed(formula.run(_job_of(op))).statistics
 
-    def gradients(self, op: Gradients) -> Named:
+    def backward_pass(self, op: BackwardPass) -> Named:
         return _passed(formula.run(_job_of(op))).gradients
 
-    def single_pass(self, op: SinglePass) -> Passed:
+    def single_pass(self, op: SinglePass) -> StatisticsAndGradients:
         return _passed(formula.run(_job_of(op)))
 
-    def lower_measure(self, op: Measure, lowering: Lowering) -> Statistics | None:
+    def lower_forward_pass(self, op: ForwardPass, lowering: Lowering) -> Statistics | None:
         done = routes.lower(_job_of(op), lowering)
         return done and done.statistics
 
-    def lower_gradients(self, op: Gradients, lowering: Lowering) -> Named | None:
+    def lower_backward_pass(self, op: BackwardPass, lowering: Lowering) -> Named | None:
         done = routes.lower(_job_of(op), lowering)
         return done and _passed(done).gradients
 
-    def lower_single_pass(self, op: SinglePass, lowering: Lowering) -> Passed | None:
+    def lower_single_pass(
+        self, op: SinglePass, lowering: Lowering
+    ) -> StatisticsAndGradients | None:
         done = routes.lower(_job_of(op), lowering)
         return done and _passed(done)
 
 
-def _with_equal_classes(measure: Measure) -> Measure:
-    classes = measure.source.logits_type()[1]
-    return measure.replace(teacher=measure.teacher and measure.teacher.with_classes(classes))
+def _with_equal_classes(forward_pass: ForwardPass) -> ForwardPass:
+    classes = forward_pass.source.logits_type()[1]
+    return forward_pass.replace(
+        teacher=forward_pass.teacher and forward_pass.teacher.with_classes(classes)
+    )
 
 
-def _job_of(op: Measure | Gradients | SinglePass) -> Job:
-    if isinstance(op, Measure):
+def _job_of(op: ForwardPass | BackwardPass | SinglePass) -> Job:
+    if isinstance(op, ForwardPass):
         return Job(_with_equal_classes(op))
     if isinstance(op, SinglePass):
-        total = op.total
-        job = Job(_with_equal_classes(total.measure), weights=total.weights, kept=total.kept)
+        reduced_loss = op.reduced_loss
+        job = Job(
+            _with_equal_classes(reduced_loss.forward_pass),
+            weights=reduced_loss.weights,
+            aux_statistics=reduced_loss.aux_statistics,
+        )
     else:
-        measure = _with_equal_classes(op.measure)
-        job = Job(measure, statistics=op.statistics, cotangents=op.cotangents)
-    dtypes = tuple((name, getattr(job.head, name).dtype) for name in op.moving)
-    return job.replace(moving=op.moving, dtypes=dtypes)
+        forward_pass = _with_equal_classes(op.forward_pass)
+        job = Job(forward_pass, statistics=op.statistics, cotangents=op.cotangents)
+    dtypes = tuple((name, getattr(job.head, name).dtype) for name in op.wrt)
+    return job.replace(wrt=op.wrt, dtypes=dtypes)
 
 
-def _passed(done: Done) -> Passed:
-    return Passed(done.statistics or (), done.by_row | done.sums)
+def _passed(done: Done) -> StatisticsAndGradients:
+    return StatisticsAndGradients(done.statistics or (), done.by_row | done.sums)
 
 
 def _checked_axes(value: object, mesh: jax.sharding.AbstractMesh) -> tuple[Hashable, ...] | None:

@@ -39,12 +39,12 @@ def over_needed_rows(job: Job, needed: Array, size: int, step: Step, sums: Named
         chunk = job.map_rows(lambda x: rows_of(x, taken))
         chunk = chunk.replace(order=taken, follows_another=number < chunks - 1)
         own = (places >= number * size) & (places < count)
-        label = jnp.where(own, chunk.measure.label, SKIP_ROW)
+        label = jnp.where(own, chunk.forward_pass.label, SKIP_ROW)
         return chunk.with_label(label), jnp.minimum(count - start, size)
 
     def after(number: Array | int, so_far: Done) -> Done:
         chunk, in_use = chunk_at(number)
-        done, own = jitted(chunk, in_use, so_far.sums), chunk.measure.label != SKIP_ROW
+        done, own = jitted(chunk, in_use, so_far.sums), chunk.forward_pass.label != SKIP_ROW
 
         def put(whole: Array, x: Array) -> Array:
             x = jnp.where(avals.spread(own, x), x, 0)
@@ -90,15 +90,15 @@ def padded(job: Job, classes: int, features: int, run: Callable[[Job], Done]) ->
         return run(job)
     head, arrays = job.head, records.named(job)
     extra = {name: {dim: classes} for name, dim in job.class_dims().items()}
-    extra["measure.source.hidden"] = {-1: features}
-    extra["measure.source.matrix"][-3 - head.class_axis] = features
+    extra["forward_pass.source.hidden"] = {-1: features}
+    extra["forward_pass.source.matrix"][-3 - head.class_axis] = features
     for name, sizes in extra.items():
         widths = [(0, sizes.get(dim, 0)) for dim in range(-arrays[name].ndim, 0)]
         arrays[name] = jnp.pad(arrays[name], widths)
     job = records.only(job, arrays)
     if classes:
-        scoring = job.measure.scoring.padded_from(head.logits_type()[1])
-        job = job.replace(measure=job.measure.replace(scoring=scoring))
+        scoring = job.forward_pass.scoring.padded_from(head.logits_type()[1])
+        job = job.replace(forward_pass=job.forward_pass.replace(scoring=scoring))
 
     def cut(gradients: Named) -> Named:
         return {n: x[*map(slice, getattr(head, n).shape)] for n, x in gradients.items()}

@@ -54,9 +54,9 @@ sys.modules["jax_ops._ops.softmax_loss"] = sys.modules[__name__]
 
 class Statistics(NamedTuple):
     max: Array
-    rest: Array  # 0 if no score is above -inf.
+    sum_exp_minus_one: Array  # 0 if no score is above -inf.
     mass: Array
-    distance: Array
+    weighted_gap: Array
     loss: Array
     argmax: Array  # NO_INDEX if no score is above -inf. Undefined unless asked for.
     max_logit: Array  # The logit at argmax. A cap may round different logits to one score.
@@ -64,13 +64,12 @@ class Statistics(NamedTuple):
 
 class CrossEntropy(RowLoss[Statistics]):
     soft_labels: Array  # A scalar 0 with integer labels.
-    on: Array  # A scalar, or [K].
-    off: Array | None  # None without smoothing.
+    label_mass: Array  # A scalar, or [K].
+    smoothing_mass: Array | None  # None without smoothing.
     z_loss: Static[float]
     find_argmax: Static[bool]
-    # These two tell a call from those of version 0.1.0.
+    # Released exports need this attribute: without it, the kernels give the sums of version 0.1.0.
     rest: Static[bool] = True
-    top: Static[bool] = True
 
     record, indices, targets, second = Statistics, ("argmax",), "softmax", "soft_labels"
 
@@ -78,14 +77,16 @@ class CrossEntropy(RowLoss[Statistics]):
         a, (maximum, argmax, top, missed) = self._masses(is_label), Top.of(x)
 
         def measured_by(difference: Array) -> Statistics:
-            gap = scoring.tempered(difference)
-            rest = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1) - missed
-            distance = times(a, masked_by(a, gap)).sum(-1)
-            return _with_loss(maximum[..., 0], rest, a.sum(-1), distance, argmax[..., 0])
+            gap = scoring.over_temperature(difference)
+            sum_exp_minus_one = jnp.where(top, jnp.expm1(-gap), jnp.exp(-gap)).sum(-1) - missed
+            weighted_gap = times(a, masked_by(a, gap)).sum(-1)
+            return _with_loss(
+                maximum[..., 0], sum_exp_minus_one, a.sum(-1), weighted_gap, argmax[..., 0]
+            )
 
         s = measured_by(finite(maximum) - x)
         # With a max that moves with a confident row's top class, nothing cancels in its derivative.
-        moving = top & (s.rest < _CONFIDENT)[..., None]
+        moving = top & (s.sum_exp_minus_one < _CONFIDENT)[..., None]
         moved = jnp.where(moving, x - lax.stop_gradient(x), 0).sum(-1, keepdims=True)
         moving_max = finite(maximum) + moved
         return s._replace(loss=measured_by(jnp.where(moving, 0, moving_max - x)).loss)
@@ -99,15 +100,18 @@ class CrossEntropy(RowLoss[Statistics]):
         max_logit = (
             reduce("max", lax.stop_gradient(parts.max_logit)) if scoring.softcap else maximum
         )
-        shift = scoring.tempered(finite(maximum) - finite(parts.max))
+        shift = scoring.over_temperature(finite(maximum) - finite(parts.max))
         has_top = ~is_minus_infinity(parts.max)
         leads = has_top & (parts.max == maximum)
-        rest = jnp.where(leads, parts.rest, (parts.rest + has_top) * jnp.exp(-shift))
+        sum_exp_minus_one = jnp.where(
+            leads, parts.sum_exp_minus_one, (parts.sum_exp_minus_one + has_top) * jnp.exp(-shift)
+        )
         return _with_loss(
             maximum,
-            reduce("sum", rest) + jnp.maximum(reduce("sum", leads.astype(rest.dtype)) - 1, 0),
+            reduce("sum", sum_exp_minus_one)
+            + jnp.maximum(reduce("sum", leads.astype(sum_exp_minus_one.dtype)) - 1, 0),
             reduce("sum", parts.mass),
-            reduce("sum", parts.distance + times_or_zero(parts.mass, shift)),
+            reduce("sum", parts.weighted_gap + times_or_zero(parts.mass, shift)),
             reduce(
                 "min", jnp.where(has_top & (parts.max_logit == max_logit), parts.argmax, NO_INDEX)
             ),
@@ -117,15 +121,21 @@ class CrossEntropy(RowLoss[Statistics]):
     def merge_shards(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
         """A confident row's loss goes through that of the shard with its top class."""
         whole = self.merge(parts, reduce, scoring)
-        confident = (whole.rest < _CONFIDENT) & jnp.isfinite(whole.loss) & jnp.isfinite(whole.max)
+        confident = (
+            (whole.sum_exp_minus_one < _CONFIDENT)
+            & jnp.isfinite(whole.loss)
+            & jnp.isfinite(whole.max)
+        )
         leads = parts.max == whole.max
-        shift = scoring.tempered(finite(whole.max) - finite(parts.max))
-        own, all_rest = jax.tree.map(lambda x: jnp.where(confident, x, 0), (parts, whole.rest))
-        others = reduce("sum", jnp.where(leads, 0, (1 + own.rest) * jnp.exp(-shift)))
+        shift = scoring.over_temperature(finite(whole.max) - finite(parts.max))
+        own, all_rest = jax.tree.map(
+            lambda x: jnp.where(confident, x, 0), (parts, whole.sum_exp_minus_one)
+        )
+        others = reduce("sum", jnp.where(leads, 0, (1 + own.sum_exp_minus_one) * jnp.exp(-shift)))
         share = jnp.where(
             leads,
-            own.loss + own.mass * jnp.log1p(others / (1 + own.rest)),
-            own.distance + times_or_zero(own.mass, shift + jnp.log1p(all_rest)),
+            own.loss + own.mass * jnp.log1p(others / (1 + own.sum_exp_minus_one)),
+            own.weighted_gap + times_or_zero(own.mass, shift + jnp.log1p(all_rest)),
         )
         return whole._replace(loss=jnp.where(confident, reduce("sum", share), whole.loss))
 
@@ -133,52 +143,73 @@ class CrossEntropy(RowLoss[Statistics]):
         if not self.z_loss:
             return s.loss
         masked = is_minus_infinity(s.max)
-        logsumexp = _logsumexp(jnp.where(masked, 0, s.max), s.rest, scoring)
+        logsumexp = _logsumexp(jnp.where(masked, 0, s.max), s.sum_exp_minus_one, scoring)
         penalty = jnp.where(masked, -lax.stop_gradient(s.max), self.z_loss * logsumexp**2)
         return s.loss + penalty
 
     def factors(self, s: Statistics, cotangents: Statistics) -> Named:
-        pull, push, confident, dtop = _factors(s, cotangents)
-        own = {"pull": pull, "push": push, "dtop": jnp.where(confident, dtop, np.nan)}
+        softmax_scale, target_scale, confident, top_gradient = _factors(s, cotangents)
+        own = {
+            "softmax_scale": softmax_scale,
+            "target_scale": target_scale,
+            "top_gradient": jnp.where(confident, top_gradient, np.nan),
+        }
         return own | {"max": s.max, "mass": s.mass}
 
     def gradient(
         self, x: Array, is_label: Array, s: Statistics, d: Statistics, scoring: Scoring
     ) -> Array:
-        pull, push, confident, dtop = _factors(s, d)
-        a, exponent = self._masses(is_label), scoring.tempered(x - finite(s.max))
+        softmax_scale, target_scale, confident, top_gradient = _factors(s, d)
+        a, exponent = self._masses(is_label), scoring.over_temperature(x - finite(s.max))
         e = jnp.exp(exponent)
         # The last term is 0, but not its derivative.
-        for_top = dtop + push * (s.mass - a) + pull * jnp.expm1(exponent)
-        return jnp.where(confident & (e >= _CONFIDENT), for_top, pull * e - push * a)
+        for_top = top_gradient + target_scale * (s.mass - a) + softmax_scale * jnp.expm1(exponent)
+        return jnp.where(
+            confident & (e >= _CONFIDENT), for_top, softmax_scale * e - target_scale * a
+        )
 
     def of_columns(self, gaps: list[Array], label: Array) -> Array | None:
         if self.soft_labels.ndim or self.z_loss:
             return None
-        own_gap, rest, top_is_seen = gaps[0], jnp.zeros_like(gaps[0]), jnp.zeros_like(label, bool)
+        own_gap, sum_exp_minus_one, top_is_seen = (
+            gaps[0],
+            jnp.zeros_like(gaps[0]),
+            jnp.zeros_like(label, bool),
+        )
         for k, gap in enumerate(gaps):
             own_gap = jnp.where(label == k, gap, own_gap)
-            rest += jnp.where((gap == 0) & ~top_is_seen, 0, jnp.exp(-gap))
+            sum_exp_minus_one += jnp.where((gap == 0) & ~top_is_seen, 0, jnp.exp(-gap))
             top_is_seen |= gap == 0
-        terms = [(self.on[jnp.maximum(label, 0)] if self.on.ndim else self.on, own_gap)]
-        if self.off is not None:
-            terms += zip(jnp.broadcast_to(self.off, len(gaps)), gaps, strict=True)
-        distance = sum(jnp.where(a == 0, 0, a * gap) for a, gap in terms)
-        return sum(a for a, _ in terms) * jnp.log1p(rest) + distance
+        terms = [
+            (
+                self.label_mass[jnp.maximum(label, 0)] if self.label_mass.ndim else self.label_mass,
+                own_gap,
+            )
+        ]
+        if self.smoothing_mass is not None:
+            terms += zip(jnp.broadcast_to(self.smoothing_mass, len(gaps)), gaps, strict=True)
+        weighted_gap = sum(jnp.where(a == 0, 0, a * gap) for a, gap in terms)
+        return sum(a for a, _ in terms) * jnp.log1p(sum_exp_minus_one) + weighted_gap
 
     def within(self, is_class: Array) -> "CrossEntropy":
-        off = None if self.off is None else jnp.where(is_class, self.off, 0)
-        return super().within(is_class).replace(off=off)
+        smoothing_mass = (
+            None if self.smoothing_mass is None else jnp.where(is_class, self.smoothing_mass, 0)
+        )
+        return super().within(is_class).replace(smoothing_mass=smoothing_mass)
 
     def operands(self, dtype: np.dtype) -> Named:
-        return {"off": dtype.type(0)} | super().operands(dtype)
+        return {"smoothing_mass": dtype.type(0)} | super().operands(dtype)
 
     def with_mass_at(
         self, s: Statistics, score: Array, mass: Array, scoring: Scoring
     ) -> Statistics:
         """With more `mass` on a class that `s` has counted, and that has this `score`."""
-        distance = s.distance + times_or_zero(mass, scoring.tempered(finite(s.max) - score))
-        return _with_loss(s.max, s.rest, s.mass + mass, distance, s.argmax, s.max_logit)
+        weighted_gap = s.weighted_gap + times_or_zero(
+            mass, scoring.over_temperature(finite(s.max) - score)
+        )
+        return _with_loss(
+            s.max, s.sum_exp_minus_one, s.mass + mass, weighted_gap, s.argmax, s.max_logit
+        )
 
     def unwanted(self, scoring: Scoring) -> tuple[str, ...]:
         return () if self.find_argmax and scoring.softcap else ("max_logit",)
@@ -187,39 +218,53 @@ class CrossEntropy(RowLoss[Statistics]):
         return _with_loss(**stored)
 
     def spoiled(self, s: Statistics, nan_or_zero: Array) -> Statistics:
-        return s._replace(rest=s.rest + nan_or_zero, loss=s.loss + nan_or_zero)
+        return s._replace(
+            sum_exp_minus_one=s.sum_exp_minus_one + nan_or_zero, loss=s.loss + nan_or_zero
+        )
 
     def _masses(self, is_label: Array) -> Array:
-        target = times(self.on, self.soft_labels.astype(self.on.dtype) + is_label)
-        return target if self.off is None else target + self.off
+        target = times(self.label_mass, self.soft_labels.astype(self.label_mass.dtype) + is_label)
+        return target if self.smoothing_mass is None else target + self.smoothing_mass
 
 
 def _with_loss(
     max: Array,
-    rest: Array,
+    sum_exp_minus_one: Array,
     mass: Array,
-    distance: Array,
+    weighted_gap: Array,
     argmax: Array,
     max_logit: Array | None = None,
 ) -> Statistics:
-    log_sum = jnp.log1p(jnp.where(jnp.isfinite(rest), rest, 0))
+    log_sum = jnp.log1p(jnp.where(jnp.isfinite(sum_exp_minus_one), sum_exp_minus_one, 0))
     # What is not finite is only added, so that a cotangent of 0 stays 0.
-    loss = times(log_sum, mass) + distance + jnp.where(jnp.isfinite(rest), 0, rest)
+    loss = (
+        times(log_sum, mass)
+        + weighted_gap
+        + jnp.where(jnp.isfinite(sum_exp_minus_one), 0, sum_exp_minus_one)
+    )
     return Statistics(
-        max, rest, mass, distance, loss, argmax, max if max_logit is None else max_logit
+        max,
+        sum_exp_minus_one,
+        mass,
+        weighted_gap,
+        loss,
+        argmax,
+        max if max_logit is None else max_logit,
     )
 
 
-def _logsumexp(maximum: Array, rest: Array, scoring: Scoring) -> Array:
-    return scoring.tempered(maximum) + jnp.log1p(rest)
+def _logsumexp(maximum: Array, sum_exp_minus_one: Array, scoring: Scoring) -> Array:
+    return scoring.over_temperature(maximum) + jnp.log1p(sum_exp_minus_one)
 
 
 def _factors(s: Statistics, d: Statistics) -> tuple[Array, Array, Array, Array]:
     """pull, push, whether the top class is better off with dtop, and dtop."""
-    through_loss = times_or_zero(d.loss, s.mass / (1 + s.rest))
-    confident = (s.rest < _CONFIDENT) & (d.distance == 0)
-    dtop = d.rest - d.distance * s.mass - through_loss * s.rest
-    return d.rest + through_loss, d.distance + d.loss, confident, dtop
+    through_loss = times_or_zero(d.loss, s.mass / (1 + s.sum_exp_minus_one))
+    confident = (s.sum_exp_minus_one < _CONFIDENT) & (d.weighted_gap == 0)
+    top_gradient = (
+        d.sum_exp_minus_one - d.weighted_gap * s.mass - through_loss * s.sum_exp_minus_one
+    )
+    return d.sum_exp_minus_one + through_loss, d.weighted_gap + d.loss, confident, top_gradient
 
 
 def cross_entropy(
@@ -251,23 +296,26 @@ def _run(
     scoring = driver.scoring
     if driver.axis_name is not None:
         scoring = scoring.on_shard(driver.axis_name, driver.source.logits_type()[1])
-    given |= {name: scoring.cleared(x) for name, x in given.items() if x.ndim}
+    given |= {name: scoring.mask_padding(x) for name, x in given.items() if x.ndim}
     if soft is not None:
         driver = driver.replace(source=driver.source.following(soft))
     soft = own.type(0) if soft is None else soft if soft.dtype == own else soft.astype(dtype)
     # The class weights times the smoothed target are `on * target + off`.
-    on, off = given.get("class_weights", dtype.type(1)), None
+    label_mass, smoothing_mass = given.get("class_weights", dtype.type(1)), None
     if (share := given.get("share")) is not None:
         spread = share * given["prior"] if "prior" in given else share / driver.all_classes
-        on, off = on * (1 - share), on * spread
-    loss = CrossEntropy(soft, on, off, z_loss, aux)
+        label_mass, smoothing_mass = label_mass * (1 - share), label_mass * spread
+    loss = CrossEntropy(soft, label_mass, smoothing_mass, z_loss, aux)
     if not aux:
         return WholeLoss(driver, loss, given.get("class_weights")).run()["losses"]
-    kept = "max", "rest", "argmax"
-    (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), kept)
+    aux_statistics = "max", "sum_exp_minus_one", "argmax"
+    (total, s), skipped = driver.run_fully(loss, given.get("class_weights"), aux_statistics)
     scoring = driver.replace(source=driver.source.following(driver.labels)).row_scoring()
     logsumexp = masking.weighted(
-        lambda pair: _logsumexp(*pair, scoring), (s.max, s.rest), skipped, jnp.ones_like(s.max)
+        lambda pair: _logsumexp(*pair, scoring),
+        (s.max, s.sum_exp_minus_one),
+        skipped,
+        jnp.ones_like(s.max),
     )
     prediction = jnp.where(skipped, -1, jnp.where(s.argmax == NO_INDEX, 0, s.argmax))
     return total, SoftmaxAux(logsumexp, prediction)

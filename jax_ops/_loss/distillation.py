@@ -25,7 +25,7 @@ from jax_ops._core.guards import finite, is_minus_infinity, is_plus_infinity, ma
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.logits import Logits
 from jax_ops._loss.normaliser import Merged
-from jax_ops._loss.operators import Source
+from jax_ops._loss.operators import LogitsSource
 from jax_ops._loss.row_loss import Reduce, RowLoss
 from jax_ops._loss.scores import Scoring, checked_cap
 from jax_ops._loss.short_rows import WholeLoss
@@ -38,9 +38,9 @@ _TINY_SHARE = 1 / 32  # As in mixture.h
 
 class Statistics(NamedTuple):
     max: Array
-    rest: Array
+    sum_exp_minus_one: Array
     teacher_max: Array
-    teacher_rest: Array
+    teacher_sum_exp_minus_one: Array
     divergence: Array
     # Minus the probability that a KL's first side has on classes that the other masks. The kernels
     # leave those out of `divergence`, since only the whole row shows whether that is 0.
@@ -62,27 +62,29 @@ class Distillation(RowLoss[Statistics]):
     record, targets = Statistics, "distillation"
 
     def statistics(self, x: Array, is_label: Array, scoring: Scoring) -> Statistics:
-        top, rest, log_q = _normalised(x, scoring)
-        teacher_top, teacher_rest, log_p = _normalised(cast(Array, self.teacher), scoring)
+        top, sum_exp_minus_one, log_q = _normalised(x, scoring)
+        teacher_top, teacher_sum_exp_minus_one, log_p = _normalised(
+            cast(Array, self.teacher), scoring
+        )
         within = jnp.zeros_like(x)
         divergence = self._kl(log_q, log_p, top, teacher_top, within, lambda y: y.sum(-1))
         label_max = others = own = zeros = jnp.zeros_like(divergence)
         if self.with_labels:
             label_max, own = top, jnp.where(is_label, x, 0).sum(-1)
             others = jnp.where(is_label, 0, jnp.exp(x - finite(label_max)[..., None])).sum(-1)
-        normalisers = top, rest, teacher_top, teacher_rest
+        normalisers = top, sum_exp_minus_one, teacher_top, teacher_sum_exp_minus_one
         return Statistics(*normalisers, divergence, zeros, zeros, label_max, others, own)
 
     def merge(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
-        student = Merged.of(parts.max, parts.rest, reduce, scoring)
-        teacher = Merged.of(parts.teacher_max, parts.teacher_rest, reduce, scoring)
+        student = Merged.of(parts.max, parts.sum_exp_minus_one, reduce, scoring)
+        teacher = Merged.of(parts.teacher_max, parts.teacher_sum_exp_minus_one, reduce, scoring)
         total = functools.partial(reduce, "sum")
         divergence = self._kl(
             student.log_share, teacher.log_share, student.max, teacher.max, parts.divergence, total
         )
         label_max = reduce("max", lax.stop_gradient(parts.label_max))
         others = total(parts.others * jnp.exp(finite(parts.label_max) - finite(label_max)))
-        normalisers = student.max, student.rest, teacher.max, teacher.rest
+        normalisers = student.max, student.sum_exp_minus_one, teacher.max, teacher.sum_exp_minus_one
         first = student if self.divergence == _REVERSE_KL else teacher
         deficit = total(lax.stop_gradient(jnp.exp(first.log_share) * parts.deficit))
         divergences = divergence, deficit, jnp.zeros_like(divergence)
@@ -117,9 +119,12 @@ class Distillation(RowLoss[Statistics]):
         if self.divergence != _JSD:
             return gather(self)
         s: Statistics = gather(self.replace(divergence=_FORWARD_KL))
-        sound = ~jnp.isnan(s.rest + s.teacher_rest)
+        sound = ~jnp.isnan(s.sum_exp_minus_one + s.teacher_sum_exp_minus_one)
         own = {"max": finite(s.max), "teacher_max": finite(s.teacher_max)}
-        own |= {"log_sum": jnp.log1p(s.rest), "teacher_log_sum": jnp.log1p(s.teacher_rest)}
+        own |= {
+            "log_sum": jnp.log1p(s.sum_exp_minus_one),
+            "teacher_log_sum": jnp.log1p(s.teacher_sum_exp_minus_one),
+        }
         own = {name: jnp.where(sound, y, 0)[..., None] for name, y in own.items()}
         terms: _Terms = gather(_Mixture(self.student_share, self.teacher_share, **own))
         # The mass is always 1. With this term the second pass has all of the student's gradient,
@@ -131,7 +136,7 @@ class Distillation(RowLoss[Statistics]):
         return s._replace(divergence=divergence, deficit=0 * to_mixture, to_mixture=to_mixture)
 
     def losses(self, s: Statistics, scoring: Scoring) -> Array:
-        temperature = 1 / scoring.tempered(jnp.ones_like(s.divergence))
+        temperature = 1 / scoring.over_temperature(jnp.ones_like(s.divergence))
         factor = (1 - self.label_weight) * temperature**2
         infinite, divergence = s.deficit < 0, guards.not_negative(s.divergence)
         if self.divergence == _REVERSE_KL:
@@ -145,7 +150,7 @@ class Distillation(RowLoss[Statistics]):
         if self.divergence != _FORWARD_KL:
             undefined |= is_minus_infinity(s.max)
         # Through `rest`, the NaN reaches the gradient of every class.
-        loss += guards.or_nan(~undefined, 0, loss.dtype) * s.rest
+        loss += guards.or_nan(~undefined, 0, loss.dtype) * s.sum_exp_minus_one
         if not self.with_labels:
             return loss
         gap = finite(s.label_max) - s.own
@@ -156,33 +161,42 @@ class Distillation(RowLoss[Statistics]):
         return loss + _weighted(self.label_weight, surprise)
 
     def factors(self, s: Statistics, cotangents: Statistics) -> Named:
-        d = cotangents.divergence + 0 * s.teacher_rest
+        d = cotangents.divergence + 0 * s.teacher_sum_exp_minus_one
         if self.divergence == _FORWARD_KL:
-            pull = d / (1 + s.rest)
-            tilt = d / (1 + s.teacher_rest)
+            softmax_scale = d / (1 + s.sum_exp_minus_one)
+            log_term_scale = d / (1 + s.teacher_sum_exp_minus_one)
         else:
             is_jsd = self.divergence == _JSD
-            tilt = (
+            log_term_scale = (
                 d
-                / (1 + s.rest)
+                / (1 + s.sum_exp_minus_one)
                 * (self.student_share if is_jsd else ~is_plus_infinity(s.divergence))
             )
-            pull = -guards.times_or_zero(tilt, s.to_mixture if is_jsd else s.divergence)
-        own = {"max": s.max, "teacher_max": s.teacher_max, "label_max": s.label_max, "tilt": tilt}
+            softmax_scale = -guards.times_or_zero(
+                log_term_scale, s.to_mixture if is_jsd else s.divergence
+            )
+        own = {
+            "max": s.max,
+            "teacher_max": s.teacher_max,
+            "label_max": s.label_max,
+            "log_term_scale": log_term_scale,
+        }
         own |= {
-            "pull": pull + cotangents.rest,
+            "softmax_scale": softmax_scale + cotangents.sum_exp_minus_one,
             "dothers": cotangents.others,
             "down": cotangents.own,
         }
-        return own | {"offset": jnp.log1p(s.rest) - jnp.log1p(s.teacher_rest)}
+        return own | {
+            "offset": jnp.log1p(s.sum_exp_minus_one) - jnp.log1p(s.teacher_sum_exp_minus_one)
+        }
 
 
 def _normalised(x: Array, scoring: Scoring) -> tuple[Array, Array, Array]:
     """max, rest, and the log-probabilities."""
     top = lax.stop_gradient(x).max(-1)
-    below = scoring.tempered(x - finite(top)[..., None])
-    rest = jnp.exp(below).sum(-1) - ~is_minus_infinity(top)
-    return top, rest, below - jnp.log1p(rest)[..., None]
+    below = scoring.over_temperature(x - finite(top)[..., None])
+    sum_exp_minus_one = jnp.exp(below).sum(-1) - ~is_minus_infinity(top)
+    return top, sum_exp_minus_one, below - jnp.log1p(sum_exp_minus_one)[..., None]
 
 
 def _weighted(factor: Array, term: Array) -> Array:
@@ -210,8 +224,8 @@ class _Mixture(RowLoss[_Terms]):
     record, targets = _Terms, "mixture"
 
     def statistics(self, x: Array, is_label: Array, scoring: Scoring) -> _Terms:
-        log_q = (scoring.tempered(x - self.max) - self.log_sum).clip(-_FAR, 1)
-        below = scoring.tempered(cast(Array, self.teacher) - self.teacher_max)
+        log_q = (scoring.over_temperature(x - self.max) - self.log_sum).clip(-_FAR, 1)
+        below = scoring.over_temperature(cast(Array, self.teacher) - self.teacher_max)
         log_p = (below - self.teacher_log_sum).clip(-_FAR, 1)
         lead, shares = log_p - log_q, (self.student_share, self.teacher_share)
         student_leads = lead < 0
@@ -244,7 +258,7 @@ def _refined(coarse: Array, share: float, lead: Array) -> Array:
 
 def distillation(
     driver: Driver,
-    teacher: Source,
+    teacher: LogitsSource,
     name: str,
     divergence: object,
     teacher_share: object,

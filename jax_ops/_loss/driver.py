@@ -14,11 +14,11 @@ from jax_ops._loss import masking
 from jax_ops._loss.operators import (
     NO_CLASS,
     SKIP_ROW,
-    Measure,
-    Outcome,
-    Source,
+    ForwardPass,
+    LogitsSource,
+    LossAndStatistics,
+    ReducedLoss,
     Statistics,
-    Total,
     Unweighted,
     in_shard,
 )
@@ -30,18 +30,18 @@ NO_LABELS = object()
 
 
 class Driver(Record):
-    source: Source
+    source: LogitsSource
     labels: Array | None
     weights: Array | None
     ignore_index: Static[int | None]
     scoring: Scoring
     reduction: Static[str]
     axis_name: Static[Hashable | None]
-    teacher: Source | None = None
+    teacher: LogitsSource | None = None
 
     @staticmethod
     def checked(
-        source: Source,
+        source: LogitsSource,
         labels: object,
         weights: object,
         ignore_index: object,
@@ -101,12 +101,12 @@ class Driver(Record):
         by_row = avals.sharded_as(jnp.broadcast_to(inverse, rows.shape), rows)
         return self.scoring.replace(inverse_temperature=by_row)
 
-    def on_shard(self, measure: Measure) -> Measure:
-        return measure if self.axis_name is None else measure.on_shard(self.axis_name)
+    def on_shard(self, forward_pass: ForwardPass) -> ForwardPass:
+        return forward_pass if self.axis_name is None else forward_pass.on_shard(self.axis_name)
 
-    def statistics(self, measure: Measure) -> Statistics:
+    def statistics(self, forward_pass: ForwardPass) -> Statistics:
         """Those of whole rows. `measure` counts the classes of all shards."""
-        own, axis = self.on_shard(measure), self.axis_name
+        own, axis = self.on_shard(forward_pass), self.axis_name
         if axis is None:
             return own.bind()
         first = lax.axis_index(axis) * own.source.logits_type()[1]
@@ -148,10 +148,13 @@ class Driver(Record):
         """The weighted and reduced loss."""
         return self.run_fully(loss)[0].loss
 
-    @functools.partial(jax.jit, static_argnames="kept", inline=True)
+    @functools.partial(jax.jit, static_argnames="aux_statistics", inline=True)
     def run_fully(
-        self, loss: RowLoss, class_weights: Array | None = None, kept: tuple[str, ...] = ()
-    ) -> tuple[Outcome, Array]:
+        self,
+        loss: RowLoss,
+        class_weights: Array | None = None,
+        aux_statistics: tuple[str, ...] = (),
+    ) -> tuple[LossAndStatistics, Array]:
         """Also gives the statistics `kept`, and which rows are skipped.
 
         In the divisor of a mean, a row counts as `class_weights[label]`.
@@ -159,21 +162,21 @@ class Driver(Record):
         source, axis = self.source.following(self.labels), self.axis_name
         driver, rows = self.replace(source=source), source.rows
         label, skipped, bad = driver.row_labels()
-        measure = Measure(source, label, loss, driver.row_scoring(), teacher=self.teacher)
+        forward_pass = ForwardPass(source, label, loss, driver.row_scoring(), teacher=self.teacher)
         weights = driver.row_weights(label, skipped, bad, class_weights)
         weights = avals.sharded_as(jnp.broadcast_to(weights, rows.shape), rows)
         weights = masking.with_bad_labels(weights, bad)
 
-        if self.weights is not None and not kept:
+        if self.weights is not None and not aux_statistics:
             label = Unweighted(label, weights).bind()
-        measure = measure.replace(label=label)
+        forward_pass = forward_pass.replace(label=label)
         if self.reduction != "none" and axis is None and source.rescales_cheaply():
-            return Total(measure, weights, kept).bind(), skipped
+            return ReducedLoss(forward_pass, weights, aux_statistics).bind(), skipped
 
-        s = self.statistics(measure)
-        losses = loss.weighted(s, label == SKIP_ROW, weights, measure.scoring)
+        s = self.statistics(forward_pass)
+        losses = loss.weighted(s, label == SKIP_ROW, weights, forward_pass.scoring)
         reduced = losses if self.reduction == "none" else losses.sum()
-        return Outcome(reduced, records.chosen(s, kept)), skipped
+        return LossAndStatistics(reduced, records.chosen(s, aux_statistics)), skipped
 
 
 def for_device(labels: Array, ignored: int | None) -> tuple[Array, int | None]:

@@ -60,7 +60,7 @@ class _Elements(WithPullback[Named, Named]):
     suffix: Static[str]
 
     @property
-    def wrt(self) -> tuple[str, ...]:  # type: ignore[override]
+    def jvp_fields(self) -> tuple[str, ...]:  # type: ignore[override]
         return () if "gradient" in self.suffix else ("logits",)
 
     def names(self) -> list[str]:
@@ -114,7 +114,7 @@ class _Elements(WithPullback[Named, Named]):
         out = self.replace(suffix="sum_and_gradient").bind()
         return out, {"loss": loss_tangent(out["loss"], {"logits": out.pop("gradient")}, tangents)}
 
-    def pullback(self, saved: Named, cotangents: Named, moving: Sequence[str]) -> Named:
+    def pullback(self, saved: Named, cotangents: Named, wrt: Sequence[str]) -> Named:
         cotangent = cotangents.get("losses", cotangents.get("loss"))
         if cotangent is None:
             return {"logits": jnp.zeros_like(self.logits)}

@@ -21,7 +21,7 @@ from jax_ops._core.derivatives import product
 from jax_ops._core.guards import finite, times_or_zero
 from jax_ops._loss.driver import Driver, for_device
 from jax_ops._loss.normaliser import Merged, Top
-from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, Measure
+from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, ForwardPass
 from jax_ops._loss.row_loss import Reduce, RowLoss
 from jax_ops._loss.scores import Scoring
 from jax_ops._loss.short_rows import WholeLoss
@@ -34,7 +34,7 @@ _LEADING = -0.5
 
 class Statistics(NamedTuple):
     max: Array
-    rest: Array
+    sum_exp_minus_one: Array
     entropy: Array
     log_probs: Array
 
@@ -49,37 +49,61 @@ class LogProbs(RowLoss[Statistics]):
         top, ids = Top.of(x), cast(Array, self.ids)
         # With a max that moves with the top class, nothing cancels in a derivative.
         moved = jnp.where(top.is_top, x - lax.stop_gradient(x), 0).sum(-1)
-        gap = jnp.where(top.is_top, 0, scoring.tempered(finite(top.max) + moved[..., None] - x))
+        gap = jnp.where(
+            top.is_top, 0, scoring.over_temperature(finite(top.max) + moved[..., None] - x)
+        )
         e = jnp.where(top.is_top, 0, jnp.exp(-gap))
-        rest = e.sum(-1) - top.missed
-        entropy = jnp.log1p(rest) + times_or_zero(e, gap).sum(-1) / (1 + rest)
-        found = -_at(gap, ids) - jnp.log1p(rest)[..., None]
-        rest += (1 + rest) * jnp.expm1(scoring.tempered(moved))
-        return Statistics(top.max[..., 0], rest, entropy, jnp.where(ids < 0, ELSEWHERE, found))
+        sum_exp_minus_one = e.sum(-1) - top.missed
+        entropy = jnp.log1p(sum_exp_minus_one) + times_or_zero(e, gap).sum(-1) / (
+            1 + sum_exp_minus_one
+        )
+        found = -_at(gap, ids) - jnp.log1p(sum_exp_minus_one)[..., None]
+        sum_exp_minus_one += (1 + sum_exp_minus_one) * jnp.expm1(scoring.over_temperature(moved))
+        return Statistics(
+            top.max[..., 0], sum_exp_minus_one, entropy, jnp.where(ids < 0, ELSEWHERE, found)
+        )
 
     def merge(self, parts: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
-        maximum, rest, log_share = Merged.of(parts.max, parts.rest, reduce, scoring)
+        maximum, sum_exp_minus_one, log_share = Merged.of(
+            parts.max, parts.sum_exp_minus_one, reduce, scoring
+        )
         entropy = reduce("sum", times_or_zero(jnp.exp(log_share), parts.entropy - log_share))
         here = parts.log_probs != ELSEWHERE
         found = reduce("sum", jnp.where(here, parts.log_probs + log_share[..., None], 0))
         anywhere = reduce("sum", here.astype(found.dtype)) > 0
-        return Statistics(maximum, rest, entropy, jnp.where(anywhere, found, ELSEWHERE))
+        return Statistics(
+            maximum, sum_exp_minus_one, entropy, jnp.where(anywhere, found, ELSEWHERE)
+        )
 
     def factors(self, s: Statistics, cotangents: Statistics) -> Named:
-        tilt = -cotangents.entropy / (1 + s.rest)
-        pull = cotangents.rest - cotangents.log_probs.sum(-1) / (1 + s.rest)
-        return {"max": s.max, "pull": pull + tilt * (s.entropy - jnp.log1p(s.rest)), "tilt": tilt}
+        log_term_scale = -cotangents.entropy / (1 + s.sum_exp_minus_one)
+        softmax_scale = cotangents.sum_exp_minus_one - cotangents.log_probs.sum(-1) / (
+            1 + s.sum_exp_minus_one
+        )
+        return {
+            "max": s.max,
+            "softmax_scale": softmax_scale
+            + log_term_scale * (s.entropy - jnp.log1p(s.sum_exp_minus_one)),
+            "log_term_scale": log_term_scale,
+        }
 
     def entries(self, ids: Array, s: Statistics, d: Statistics) -> Named:
         ids, own, log_p = _without_repeats(ids, d.log_probs, s.log_probs)
-        rest, entropy, drest, dentropy, total = (
-            y[..., None] for y in (s.rest, s.entropy, d.rest, d.entropy, d.log_probs.sum(-1))
+        sum_exp_minus_one, entropy, drest, dentropy, total = (
+            y[..., None]
+            for y in (
+                s.sum_exp_minus_one,
+                s.entropy,
+                d.sum_exp_minus_one,
+                d.entropy,
+                d.log_probs.sum(-1),
+            )
         )
         # For a class that leads, `own - total` would cancel.
         others = jnp.where(s.log_probs > _LEADING, 0, d.log_probs).sum(-1, keepdims=True)
         p = jnp.exp(log_p)
         dx = jnp.where(log_p > _LEADING, -others - total * jnp.expm1(log_p), own - total * p)
-        dx += p * drest * (1 + rest) - dentropy * times_or_zero(p, log_p + entropy)
+        dx += p * drest * (1 + sum_exp_minus_one) - dentropy * times_or_zero(p, log_p + entropy)
         return {"ids": ids, "entries": dx}
 
 
@@ -163,8 +187,8 @@ def _picked(driver: Driver, loss: RowLoss) -> Named:
     skipped = ignored.all(-1)
     label = jnp.where(skipped, np.int32(SKIP_ROW), np.int32(NO_CLASS))
     ids = jnp.where(ignored, NO_CLASS, jnp.where(bad, 0, ids))
-    measure = Measure(source, label, loss, driver.row_scoring(), ids)
-    s = cast(Statistics, driver.statistics(measure))
+    forward_pass = ForwardPass(source, label, loss, driver.row_scoring(), ids)
+    s = cast(Statistics, driver.statistics(forward_pass))
 
     def result(x: Array, void: Array, good: Array | bool) -> Array:
         # As a factor, a NaN reaches the derivatives too, unless the cotangent is 0.

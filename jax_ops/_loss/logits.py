@@ -13,12 +13,19 @@ from jax_ops._core import Lowering, Named, Static, avals, backend, checks, guard
 from jax_ops._core.layout import Layout, or_large
 from jax_ops._core.vmaps import map_instances
 from jax_ops._loss import operators
-from jax_ops._loss.operators import SKIP_ROW, Gradients, Measure, Passed, SinglePass, Statistics
+from jax_ops._loss.operators import (
+    SKIP_ROW,
+    BackwardPass,
+    ForwardPass,
+    SinglePass,
+    Statistics,
+    StatisticsAndGradients,
+)
 from jax_ops._loss.row_loss import RowLoss
 from jax_ops._loss.scores import Scoring
 
 
-class Logits(operators.Source):
+class Logits(operators.LogitsSource):
     logits: Array
     # For logits that this package made: the dtype of their gradient, which may overwrite them.
     made_for: Static[np.dtype | None] = None
@@ -45,10 +52,10 @@ class Logits(operators.Source):
         mesh = avals.mesh_of(self.logits)
         return super().rescales_cheaply() and avals.shard_count(mesh, mesh.auto_axes) == 1
 
-    def gradient_types(self, moving: Sequence[str]) -> Named:
+    def gradient_types(self, wrt: Sequence[str]) -> Named:
         return {"logits": avals.like(self.logits, self.made_for)}
 
-    def measure(self, op: Measure) -> Statistics:
+    def forward_pass(self, op: ForwardPass) -> Statistics:
         # A spoiled row's NaN is added last, so that a weight of 0 keeps it out of every derivative.
         skipped, beside = op.label == SKIP_ROW, {} if op.ids is None else {"ids": op.ids}
         x, sound = _sound_scores(self.logits, skipped, op.scoring)
@@ -71,29 +78,34 @@ class Logits(operators.Source):
             )
         return op.loss.spoiled(s, guards.or_nan(sound, 0, x.dtype))
 
-    def gradients(self, op: Gradients) -> Named:
-        measure = op.measure
-        loss = _unpadded(measure, measure.loss)
+    def backward_pass(self, op: BackwardPass) -> Named:
+        forward_pass = op.forward_pass
+        loss = _unpadded(forward_pass, forward_pass.loss)
         if type(loss).gradient is RowLoss.gradient:
-            dx = measure.transpose(op.cotangents, ["source.logits"])["source.logits"]
+            dx = forward_pass.transpose(op.cotangents, ["source.logits"])["source.logits"]
             return {"logits": dx.astype(self._gradient_dtype)}
         # Sound rows are read even without cotangents, for the derivative with respect to those.
-        sound = _is_sound(measure.scoring.cleared(self.logits))
+        sound = _is_sound(forward_pass.scoring.mask_padding(self.logits))
         finite = map(jnp.isfinite, jax.tree.leaves(loss))
         sound = functools.reduce(jnp.logical_and, finite, sound).all(-1)
-        sound &= measure.scoring.has_temperature()
-        unread = (measure.label == SKIP_ROW) | (op.unused() & ~sound)
-        x, slope = _scores(self.logits, unread, measure.scoring)
+        sound &= forward_pass.scoring.has_temperature()
+        unread = (forward_pass.label == SKIP_ROW) | (op.unused() & ~sound)
+        x, slope = _scores(self.logits, unread, forward_pass.scoring)
         s, d = jax.tree.map(lambda y: jnp.where(unread, 0, y)[..., None], op.with_zeros())
-        dx = loss.gradient(x, _is_label(measure), s, d, measure.scoring)
-        dx = jnp.where(unread[..., None], 0, measure.scoring.tempered(dx) * slope)
-        return {"logits": measure.scoring.cleared(dx).astype(self._gradient_dtype)}
+        dx = loss.gradient(x, _is_label(forward_pass), s, d, forward_pass.scoring)
+        dx = jnp.where(unread[..., None], 0, forward_pass.scoring.over_temperature(dx) * slope)
+        return {"logits": forward_pass.scoring.mask_padding(dx).astype(self._gradient_dtype)}
 
-    def single_pass(self, op: SinglePass) -> Passed:
-        s = op.total.measure.bind()
-        return Passed(s, Gradients(op.total.measure, s, op.total.cotangents(s), op.moving).bind())
+    def single_pass(self, op: SinglePass) -> StatisticsAndGradients:
+        s = op.reduced_loss.forward_pass.bind()
+        return StatisticsAndGradients(
+            s,
+            BackwardPass(
+                op.reduced_loss.forward_pass, s, op.reduced_loss.cotangents(s), op.wrt
+            ).bind(),
+        )
 
-    def lower_measure(self, op: Measure, lowering: Lowering) -> Statistics | None:
+    def lower_forward_pass(self, op: ForwardPass, lowering: Lowering) -> Statistics | None:
         if op.loss.targets is None:
             return None
         layout = lowering.layout()
@@ -113,40 +125,50 @@ class Logits(operators.Source):
 
         return op.loss.gathered(gather)
 
-    def lower_gradients(self, op: Gradients, lowering: Lowering) -> Named | None:
-        if f"{op.measure.loss.targets}_gradient" not in backend.SIGNATURES:
+    def lower_backward_pass(self, op: BackwardPass, lowering: Lowering) -> Named | None:
+        if f"{op.forward_pass.loss.targets}_gradient" not in backend.SIGNATURES:
             return None
 
-        def operands(op: Gradients) -> Named:
-            measure, (s, d) = op.measure, op.with_zeros()
-            by_row = measure.loss.factors(s, d)
-            by_row["label"] = jnp.where(op.unused(), SKIP_ROW, measure.label)
-            if measure.ids is None:
+        def operands(op: BackwardPass) -> Named:
+            forward_pass, (s, d) = op.forward_pass, op.with_zeros()
+            by_row = forward_pass.loss.factors(s, d)
+            by_row["label"] = jnp.where(op.unused(), SKIP_ROW, forward_pass.label)
+            if forward_pass.ids is None:
                 return by_row
-            return by_row | measure.loss.entries(measure.ids, s, d)
+            return by_row | forward_pass.loss.entries(forward_pass.ids, s, d)
 
         by_row = map_instances(operands, lowering.vmaps, op)
-        return {"logits": self._call(lowering.layout(), "gradient", op.measure, by_row)["gradient"]}
+        return {
+            "logits": self._call(lowering.layout(), "gradient", op.forward_pass, by_row)["gradient"]
+        }
 
-    def lower_single_pass(self, op: SinglePass, lowering: Lowering) -> Passed | None:
-        measure, weights, layout = op.total.measure, op.total.weights, lowering.layout()
+    def lower_single_pass(
+        self, op: SinglePass, lowering: Lowering
+    ) -> StatisticsAndGradients | None:
+        forward_pass, weights, layout = (
+            op.reduced_loss.forward_pass,
+            op.reduced_loss.weights,
+            lowering.layout(),
+        )
         rows, suffix = or_large(layout.piece_size(avals.ROWS)), "statistics_and_gradient"
         split = layout.pieces[-1] > 1 or (rows < 64 and or_large(layout.shape[-1]) > 65536)
-        if split or f"{measure.loss.targets}_{suffix}" not in backend.SIGNATURES:
+        if split or f"{forward_pass.loss.targets}_{suffix}" not in backend.SIGNATURES:
             return None
-        label = measure.label
-        if not op.total.kept:
+        label = forward_pass.label
+        if not op.reduced_loss.aux_statistics:
             label = jnp.where(weights == 0, SKIP_ROW, label)
-        out = self._call(layout, suffix, measure, {"label": label, "weights": weights})
-        gradients, loss = {"logits": out.pop("gradient")}, records.only(measure.loss, {})
-        return Passed(loss.completed({name: x[..., 0] for name, x in out.items()}), gradients)
+        out = self._call(layout, suffix, forward_pass, {"label": label, "weights": weights})
+        gradients, loss = {"logits": out.pop("gradient")}, records.only(forward_pass.loss, {})
+        return StatisticsAndGradients(
+            loss.completed({name: x[..., 0] for name, x in out.items()}), gradients
+        )
 
     @property
     def _gradient_dtype(self) -> np.dtype:
         return self.logits.dtype if self.made_for is None else self.made_for
 
     def _call(
-        self, layout: Layout, suffix: str, op: Measure, by_row: Named, parts: int = 1
+        self, layout: Layout, suffix: str, op: ForwardPass, by_row: Named, parts: int = 1
     ) -> Named:
         loss, target, shape = op.loss, f"{op.loss.targets}_{suffix}", (*layout.shape[:-1], parts)
         attributes: dict = dict(loss.options(), softcap=op.scoring.softcap)
@@ -200,18 +222,18 @@ def _scores(logits: Array, unread: Array, scoring: Scoring) -> tuple[Array, Arra
 
 def _sound_scores(logits: Array, skipped: Array, scoring: Scoring) -> tuple[Array, Array]:
     """Scores with stand-ins for NaN and +inf, and the rows that needed none."""
-    logits = scoring.cleared(logits)
+    logits = scoring.mask_padding(logits)
     spoils = jnp.isnan(logits) if scoring.softcap else ~_is_sound(logits)
     stand_in = jnp.where(logits > 0, jnp.finfo(logits.dtype).max, 0)
     x, _ = _scores(jnp.where(spoils, stand_in, logits), skipped, scoring)
     return x, skipped | ~spoils.any(-1)
 
 
-def _is_label(op: Measure) -> Array:
+def _is_label(op: ForwardPass) -> Array:
     return op.label[..., None] == jnp.arange(op.source.logits_type()[1])
 
 
-def _unpadded(op: Measure, loss: RowLoss) -> RowLoss:
+def _unpadded(op: ForwardPass, loss: RowLoss) -> RowLoss:
     if op.scoring.classes is None:
         return loss
     return loss.within(op.scoring.is_class(op.source.logits_type()[1]))

@@ -42,21 +42,23 @@ class Merged(NamedTuple):
     """The normaliser of whole rows."""
 
     max: Array
-    rest: Array
+    sum_exp_minus_one: Array
     log_share: Array  # Of each part, in its row's probability. It is -inf for a part that has none.
 
     @staticmethod
     def of(maxima: Array, rests: Array, reduce: Reduce, scoring: Scoring) -> "Merged":
         """From those of the rows' parts."""
         maximum, has_top = reduce("max", lax.stop_gradient(maxima)), ~is_minus_infinity(maxima)
-        shift = scoring.tempered(finite(maximum) - lax.stop_gradient(maxima))
+        shift = scoring.over_temperature(finite(maximum) - lax.stop_gradient(maxima))
         leads = has_top & (maxima == maximum)
         leaders = reduce("sum", leads.astype(rests.dtype))
         alone = leads & (leaders == 1)
         others = reduce("sum", jnp.where(alone, 0, (rests + has_top) * jnp.exp(-shift)))
-        rest = reduce("sum", jnp.where(alone, rests, 0)) + others - (leaders > 1)
+        sum_exp_minus_one = reduce("sum", jnp.where(alone, rests, 0)) + others - (leaders > 1)
         # Nothing cancels in the first form or its derivative, where one part has nearly all.
         log_share = jnp.where(
-            alone, -jnp.log1p(others / (1 + rests)), jnp.log1p(rests) - jnp.log1p(rest) - shift
+            alone,
+            -jnp.log1p(others / (1 + rests)),
+            jnp.log1p(rests) - jnp.log1p(sum_exp_minus_one) - shift,
         )
-        return Merged(maximum, rest, log_share)
+        return Merged(maximum, sum_exp_minus_one, log_share)

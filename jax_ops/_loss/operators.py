@@ -1,6 +1,6 @@
-"""The primitives that all row losses share. A `Source` of logits supplies their bodies.
+"""The primitives that all row losses share. A `LogitsSource` of logits supplies their bodies.
 
-`jax.grad` turns `Measure` into itself and `Gradients`, and `Total` into `SinglePass`.
+`jax.grad` turns `ForwardPass` into itself and `BackwardPass`, and `ReducedLoss` into `SinglePass`.
 """
 
 from collections.abc import Hashable, Sequence
@@ -24,17 +24,17 @@ NO_CLASS, SKIP_ROW = -1, -2
 Statistics = tuple[Array, ...]
 
 
-class Passed(NamedTuple):
+class StatisticsAndGradients(NamedTuple):
     statistics: Statistics
     gradients: Named
 
 
-class Outcome(NamedTuple):
+class LossAndStatistics(NamedTuple):
     loss: Array
     statistics: Statistics  # Those that were asked for. A skipped row's mean nothing.
 
 
-class Source(Record):
+class LogitsSource(Record):
     """Where logits come from. Its first array has a row for each of theirs."""
 
     # That array's name, if all rows share the other arrays. A vmap over it is then just more rows.
@@ -58,29 +58,31 @@ class Source(Record):
         # A float16 gradient would underflow before a loss scale could reach it.
         return self.logits_type()[0] != np.float16
 
-    def is_worth_saving(self, moving: Sequence[str]) -> bool:
+    def is_worth_saving(self, wrt: Sequence[str]) -> bool:
         """Whether the gradients of the arrays `moving` are small enough to keep as residuals."""
         return True
 
-    def gradient_types(self, moving: Sequence[str]) -> Named:
-        return {name: avals.like(getattr(self, name)) for name in moving}
+    def gradient_types(self, wrt: Sequence[str]) -> Named:
+        return {name: avals.like(getattr(self, name)) for name in wrt}
 
-    def measure(self, op: "Measure") -> Statistics:
+    def forward_pass(self, op: "ForwardPass") -> Statistics:
         raise NotImplementedError
 
-    def gradients(self, op: "Gradients") -> Named:
+    def backward_pass(self, op: "BackwardPass") -> Named:
         raise NotImplementedError
 
-    def single_pass(self, op: "SinglePass") -> Passed:
+    def single_pass(self, op: "SinglePass") -> StatisticsAndGradients:
         raise NotImplementedError
 
-    def lower_measure(self, op: "Measure", lowering: Lowering) -> Statistics | None:
+    def lower_forward_pass(self, op: "ForwardPass", lowering: Lowering) -> Statistics | None:
         return None
 
-    def lower_gradients(self, op: "Gradients", lowering: Lowering) -> Named | None:
+    def lower_backward_pass(self, op: "BackwardPass", lowering: Lowering) -> Named | None:
         return None
 
-    def lower_single_pass(self, op: "SinglePass", lowering: Lowering) -> Passed | None:
+    def lower_single_pass(
+        self, op: "SinglePass", lowering: Lowering
+    ) -> StatisticsAndGradients | None:
         return None
 
     @property
@@ -97,27 +99,29 @@ def in_shard(label: Array, axes: Hashable, classes: int) -> Array:
     return jnp.where(here, label - first, jnp.minimum(label, NO_CLASS))
 
 
-class Measure(WithPullback[Statistics, Statistics]):
+class ForwardPass(WithPullback[Statistics, Statistics]):
     """Each row's statistics."""
 
-    source: Source
+    source: LogitsSource
     label: Array
     loss: RowLoss
     scoring: Scoring
     ids: Array | None = None  # [..., n] classes, or NO_CLASS.
-    teacher: Source | None = None  # Of the same kind and rows. Logits have the same classes too.
-    # The source's arrays for which one Gradients on all of these rows follows.
+    teacher: LogitsSource | None = (
+        None  # Of the same kind and rows. Logits have the same classes too.
+    )
+    # The source's arrays for which one BackwardPass on all of these rows follows.
     before_gradients: Static[tuple[str, ...]] = ()
-    wrt = ("source",)
+    jvp_fields = ("source",)
 
-    def on_shard(self, axes: Hashable) -> "Measure":
+    def on_shard(self, axes: Hashable) -> "ForwardPass":
         """For this device's share of classes that the mesh `axes` split."""
         classes = self.source.logits_type()[1]
         label, ids = jax.tree.map(lambda x: in_shard(x, axes, classes), (self.label, self.ids))
         return self.replace(label=label, ids=ids, scoring=self.scoring.on_shard(axes, classes))
 
     def formula(self) -> Statistics:
-        return self.source.measure(self)
+        return self.source.forward_pass(self)
 
     def results(self) -> Statistics:
         rows, record = self.source.rows, self.loss.record
@@ -127,7 +131,7 @@ class Measure(WithPullback[Statistics, Statistics]):
         return record._make(others.get(name, rows) for name in record._fields)
 
     def lower(self, lowering: Lowering) -> Statistics | None:
-        return self.source.lower_measure(self, lowering)
+        return self.source.lower_forward_pass(self, lowering)
 
     def by_row(self) -> list[str]:
         if self.source.row_array is None:
@@ -141,46 +145,46 @@ class Measure(WithPullback[Statistics, Statistics]):
     def shared_cotangents(self) -> list[str]:
         return [f"source.{name}" for name in self.source.large_arrays]
 
-    def with_outer_rows(self) -> "Measure":
+    def with_outer_rows(self) -> "ForwardPass":
         """The gradients of arrays that the rows share are taken for each instance on its own."""
         stays_together = self.before_gradients == (self.source.row_array,)
         return self if stays_together else self.replace(before_gradients=())
 
-    def forward(self, moving: Sequence[str]) -> tuple[Statistics, Statistics]:
-        return (self.replace(before_gradients=records.last_names(moving)).bind(),) * 2
+    def forward(self, wrt: Sequence[str]) -> tuple[Statistics, Statistics]:
+        return (self.replace(before_gradients=records.last_names(wrt)).bind(),) * 2
 
-    def pullback(self, saved: Statistics, cotangents: Statistics, moving: Sequence[str]) -> Named:
-        gradients = Gradients(self, saved, cotangents, records.last_names(moving)).bind()
+    def pullback(self, saved: Statistics, cotangents: Statistics, wrt: Sequence[str]) -> Named:
+        gradients = BackwardPass(self, saved, cotangents, records.last_names(wrt)).bind()
         return records.prefixed("source", gradients)
 
 
-class Gradients(Operator[Named]):
+class BackwardPass(Operator[Named]):
     """The cotangents of the source's arrays `moving`, from those of the statistics."""
 
-    measure: Measure
+    forward_pass: ForwardPass
     statistics: Statistics
     cotangents: Statistics
-    moving: Static[tuple[str, ...]]
+    wrt: Static[tuple[str, ...]]
 
     def formula(self) -> Named:
-        return self.measure.source.gradients(self)
+        return self.forward_pass.source.backward_pass(self)
 
     def results(self) -> Named:
-        return self.measure.source.gradient_types(self.moving)
+        return self.forward_pass.source.gradient_types(self.wrt)
 
     def lower(self, lowering: Lowering) -> Named | None:
-        return self.measure.source.lower_gradients(self, lowering)
+        return self.forward_pass.source.lower_backward_pass(self, lowering)
 
     def by_row(self) -> list[str]:
-        if self.moving != (self.measure.source.row_array,):
+        if self.wrt != (self.forward_pass.source.row_array,):
             return []
-        own = records.named(self.replace(measure=None))
-        return [*(f"measure.{name}" for name in self.measure.by_row()), *own]
+        own = records.named(self.replace(forward_pass=None))
+        return [*(f"forward_pass.{name}" for name in self.forward_pass.by_row()), *own]
 
     def unused(self) -> Array:
         """The rows that have no cotangent."""
         zeros = [c == 0 for c in jax.tree.leaves(self.cotangents)]
-        return in_every_entry(zeros, self.measure.label.ndim)
+        return in_every_entry(zeros, self.forward_pass.label.ndim)
 
     def with_zeros(self) -> tuple[Statistics, Statistics]:
         """The statistics, and a cotangent for every one of them."""
@@ -188,19 +192,25 @@ class Gradients(Operator[Named]):
         return self.statistics, records.replaced(zeros, records.named(self.cotangents))
 
 
-class Total(Operator[Outcome]):
+class ReducedLoss(Operator[LossAndStatistics]):
     """The sum of the weighted losses."""
 
-    measure: Measure
+    forward_pass: ForwardPass
     weights: Array
-    kept: Static[tuple[str, ...]]  # Statistics that are wanted too, even for rows of weight 0.
+    aux_statistics: Static[
+        tuple[str, ...]
+    ]  # Statistics that are wanted too, even for rows of weight 0.
     groups: Static[int] = 0  # Leading dimensions of the rows that vmap added, which stay unsummed.
-    wrt = ("measure.source",)
+    jvp_fields = ("forward_pass.source",)
 
-    def of(self, s: Statistics) -> Outcome:
-        measure = self.measure
-        losses = measure.loss.weighted(s, measure.label == SKIP_ROW, self.weights, measure.scoring)
-        return Outcome(losses.sum(range(self.groups, losses.ndim)), records.chosen(s, self.kept))
+    def of(self, s: Statistics) -> LossAndStatistics:
+        forward_pass = self.forward_pass
+        losses = forward_pass.loss.weighted(
+            s, forward_pass.label == SKIP_ROW, self.weights, forward_pass.scoring
+        )
+        return LossAndStatistics(
+            losses.sum(range(self.groups, losses.ndim)), records.chosen(s, self.aux_statistics)
+        )
 
     def cotangents(self, s: Statistics) -> Statistics:
         """Those that the sum of all rows gives the statistics."""
@@ -208,105 +218,111 @@ class Total(Operator[Outcome]):
         d = jax.grad(lambda floats: self.of(records.replaced(s, floats)).loss.sum())(floats)
         return records.only(s, d)
 
-    def formula(self) -> Outcome:
-        return self.of(self.measure.bind())
+    def formula(self) -> LossAndStatistics:
+        return self.of(self.forward_pass.bind())
 
-    def results(self) -> Outcome:
-        kept = records.chosen(self.measure.results(), self.kept)
-        return Outcome(avals.like(self.measure.source.rows, dims=slice(self.groups)), kept)
+    def results(self) -> LossAndStatistics:
+        aux_statistics = records.chosen(self.forward_pass.results(), self.aux_statistics)
+        return LossAndStatistics(
+            avals.like(self.forward_pass.source.rows, dims=slice(self.groups)), aux_statistics
+        )
 
-    def lower(self, lowering: Lowering) -> Outcome | None:
+    def lower(self, lowering: Lowering) -> LossAndStatistics | None:
         """A source that places its own rows needs their Explicit axes, which a formula hides."""
-        s = self.measure.lower(lowering) if self.measure.by_row() else None
-        return None if s is None else map_instances(Total.of, lowering.vmaps, self, s)
+        s = self.forward_pass.lower(lowering) if self.forward_pass.by_row() else None
+        return None if s is None else map_instances(ReducedLoss.of, lowering.vmaps, self, s)
 
     def by_row(self) -> list[str]:
-        names = [f"measure.{name}" for name in self.measure.by_row()]
+        names = [f"forward_pass.{name}" for name in self.forward_pass.by_row()]
         return names and [*names, "weights"]
 
-    def with_outer_rows(self) -> "Total":
+    def with_outer_rows(self) -> "ReducedLoss":
         return self.replace(groups=self.groups + 1)
 
-    def jvp(self, tangents: Named) -> tuple[Outcome, Outcome]:
-        own = records.named(records.only(self, tangents).measure.source)
-        if not self.measure.source.is_worth_saving(tuple(own)):
+    def jvp(self, tangents: Named) -> tuple[LossAndStatistics, LossAndStatistics]:
+        own = records.named(records.only(self, tangents).forward_pass.source)
+        if not self.forward_pass.source.is_worth_saving(tuple(own)):
             return self._jvp_of_two_passes(tangents)
         passed = SinglePass(self, tuple(own)).bind()
         out = self.of(passed.statistics)
         if self.groups:
             tangent = _GroupTangents(self, passed, own).bind()
         else:
-            is_dense = self.measure.source.row_array is None
+            is_dense = self.forward_pass.source.row_array is None
             tangent = loss_tangent(out.loss, passed.gradients, own, in_place=is_dense)
         # XLA drops this second route unless the statistics are differentiated.
-        others = super().jvp(tangents)[1] if self.kept else out
-        return out, Outcome(tangent, others.statistics)
+        others = super().jvp(tangents)[1] if self.aux_statistics else out
+        return out, LossAndStatistics(tangent, others.statistics)
 
-    def _jvp_of_two_passes(self, tangents: Named) -> tuple[Outcome, Outcome]:
+    def _jvp_of_two_passes(self, tangents: Named) -> tuple[LossAndStatistics, LossAndStatistics]:
         """That of an unreduced loss and its sum, which saves only the statistics."""
-        moving = records.named(records.chosen(self, tangents))
-        out, d = jax.jvp(lambda xs: records.replaced(self, xs).formula(), [moving], [tangents])
+        wrt = records.named(records.chosen(self, tangents))
+        out, d = jax.jvp(lambda xs: records.replaced(self, xs).formula(), [wrt], [tangents])
         return out, jax.tree.map(lambda x, t: t if avals.is_floating(x) else None, out, d)
 
 
-class SinglePass(Operator[Passed]):
+class SinglePass(Operator[StatisticsAndGradients]):
     """The statistics, and the gradients of the sum of all rows for the source's arrays `moving`."""
 
-    total: Total
-    moving: Static[tuple[str, ...]]
+    reduced_loss: ReducedLoss
+    wrt: Static[tuple[str, ...]]
     # Differentiated, its results come from the formula too. The kernel skips rows of weight 0,
     # whose statistics a derivative for the weights needs.
-    wrt = ("total",)
+    jvp_fields = ("reduced_loss",)
 
-    def formula(self) -> Passed:
-        return self.total.measure.source.single_pass(self)
+    def formula(self) -> StatisticsAndGradients:
+        return self.reduced_loss.forward_pass.source.single_pass(self)
 
-    def results(self) -> Passed:
-        measure = self.total.measure
-        return Passed(measure.results(), measure.source.gradient_types(self.moving))
+    def results(self) -> StatisticsAndGradients:
+        forward_pass = self.reduced_loss.forward_pass
+        return StatisticsAndGradients(
+            forward_pass.results(), forward_pass.source.gradient_types(self.wrt)
+        )
 
-    def lower(self, lowering: Lowering) -> Passed | None:
-        return self.total.measure.source.lower_single_pass(self, lowering)
+    def lower(self, lowering: Lowering) -> StatisticsAndGradients | None:
+        return self.reduced_loss.forward_pass.source.lower_single_pass(self, lowering)
 
     def by_row(self) -> list[str]:
-        alone = self.moving == (self.total.measure.source.row_array,)
-        return [f"total.{name}" for name in self.total.by_row() if alone]
+        alone = self.wrt == (self.reduced_loss.forward_pass.source.row_array,)
+        return [f"reduced_loss.{name}" for name in self.reduced_loss.by_row() if alone]
 
 
 class _GroupTangents(Operator[Array]):
-    """The tangents of a Total that has groups."""
+    """The tangents of a ReducedLoss that has groups."""
 
-    total: Total
-    passed: Passed
+    reduced_loss: ReducedLoss
+    passed: StatisticsAndGradients
     tangents: Named
 
     def formula(self) -> Array:
-        return Operator.jvp(self.total, records.prefixed("measure.source", self.tangents))[1].loss
+        return Operator.jvp(
+            self.reduced_loss, records.prefixed("forward_pass.source", self.tangents)
+        )[1].loss
 
     def results(self) -> Array:
-        return self.total.results().loss
+        return self.reduced_loss.results().loss
 
     def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
         shared = {name: self.passed.gradients[name] for name in records.last_names(unknown)}
-        name = self.total.measure.source.row_array
+        name = self.reduced_loss.forward_pass.source.row_array
         out = {name: rescaled(shared.pop(name), cotangents)} if name in shared else {}
         if shared:
-            out |= _SharedGradients(self.total, shared, cotangents).bind()
+            out |= _SharedGradients(self.reduced_loss, shared, cotangents).bind()
         return records.prefixed("tangents", out)
 
 
 class _SharedGradients(Operator[Named]):
-    """The cotangents of the arrays that a Total's groups share."""
+    """The cotangents of the arrays that a ReducedLoss's groups share."""
 
-    total: Total
+    reduced_loss: ReducedLoss
     saved: Named  # Those for a cotangent of 1 in every group.
     cotangents: Array
 
     def _again(self) -> SinglePass:
-        weights = self.total.weights
+        weights = self.reduced_loss.weights
         weights = guards.times_or_zero(avals.spread(self.cotangents, weights), weights)
-        total = self.total.replace(weights=weights, kept=())
-        return SinglePass(total, tuple(self.saved))
+        reduced_loss = self.reduced_loss.replace(weights=weights, aux_statistics=())
+        return SinglePass(reduced_loss, tuple(self.saved))
 
     def formula(self) -> Named:
         return self._again().bind().gradients
@@ -336,7 +352,7 @@ class Unweighted(Operator[Array]):
 
     label: Array
     weights: Array
-    wrt = ("weights",)
+    jvp_fields = ("weights",)
 
     def formula(self) -> Array:
         return jnp.where(self.weights == 0, SKIP_ROW, self.label)

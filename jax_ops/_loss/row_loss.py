@@ -26,10 +26,10 @@ class RowLoss(Record, Generic[Statistics]):
 
     A subclass's array fields are operands of its kernels. Each is a scalar, or `[K]`, or has all
     the dimensions of the rows and then one of size 1 or K. Its Static fields are their attributes.
-    `merge`, `factors` and `completed` see only the Static ones. A Measure's `ids`, and its
+    `merge`, `factors` and `completed` see only the Static ones. A ForwardPass's `ids`, and its
     teacher's scores, reach `statistics` as the fields `ids` and `teacher`.
 
-    The scores are the logits after the cap. `scoring.tempered` divides their differences by the
+    The scores are the logits after the cap. `scoring.over_temperature` divides their differences by the
     temperature.
     """
 

@@ -50,15 +50,15 @@ class Scoring(Record):
             return self.replace(classes=min(self.classes or columns, columns))
         return self.replace(first=jnp.maximum(self.first, self.classes - columns))
 
-    def own_classes(self) -> Array:
+    def local_class_count(self) -> Array:
         """How many columns come before the padding. It may be more than there are, or negative."""
         count: Array = np.int32(self.classes or np.iinfo(np.int32).max)  # type: ignore[assignment]
         return count if self.first is None else count - self.first
 
     def is_class(self, columns: int) -> Array:
-        return jnp.arange(columns, dtype=np.int32) < self.own_classes()
+        return jnp.arange(columns, dtype=np.int32) < self.local_class_count()
 
-    def cleared(self, x: Array, fill: float = 0, axis: int = -1) -> Array:
+    def mask_padding(self, x: Array, fill: float = 0, axis: int = -1) -> Array:
         """`x` with `fill` for the padding along its class `axis`."""
         if self.classes is None:
             return x
@@ -70,14 +70,14 @@ class Scoring(Record):
         if self.inverse_temperature is None and self.classes is None:
             return {}
         inverse = dtype.type(1) if self.inverse_temperature is None else self.inverse_temperature
-        return {"inverse_temperature": inverse, "classes": self.own_classes()}
+        return {"inverse_temperature": inverse, "classes": self.local_class_count()}
 
     def has_temperature(self) -> Array:
         """False for the rows whose temperature is bad."""
         inverse = self.inverse_temperature
         return jnp.ones((), bool) if inverse is None else ~jnp.isnan(inverse)
 
-    def tempered(self, x: Array) -> Array:
+    def over_temperature(self, x: Array) -> Array:
         """`x / temperature`, where `x` starts with the rows' dimensions.
 
         A bad temperature counts as 1 here, because its row's statistics are NaN already.
@@ -88,7 +88,7 @@ class Scoring(Record):
 
     def scores(self, logits: Array) -> tuple[Array, Array | int]:
         """The scores, and the cap's slope. A logit of -inf makes no derivative NaN."""
-        x = self.cleared(logits, -np.inf)
+        x = self.mask_padding(logits, -np.inf)
         slope: Array | int = 1
         if self.softcap:
             tanh = jnp.tanh(x / self.softcap)

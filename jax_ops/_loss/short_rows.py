@@ -135,7 +135,7 @@ class _ShortRows(WithPullback[Named, Named]):
     with_values: Static[bool]
 
     @property
-    def wrt(self) -> tuple[str, ...]:  # type: ignore[override]
+    def jvp_fields(self) -> tuple[str, ...]:  # type: ignore[override]
         return () if self.cotangents else (_LOGITS,)
 
     @property
@@ -165,7 +165,7 @@ class _ShortRows(WithPullback[Named, Named]):
         saved = {_LOGITS: out.pop("gradient")}
         return out, {"losses": loss_tangent(out["losses"], saved, tangents)}
 
-    def pullback(self, saved: Named, cotangents: Named, moving: Sequence[str]) -> Named:
+    def pullback(self, saved: Named, cotangents: Named, wrt: Sequence[str]) -> Named:
         op = self.replace(cotangents=records.named(cotangents), with_values=False)
         return {_LOGITS: op.bind()["gradient"]}
 

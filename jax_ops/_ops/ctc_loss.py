@@ -135,7 +135,7 @@ class _CtcLoss(WithPullback[Array, _Saved]):
     labels: Array
     label_lengths: Array
     blank: Static[int]
-    wrt = ("logits",)
+    jvp_fields = ("logits",)
 
     def formula(self) -> Array:
         return _formula(
@@ -148,11 +148,11 @@ class _CtcLoss(WithPullback[Array, _Saved]):
     def lower(self, lowering: Lowering) -> Array:
         return self.call(lowering, for_gradient=False).loss
 
-    def forward(self, moving: Sequence[str]) -> tuple[Array, _Saved]:
+    def forward(self, wrt: Sequence[str]) -> tuple[Array, _Saved]:
         saved = _CtcSaving(self).bind()
         return saved.loss, saved
 
-    def pullback(self, saved: _Saved, cotangents: Array, moving: Sequence[str]) -> Named:
+    def pullback(self, saved: _Saved, cotangents: Array, wrt: Sequence[str]) -> Named:
         return {"logits": _CtcGradient(self, saved, cotangents).bind()}
 
     def saved_types(self, for_gradient: bool) -> dict[str, tuple[avals.Shape, np.dtype]]:

@@ -70,7 +70,7 @@ class DropoutAdd(WithPullback[Array, Array]):
     residual: Array
     bias: Array
     draw: Draw
-    wrt = ("x", "residual", "bias")
+    jvp_fields = ("x", "residual", "bias")
 
     @staticmethod
     def checked(
@@ -120,8 +120,8 @@ class DropoutAdd(WithPullback[Array, Array]):
         out = {"total": (layout.shape, self.residual.dtype)}
         return layout.call("dropout_add", self.streams(layout), out, row_rank=layout.vmaps)["total"]
 
-    def pullback(self, saved: Array, cotangents: Array, moving: Sequence[str]) -> Named:
-        sums = tuple(name for name in moving if name in SUMMED)
+    def pullback(self, saved: Array, cotangents: Array, wrt: Sequence[str]) -> Named:
+        sums = tuple(name for name in wrt if name in SUMMED)
         if not sums and self.x.dtype == self.residual.dtype:
             dx = cotangents if self.draw.is_idle else Dropout(cotangents, self.draw).bind()
             return {"x": dx, "residual": cotangents}

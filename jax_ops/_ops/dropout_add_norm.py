@@ -113,7 +113,7 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
     scale: Array
     offset: Array
     norm: Static[_Norm]
-    wrt = ("add.x", "add.residual", "add.bias", "scale", "offset")
+    jvp_fields = ("add.x", "add.residual", "add.bias", "scale", "offset")
 
     def formula(self) -> _Normed:
         total = self.add.formula()
@@ -140,11 +140,11 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
         out = layout.call("dropout_add_norm", add.streams(layout), results, **attributes)
         return _Normed(out["normed"], out["total"], out["mean"][..., 0], out["rstd"][..., 0])
 
-    def pullback(self, saved: _Normed, cotangents: _Normed, moving: Sequence[str]) -> Named:
+    def pullback(self, saved: _Normed, cotangents: _Normed, wrt: Sequence[str]) -> Named:
         normed, total, mean, rstd = saved
         dnormed = normed.dtype.type(0) if cotangents.normed is None else cotangents.normed
         dtotal = total.dtype.type(0) if cotangents.total is None else cotangents.total
-        sums = tuple(name for name in records.last_names(moving) if name in SUMMED)
+        sums = tuple(name for name in records.last_names(wrt) if name in SUMMED)
         operands = total, dnormed, dtotal, mean, rstd, self.scale, self.add.draw
         out = _NormBackward(*operands, self.norm, sums).bind()
         return out | records.prefixed("add", {"x": out["residual"]} | out)

@@ -19,7 +19,7 @@ from jax_ops._lazy.logits import LazyLogits
 from jax_ops._linear.projection import Projection
 from jax_ops._loss.driver import NO_LABELS, Driver
 from jax_ops._loss.log_probs import log_probs_of
-from jax_ops._loss.operators import SKIP_ROW, Source
+from jax_ops._loss.operators import SKIP_ROW, LogitsSource
 from jax_ops._speech.batch import Frames, Transcripts, finished, within
 from jax_ops._speech.transducer import TransducerLoss
 
@@ -136,7 +136,7 @@ def linear_rnnt_loss(
 
 def _checked_loss(
     name: str,
-    source: Source,
+    source: LogitsSource,
     transcripts: Transcripts,
     fastemit: object,
     zero_infinity: object,
@@ -165,7 +165,7 @@ def _checked_loss(
 
 @functools.partial(jax.jit, static_argnames=("softcap", "zero_infinity", "reduction"), inline=True)
 def _rnnt_loss(
-    source: Source,
+    source: LogitsSource,
     transcripts: Transcripts,
     fastemit: Array | None,
     logits_scale: Array | None,

@@ -83,7 +83,7 @@ class _SequenceSpread(Operator[Array]):
     offsets: Array
     rows: Static[avals.Aval]  # Has the shape and sharding of the result.
     padding: Static[float]
-    wrt = ("values",)
+    jvp_fields = ("values",)
 
     def formula(self) -> Array:
         padded = jnp.pad(self.values, 1, constant_values=self.padding)

@@ -14,7 +14,7 @@ class TransducerLoss(Operator[Array]):
     log_probs: Array  # [B, T, L + 1, (blank, next label)], and 0 past the lengths.
     logit_lengths: Array  # In range, like label_lengths.
     label_lengths: Array
-    wrt = ("log_probs",)
+    jvp_fields = ("log_probs",)
 
     def formula(self) -> Array:
         """A step takes the cells with one value of t + u."""
