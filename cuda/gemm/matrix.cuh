@@ -1,38 +1,41 @@
-// The buffers of a product's target.
+// Checked host-side views of the buffers that a GEMM and its epilogue take.
 #pragma once
 
+#include <algorithm>
+
 #include "ffi/dispatch.h"
-#include "gemm/product.cuh"
 
-namespace jax_ops::hopper {
+namespace jax_ops::gemm {
 
-// A tanh in 16 bits is round(kTanhUnit * (1 + tanh)), so a class with no score gets bfloat16's 0.
-constexpr float kTanhUnit = 32767;
+// The dimension along which an operand is contiguous. A K-major operand is stored as [M, K] or
+// [N, K], and an MN-major one as [K, M] or [K, N].
+enum Major { kKMajor, kMNMajor };
 
-// Rows of T. bfloat16 may come as uint16, to hold what was never written unseen by jax.debug_nans.
+// A row-major matrix of T. A buffer of more than two dimensions has its leading ones flattened.
 template <class T = BFloat>
 struct Matrix {
   const Buffer& buffer;
-  int rows = buffer.size(0, std::max(buffer.rank - 1, 0)), stride = buffer.extent(1);
+  int rows = buffer.size(0, std::max(buffer.rank - 1, 0)), columns = buffer.extent(1);
+  int stride = columns;
 
-  // Of the first rows and columns.
-  TensorMap map(int used_rows, int used_columns, int box_rows = kBox,
-                int box_columns = kBox) const {
-    const bool bits = sizeof(T) == 2 && buffer.dtype == DType::kU16;
-    buffer.require(bits || buffer.dtype == kDType<T>, "has the wrong dtype");
+  // Returns the top left corner of the matrix. A GEMM reads what lies outside it as 0, and does not
+  // write there.
+  Matrix corner(int corner_rows, int corner_columns) const {
+    // Python passes partly unwritten bfloat16 buffers as uint16, to hide them from jax.debug_nans.
+    const bool is_raw_bits = sizeof(T) == 2 && buffer.dtype == DType::kU16;
+    buffer.require(is_raw_bits || buffer.dtype == kDType<T>, "has the wrong dtype");
     buffer.require(stride * sizeof(T) % 16 == 0, "must have rows of a multiple of 16 bytes");
-    buffer.require(used_rows <= rows && used_columns <= stride, "is too small");
-    return tensor_map(buffer.data, sizeof(T), used_rows, used_columns, stride, box_rows,
-                      box_columns);
+    buffer.require(corner_rows <= rows && corner_columns <= columns, "is too small");
+    return {buffer, corner_rows, corner_columns, stride};
   }
-  // As a Product's factor.
-  TensorMap factor(bool transposed, int size, int depth) const {
-    return transposed ? map(depth, size) : map(size, depth);
+  // Returns the corner that serves as a GEMM operand with `size` entries along M or N.
+  Matrix operand(Major major, int size, int k) const {
+    return major == kKMajor ? corner(size, k) : corner(k, size);
   }
 };
 Matrix(const Buffer&) -> Matrix<>;
 
-// A scalar in an array's place means that there is none.
+// Returns null for an absent array, in whose place Python passes a scalar.
 template <class T>
 T* optional_data(const Buffer& buffer, int64_t size) {
   return buffer.rank ? data_of<T>(buffer.sized(size)) : nullptr;
@@ -43,4 +46,4 @@ const T* scalar_data(const Buffer& buffer) {
   return data_of<T>(buffer.sized(1));
 }
 
-}  // namespace jax_ops::hopper
+}  // namespace jax_ops::gemm

@@ -1,5 +1,5 @@
-// Hopper's instructions for matrix products, one function each. Addresses of type uint32_t are in
-// shared memory. tests/emulated/gemm/hopper.cuh has these and barrier.cuh's for a CPU.
+// Hopper's TMA, wgmma and cluster instructions, with one function for each. They are wrapped so
+// that tests/emulated/ can replace this file and run the kernels on a CPU.
 #pragma once
 
 #include <cuda.h>
@@ -7,48 +7,34 @@
 #include <algorithm>
 
 #include "ffi/call.h"
+#include "gemm/intrinsics.cuh"
 #include "loop/gpu/barrier.cuh"
 #include "loop/gpu/device.h"
-#include "simd/pack.h"
 
-namespace jax_ops::hopper {
+namespace jax_ops::gemm::sm90 {
 
-INLINE int thread_index() { return threadIdx.x; }
-INLINE int block_index() { return blockIdx.x; }
-INLINE int block_count() { return gridDim.x; }
-INLINE uint32_t shared_memory() {
-  extern __shared__ char bytes[];
-  return __cvta_generic_to_shared(bytes);
-}
-
-// Tells the compiler that a whole warp has this value.
-INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
-template <class T>
-INLINE T from_lane_xor(T x, int bits) {
-  return __shfl_xor_sync(~0u, x, bits);
-}
-INLINE void sync_warp() { __syncwarp(); }
-INLINE void sync_pair() {
+INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 template <int Count>
-INLINE void shrink_registers() {
+INLINE void decrease_max_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 template <int Count>
-INLINE void grow_registers() {
+INLINE void increase_max_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// The copy engine moves boxes of a matrix of bfloat16 or float values. A box's rows have 32, 64 or
-// 128 bytes, which lie in shared memory as `swizzled` in outlet.cuh says. What lies outside the
-// matrix loads as 0 and is not stored.
+// The Tensor Memory Accelerator (TMA) copies rectangular boxes of a bfloat16 or float32 matrix. A
+// box's rows have 32, 64 or 128 bytes, and are swizzled in shared memory as tile_store.cuh
+// describes. Whatever lies outside the matrix loads as 0 and is not stored.
 using TensorMap = CUtensorMap;
 
-inline TensorMap tensor_map(void* data, uint32_t value_bytes, uint64_t rows, uint64_t columns,
-                            uint64_t stride, uint32_t box_rows, uint32_t box_columns) {
-  // Asking the runtime spares linking to the driver, which a machine without a GPU lacks.
+inline TensorMap make_tensor_map(void* data, uint32_t value_bytes, uint64_t rows, uint64_t columns,
+                                 uint64_t stride, uint32_t box_rows, uint32_t box_columns) {
+  // Asking the runtime for the function avoids linking to the driver, which a machine without a GPU
+  // does not have.
   static const auto encode = [] {
     void* address = nullptr;
 #if CUDART_VERSION >= 12050
@@ -77,30 +63,30 @@ inline TensorMap tensor_map(void* data, uint32_t value_bytes, uint64_t rows, uin
   return map;
 }
 
-INLINE void load_box(uint32_t to, const TensorMap& map, int row, int column, uint32_t barrier) {
+INLINE void tma_load(uint32_t to, const TensorMap& map, int row, int column, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(barrier)
       : "memory");
 }
-// To the same place and barrier in both blocks.
-INLINE void load_box_for_pair(uint32_t to, const TensorMap& map, int row, int column,
-                              uint32_t barrier) {
+// Loads a box to the same address in both blocks of the cluster, and signals the barrier in both.
+INLINE void tma_load_multicast(uint32_t to, const TensorMap& map, int row, int column,
+                               uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(uint16_t{0b11})
       : "memory");
 }
-INLINE void store_box(uint32_t from, const TensorMap& map, int row, int column) {
+INLINE void tma_store(uint32_t from, const TensorMap& map, int row, int column) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
       "r"(column), "r"(row), "r"(from)
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
-INLINE void add_box(uint32_t from, const TensorMap& map, int row, int column) {
+INLINE void tma_reduce_add(uint32_t from, const TensorMap& map, int row, int column) {
   asm volatile(
       "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::
           "l"(&map),
@@ -108,20 +94,21 @@ INLINE void add_box(uint32_t from, const TensorMap& map, int row, int column) {
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
-// Until all but this thread's last few stores have read their boxes.
+// Waits until all but the thread's last `Pending` TMA stores have read their shared memory.
 template <int Pending>
-INLINE void wait_for_stores() {
+INLINE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
-INLINE void show_writes_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes the thread's writes to shared memory visible to TMA.
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void store_word(uint32_t address, uint32_t word) {
+INLINE void store_shared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
-// Lane l gives the address of row l % 8 of matrix l / 8. Its words[i] goes to row l / 4 of matrix
-// i, as that row's word l % 4, or to the mirror image of that place.
+// Stores four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l
+// / 8. The lane's words[i] becomes word l % 4 of row l / 4 of matrix i, before any transposition.
 template <bool kTransposed>
-INLINE void store_four_matrices(uint32_t row_address, const uint32_t* words) {
+INLINE void stmatrix_x4(uint32_t row_address, const uint32_t* words) {
 #define STORE(how)                                                        \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" how                        \
                ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),  \
@@ -134,23 +121,19 @@ INLINE void store_four_matrices(uint32_t row_address, const uint32_t* words) {
   }
 #undef STORE
 }
-INLINE uint32_t bfloat_pair(float low, float high) { return round_pair<BFloat>(low, high); }
-INLINE void prefetch_into_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
 
-// Four warps hold 64 x 256 sums. Lane l of warp w has, as sums[4 j + 2 r + c], that of row
-// 16 w + 8 r + l / 4 and column 8 j + 2 (l % 4) + c.
-using Sums = float[128];
+// These are the accumulator registers of one thread of a warpgroup, as a list of asm operands.
+#define REGISTERS_4(i)                                                         \
+  "+f"(accumulators[i]), "+f"(accumulators[i + 1]), "+f"(accumulators[i + 2]), \
+      "+f"(accumulators[i + 3])
+#define REGISTERS_16(i) REGISTERS_4(i), REGISTERS_4(i + 4), REGISTERS_4(i + 8), REGISTERS_4(i + 12)
+#define REGISTERS_64(i) \
+  REGISTERS_16(i), REGISTERS_16(i + 16), REGISTERS_16(i + 32), REGISTERS_16(i + 48)
 
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
-
-// Starts adding the product of 64 x 16 and 256 x 16 bfloat16 values.
-// An operand is transposed if its 16 run down its boxes, and not along their rows.
+// Starts adding the matmul of a 64 x 16 and a 256 x 16 bfloat16 operand to a warpgroup's
+// accumulators. `a` and `b` are shared-memory descriptors, and a transposed operand is MN-major.
 template <bool kTransposedA, bool kTransposedB>
-INLINE void multiply(Sums& sums, uint64_t a, uint64_t b) {
+INLINE void wgmma_m64n256k16(float (&accumulators)[128], uint64_t a, uint64_t b) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
@@ -162,37 +145,40 @@ INLINE void multiply(Sums& sums, uint64_t a, uint64_t b) {
       "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, "
       "%123, %124, %125, %126, %127"
       "}, %128, %129, 1, 1, 1, %130, %131;"
-      : SUMS_64(0), SUMS_64(64)
+      : REGISTERS_64(0), REGISTERS_64(64)
       : "l"(a), "l"(b), "n"(int(kTransposedA)), "n"(int(kTransposedB)));
 }
-INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-INLINE void wait_for_earlier_products() {
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Waits for all committed groups but the last.
+INLINE void wgmma_wait_for_previous() {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
-INLINE void wait_for_sums(Sums& sums) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_64(0), SUMS_64(64)::"memory");
+// Waits for all committed groups. The operands stop the compiler from reading them earlier.
+INLINE void wgmma_wait_for_all(float (&accumulators)[128]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : REGISTERS_64(0), REGISTERS_64(64)::"memory");
 }
 
-#undef SUMS_4
-#undef SUMS_16
-#undef SUMS_64
+#undef REGISTERS_4
+#undef REGISTERS_16
+#undef REGISTERS_64
 
 template <class Op>
-__global__ void __cluster_dims__(2) __launch_bounds__(Op::kThreads, 1)
-    run_pairs(const __grid_constant__ Op op) {
+__global__ void __cluster_dims__(Op::kClusterSize) __launch_bounds__(Op::kThreads, 1)
+    cluster_kernel(const __grid_constant__ Op op) {
   op();
 }
 
-// Runs op() on as many pairs of blocks as the GPU holds at once, and at most `most`.
+// Launches a persistent kernel, with as many clusters as the GPU holds at once and at most `limit`.
 template <class Op>
-void launch_pairs(const Call& call, const Op& op, int64_t most) {
-  const int pairs = std::min<int64_t>(most, current_device().multiprocessors / 2);
-  check(cudaFuncSetAttribute(kRegistered<run_pairs<Op>>,
+void launch_clusters(const Call& call, const Op& op, int64_t limit) {
+  const int clusters =
+      std::min<int64_t>(limit, current_device().multiprocessors / Op::kClusterSize);
+  check(cudaFuncSetAttribute(kRegistered<cluster_kernel<Op>>,
                              cudaFuncAttributeMaxDynamicSharedMemorySize, Op::kSharedBytes));
   const auto stream = static_cast<cudaStream_t>(call.stream());
-  run_pairs<<<2 * pairs, Op::kThreads, Op::kSharedBytes, stream>>>(op);
+  cluster_kernel<<<Op::kClusterSize * clusters, Op::kThreads, Op::kSharedBytes, stream>>>(op);
   check(cudaGetLastError());
 }
 
-}  // namespace jax_ops::hopper
+}  // namespace jax_ops::gemm::sm90

@@ -1,0 +1,78 @@
+// What a GEMM's main loop hands to its epilogue, and how an epilogue is composed of steps. Nothing
+// here depends on the architecture.
+#pragma once
+
+#include "gemm/schedule.cuh"
+
+namespace jax_ops::gemm {
+
+// One thread's share of a warp's kWarpM x kWarpN float32 accumulators, in the layout that mma.sync
+// and wgmma have in common. The thread has every eighth row. In each of those rows it has two
+// adjacent columns out of every eight, and the other three threads of its quad have the rest.
+template <int kWarpM, int kWarpN>
+struct AccumulatorFragment {
+  static constexpr int kRows = kWarpM / 8, kWidth = kWarpN, kSize = kWarpM * kWarpN / 32;
+
+  float values[kSize];
+
+  INLINE float& operator[](int i) { return values[i]; }
+  INLINE float operator[](int i) const { return values[i]; }
+
+  // Returns which of the thread's rows value i is in, from 0 to kRows - 1.
+  static INLINE int row_of(int i) { return i / (kWarpN / 2) * 2 + i / 2 % 2; }
+  // Returns the column of value i, counted from the thread's first column. In an unrolled loop this
+  // is a constant. Code that keeps it apart from the first column needs no register per column.
+  static INLINE int offset_of(int i) { return i % (kWarpN / 2) / 4 * 8 + i % 2; }
+  // Returns whether the thread has the column at this offset from its first one.
+  static INLINE bool has_offset(uint32_t offset) { return offset < kWarpN && offset % 8 < 2; }
+};
+
+// Where a warp's accumulators lie in the output, as one of its threads sees them.
+struct WarpTile {
+  const Shape& shape;
+  int m, n, split, lane;
+  uint32_t staging;  // The warp has this shared memory to itself, for a tile store.
+
+  // Returns the output row of the thread's row r.
+  INLINE int row(int r) const { return m + lane / 4 + 8 * r; }
+  INLINE bool has_row(int r) const { return row(r) < shape.m; }
+  INLINE int first_column() const { return n + lane % 4 * 2; }
+  INLINE bool is_first_in_quad() const { return lane % 4 == 0; }
+};
+
+// Reduces a value across the four threads that share a row, and gives all of them the result.
+template <class T, class Combine>
+INLINE T quad_reduce(T x, Combine combine) {
+  x = combine(x, shuffle_xor(x, 1));
+  return combine(x, shuffle_xor(x, 2));
+}
+
+// The base of an epilogue step. A step is constructed on the host, and has two methods:
+//
+//   load(state)               runs before the tile's main loop, which hides the latency of its
+//   loads. apply(state, fragment)    runs after the main loop, and may read, change or store the
+//   fragment.
+struct EpilogueStep {
+  template <class State>
+  INLINE void load(State&) const {}
+};
+
+// Runs the steps in order on each tile. State derives from WarpTile, and holds the registers in
+// which a step passes values from `load` to `apply`, or on to later steps.
+template <class State, class... Steps>
+struct Epilogue : Steps... {
+  template <class Arguments>
+  explicit Epilogue(const Arguments& arguments) : Steps(arguments)... {}
+
+  INLINE State load(const WarpTile& tile) const {
+    State state{tile};
+    (Steps::load(state), ...);
+    return state;
+  }
+  template <class Fragment>
+  INLINE void apply(State& state, Fragment& fragment) const {
+    (Steps::apply(state, fragment), ...);
+  }
+};
+
+}  // namespace jax_ops::gemm

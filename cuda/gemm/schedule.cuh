@@ -1,0 +1,84 @@
+// The sizes of a GEMM, and the persistent tile scheduler that shares its tiles among thread blocks.
+//
+// In this folder M, N and K are the dimensions of  C[m, n] = sum_k A[m, k] * B[n, k].
+#pragma once
+
+#include "gemm/intrinsics.cuh"
+#include "simd/math.h"
+
+namespace jax_ops::gemm {
+
+enum Dimension { kM, kN, kK };
+
+struct Shape {
+  int m, n, k;
+  // One dimension ends early, at a size that only the device knows. This is how the linear head
+  // skips masked rows without a round trip to the host.
+  Dimension dynamic_dimension;
+  const int32_t* dynamic_size;
+  // The split-K factor. Each split sums its own range of K, and leaves a partial result.
+  int k_splits = 1;
+  // Whether the blocks of a cluster take tiles that are adjacent along M, or else along N.
+  bool cluster_along_m = true;
+  // If not null, this has one flag for each cluster's rows along M, and rows flagged 0 are skipped.
+  const int32_t* row_block_mask = nullptr;
+};
+
+// One thread block's work: the output tile that starts at (m, n), summed over some tiles of K.
+struct Tile {
+  int m, n, split, first_k_tile, k_tiles;
+};
+
+// Iterates over one block's tiles. The output is divided into bands of kBandHeight cluster tiles
+// along M. Clusters go down a band before they go across it, so that those which run at the same
+// time find each other's operands in the L2 cache.
+template <class Geometry>
+class TileScheduler {
+ public:
+  // `dynamic_size` is the value that the shape points to.
+  INLINE TileScheduler(const Shape& shape, int dynamic_size) : shape_(shape) {
+    const auto size = [&](Dimension dimension, int static_size) {
+      return shape.dynamic_dimension == dimension ? clamp(dynamic_size, 0, static_size)
+                                                  : static_size;
+    };
+    const int blocks_m = shape.cluster_along_m ? kClusterSize : 1;
+    tiles_m_ = divide_up(size(kM, shape.m), Geometry::kTileM * blocks_m);
+    tiles_n_ = divide_up(size(kN, shape.n), Geometry::kTileN * kClusterSize / blocks_m);
+    tiles_k_ = divide_up(size(kK, shape.k), Geometry::kTileK);
+    k_tiles_per_split_ = divide_up(tiles_k_, shape.k_splits);
+  }
+
+  // Sets `tile` to the block's next tile, or returns false if there is none. The tensor cores may
+  // be waiting, so only the last band, which may be shorter, divides by a variable.
+  INLINE bool next(Tile& tile) {
+    while (split_ < shape_.k_splits) {
+      const int height = smaller(kBandHeight, tiles_m_ - band_start_);
+      if (index_in_band_ >= height * tiles_n_) {
+        index_in_band_ -= height * tiles_n_, band_start_ += kBandHeight;
+        if (band_start_ >= tiles_m_) band_start_ = 0, ++split_;
+        continue;
+      }
+      int n = height == kBandHeight ? index_in_band_ / kBandHeight : index_in_band_ / height;
+      int m = band_start_ + index_in_band_ - n * height;
+      index_in_band_ += block_count() / kClusterSize;
+      if (shape_.row_block_mask && !shape_.row_block_mask[m]) continue;
+      const int rank = block_index() % kClusterSize, first_k_tile = split_ * k_tiles_per_split_;
+      shape_.cluster_along_m ? m = kClusterSize* m + rank : n = kClusterSize * n + rank;
+      tile = {m * Geometry::kTileM, n * Geometry::kTileN, split_, first_k_tile,
+              clamp(tiles_k_ - first_k_tile, 0, k_tiles_per_split_)};
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  static constexpr int kBandHeight = 8, kClusterSize = Geometry::kClusterSize;
+  static INLINE int divide_up(int size, int tile) { return (size + tile - 1) / tile; }
+
+  const Shape& shape_;
+  // The tiles along M and N are those of a whole cluster.
+  int tiles_m_, tiles_n_, tiles_k_, k_tiles_per_split_;
+  int split_ = 0, band_start_ = 0, index_in_band_ = block_index() / kClusterSize;
+};
+
+}  // namespace jax_ops::gemm

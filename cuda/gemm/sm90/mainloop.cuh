@@ -1,0 +1,188 @@
+// Hopper's GEMM:  C[m, n] = sum_k A[m, k] * B[n, k],  with bfloat16 operands and float32
+// accumulators. C stays in registers, and an Epilogue (gemm/epilogue.cuh) says what becomes of it.
+//
+// The kernel is persistent and warp-specialized. In each block, one producer thread keeps a
+// pipeline of four stages filled by TMA, and two consumer warpgroups each multiply 64 of the tile's
+// rows with wgmma. The two blocks of a cluster compute adjacent tiles, which have one operand in
+// common. Each block loads half of that operand, and multicasts it to both.
+#pragma once
+
+#include "gemm/sm90/tile_store.cuh"
+#include "loop/work.h"
+
+namespace jax_ops::gemm::sm90 {
+
+template <Major kMajorA, Major kMajorB, class Epilogue>
+struct Kernel : Sm90Geometry {
+  // The first warpgroup of 128 threads holds the producer.
+  static constexpr int kStages = 4, kConsumerWarps = 8, kThreads = 128 + 32 * kConsumerWarps;
+  // TMA loads the operands in square boxes of kTileK x kTileK values.
+  static constexpr int kBoxBytes = kTileK * kTileK * 2;
+  static constexpr int kBoxesA = kTileM / kTileK, kBoxesB = kTileN / kTileK;
+  // Shared memory holds the stages, then each consumer warp's staging memory, then the barriers.
+  // The last 1024 bytes leave room to align it.
+  static constexpr int kStageBytes = (kBoxesA + kBoxesB) * kBoxBytes;
+  static constexpr int kBarriersOffset = kStages * kStageBytes + kConsumerWarps * kStagingBytes;
+  static constexpr int kSharedBytes = kBarriersOffset + 16 * (kStages + 1) + 1024;
+  static_assert(kSharedBytes <= 227 * 1024, "a block has no more shared memory");
+
+  TensorMap a, b;
+  Epilogue epilogue;
+  Shape shape;
+
+  INLINE void operator()() const {
+    // The swizzle repeats every 1024 bytes.
+    Pipeline pipeline{(shared_memory() + 1023) & ~1023u};
+    const int warp = warp_uniform(thread_index() / 32), lane = thread_index() % 32;
+    if (thread_index() == 0) {
+      for (Pipeline stage = pipeline; stage.iteration < kStages; ++stage.iteration) {
+        make_barrier(stage.full_barrier(), 1);
+        make_barrier(stage.empty_barrier(), kClusterSize * kConsumerWarps);
+      }
+      make_barrier(pipeline.stagger_barrier(), kConsumerWarps / 2);
+    }
+    sync_cluster();
+    TileScheduler<Sm90Geometry> scheduler(shape, warp_uniform(*shape.dynamic_size));
+    if (warp < 4) {
+      decrease_max_registers<40>();
+      if (thread_index() == 0) {
+        for (Tile tile; scheduler.next(tile);) produce(tile, pipeline);
+      }
+    } else {
+      increase_max_registers<232>();
+      consume(scheduler, pipeline, warp - 4, lane);
+    }
+    sync_warp();
+    // A block must not exit while the other one may still arrive at its barriers.
+    sync_cluster();
+  }
+
+ private:
+  // One thread's position in the circular buffer of stages. A stage's full barrier completes when
+  // its operands have arrived, and its empty barrier when all consumers have read them.
+  struct Pipeline {
+    uint32_t base, iteration = 0, staggered_tiles = 0;
+
+    INLINE uint32_t box(int i) const {
+      return base + iteration % kStages * kStageBytes + i * kBoxBytes;
+    }
+    INLINE uint32_t full_barrier() const {
+      return base + kBarriersOffset + iteration % kStages * 16;
+    }
+    INLINE uint32_t empty_barrier() const { return full_barrier() + 8; }
+    INLINE uint32_t stagger_barrier() const { return base + kBarriersOffset + kStages * 16; }
+    INLINE int parity() const { return iteration / kStages % 2; }
+  };
+
+  // Loads the operands of one output tile, as fast as stages become empty.
+  INLINE void produce(const Tile& tile, Pipeline& pipeline) const {
+    for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
+      const int k = (tile.first_k_tile + i) * kTileK;
+      const uint32_t barrier = pipeline.full_barrier();
+      wait_past(pipeline.empty_barrier(), !pipeline.parity());
+      arrive_expecting(barrier, kStageBytes);
+      load<kMajorA, kBoxesA>(a, tile.m, k, !shape.cluster_along_m, pipeline.box(0), barrier);
+      load<kMajorB, kBoxesB>(b, tile.n, k, shape.cluster_along_m, pipeline.box(kBoxesA), barrier);
+    }
+  }
+
+  // Loads one stage of an operand, from `first` on along M or N. With `multicast`, the blocks of
+  // the cluster load alternate boxes.
+  template <Major kMajor, int kBoxes>
+  static INLINE void load(const TensorMap& map, int first, int k, bool multicast,
+                          uint32_t destination, uint32_t barrier) {
+    UNROLL for (int i = 0; i < kBoxes; ++i) {
+      const int mn = first + i * kTileK;
+      const int row = kMajor == kKMajor ? mn : k, column = kMajor == kKMajor ? k : mn;
+      if (!multicast) {
+        tma_load(destination + i * kBoxBytes, map, row, column, barrier);
+      } else if (i % kClusterSize == block_index() % kClusterSize) {
+        tma_load_multicast(destination + i * kBoxBytes, map, row, column, barrier);
+      }
+    }
+  }
+
+  // Computes each of the block's tiles and runs the epilogue on it. `warp` counts the consumers.
+  INLINE void consume(TileScheduler<Sm90Geometry>& scheduler, Pipeline& pipeline, int warp,
+                      int lane) const {
+    const uint32_t staging = pipeline.base + kStages * kStageBytes + warp * kStagingBytes;
+    Tile next;
+    for (bool has_next = scheduler.next(next); has_next;) {
+      const Tile tile = next;
+      Fragment accumulators = {};
+      auto state = epilogue.load({shape, tile.m + 16 * warp, tile.n, tile.split, lane, staging});
+      issue_wgmmas(tile, pipeline, warp, lane, accumulators);
+      // The scheduler's arithmetic overlaps the last wgmmas.
+      has_next = scheduler.next(next);
+      wgmma_wait_for_all(accumulators.values);
+      if (tile.k_tiles > 0) release_previous_stage(pipeline, lane);
+      // If a cluster lies along N, its second tile may be past the end.
+      if (tile.n < shape.n) epilogue.apply(state, accumulators);
+    }
+    tma_store_wait<0>();
+  }
+
+  // This is the main loop over K. It returns while the last stage's wgmmas are still running.
+  //
+  // The two warpgroups are staggered: the second holds back its last stages until the first has
+  // issued all of its wgmmas. Each warpgroup's epilogue then overlaps the other's main loop. A tile
+  // shorter than the pipeline is not staggered, because the first could get a whole tile ahead.
+  INLINE void issue_wgmmas(const Tile& tile, Pipeline& pipeline, int warp, int lane,
+                           Fragment& accumulators) const {
+    const bool staggered = tile.k_tiles >= kStages, is_second = warp >= kConsumerWarps / 2;
+    const int first_held_back = staggered && is_second ? tile.k_tiles - (kStages - 1) : -1;
+    for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
+      if (i == first_held_back) wait_past(pipeline.stagger_barrier(), pipeline.staggered_tiles % 2);
+      wait_past(pipeline.full_barrier(), pipeline.parity());
+      wgmma_fence();
+      UNROLL for (int slice = 0; slice < kTileK / 16; ++slice) {
+        wgmma_m64n256k16<kMajorA == kMNMajor, kMajorB == kMNMajor>(
+            accumulators.values, descriptor<kMajorA>(pipeline.box(is_second), slice),
+            descriptor<kMajorB>(pipeline.box(kBoxesA), slice));
+      }
+      wgmma_commit();
+      if (i == tile.k_tiles - 1 && staggered && !is_second && lane == 0) {
+        arrive_in_block(pipeline.stagger_barrier(), block_index() % kClusterSize);
+      }
+      wgmma_wait_for_previous();
+      if (i > 0) release_previous_stage(pipeline, lane);
+    }
+    pipeline.staggered_tiles += staggered;
+  }
+
+  // Both producers write to each block's stage, so lane i arrives at the empty barrier of block i.
+  static INLINE void release_previous_stage(const Pipeline& pipeline, int lane) {
+    if (lane >= kClusterSize) return;
+    arrive_in_block(Pipeline{pipeline.base, pipeline.iteration - 1}.empty_barrier(), lane);
+  }
+
+  // Returns wgmma's shared-memory descriptor for one 16-wide slice of K, in the boxes that start at
+  // `address`. Offsets are in units of 16 bytes. The stride offset is the 1024 bytes of eight rows.
+  // The leading offset is the distance to the next box, which only an MN-major operand uses.
+  template <Major kMajor>
+  static INLINE uint64_t descriptor(uint32_t address, int slice) {
+    constexpr uint64_t kSwizzle128 = 1, kLeading = kMajor == kMNMajor ? kBoxBytes / 16 : 1;
+    constexpr uint64_t kLayout = kSwizzle128 << 62 | uint64_t{1024 / 16} << 32 | kLeading << 16;
+    return (kLayout | (address & 0x3ffff) / 16) + slice * (kMajor == kMNMajor ? 2048 : 32) / 16;
+  }
+};
+
+// This is all that an epilogue's author sees of an architecture. Another architecture provides a
+// struct with the same members.
+struct Gemm : Sm90Geometry {
+  using Fragment = sm90::Fragment;
+  template <class T, bool kTransposed>
+  using TileStore = sm90::TileStore<T, kTransposed>;
+
+  template <Major kMajorA, Major kMajorB, class Epilogue>
+  static void launch(const Call& call, const Matrix<>& a, const Matrix<>& b, const Shape& shape,
+                     const Epilogue& epilogue) {
+    const int64_t tiles = ceil_div(shape.m, kTileM) * ceil_div(shape.n, kTileN) * shape.k_splits;
+    if (tiles > INT32_MAX / 4) throw std::invalid_argument("too many tiles for one launch");
+    const Kernel<kMajorA, kMajorB, Epilogue> kernel{
+        {}, tensor_map_of(a, kTileK, kTileK), tensor_map_of(b, kTileK, kTileK), epilogue, shape};
+    launch_clusters(call, kernel, ceil_div(tiles, kClusterSize));
+  }
+};
+
+}  // namespace jax_ops::gemm::sm90

@@ -1,0 +1,155 @@
+// The two backward matmuls of a linear head. They read only the first `active_rows` rows of
+// dlogits, and take its columns from the attribute `columns` on as 0.
+//
+//   dhidden[row, h] = sum_c dlogits[row, c] * matrix[h, c]
+//   dmatrix[h, c] = scale * sum_row hidden[row, h] * dlogits[row, c] + per_feature[h] *
+//   per_class[c]
+//
+// In both, the GEMM's M is the features h. There are few of those, and tiles are shorter along M.
+// With split-K, the splits' partial results follow one another along N, each padded to whole tiles,
+// and Python adds them up. jax_ops/_linear/routes/tensor_cores/kernels.py documents the buffers.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/matrix.cuh"
+#include "loop/work.h"
+
+namespace jax_ops::head {
+
+using namespace gemm;
+
+// Each step takes its own buffers from these.
+struct BackwardArguments {
+  const Call& call;
+  const Shape& shape;
+  const int32_t* accumulate = nullptr;  // If this points to 1, the result is added to the output.
+};
+
+struct BackwardTile : WarpTile {
+  float scale;
+  bool accumulate;
+};
+
+struct Scale {
+  const float* scale;
+
+  explicit Scale(const BackwardArguments& arguments)
+      : scale(scalar_data<float>(arguments.call.operand("scale"))) {}
+
+  INLINE void load(BackwardTile& tile) const { tile.scale = *scale; }
+  template <class F>
+  INLINE void apply(const BackwardTile& tile, F& x) const {
+    UNROLL for (float& value : x.values) value *= tile.scale;
+  }
+};
+
+// Adds label smoothing's share of dmatrix, which has rank one.
+struct AddOuterProduct : EpilogueStep {
+  const float *per_feature, *per_class;
+
+  explicit AddOuterProduct(const BackwardArguments& arguments)
+      : per_feature(optional_data<float>(arguments.call.operand("per_feature"), arguments.shape.m)),
+        per_class(data_of<float>(
+            arguments.call.operand("per_class").sized(per_feature ? arguments.shape.n : 1))) {}
+
+  template <class F>
+  INLINE void apply(const BackwardTile& tile, F& x) const {
+    if (!per_feature) return;
+    const int first = tile.first_column(), end_offset = tile.shape.n - first;
+    float row_factor[F::kRows];
+    UNROLL for (int r = 0; r < F::kRows; ++r) {
+      row_factor[r] = tile.has_row(r) ? per_feature[tile.row(r)] : 0;
+    }
+    UNROLL for (int i = 0; i < F::kSize; ++i) {
+      const int offset = F::offset_of(i);
+      if (offset < end_offset) x[i] += row_factor[F::row_of(i)] * (per_class + first)[offset];
+    }
+  }
+};
+
+// Writes the result "out" as T, transposed if kTransposed. Each output tile belongs to one block,
+// so accumulating needs no atomics across blocks, and is deterministic.
+template <class Gemm, class T, bool kTransposed>
+struct Store {
+  typename Gemm::template TileStore<T, kTransposed> tile_store;
+  const int32_t* accumulate;
+
+  explicit Store(const BackwardArguments& arguments)
+      : tile_store({arguments.call.result("out")}, arguments.shape.m,
+                   arguments.shape.k_splits * arguments.shape.n),
+        accumulate(arguments.accumulate) {}
+
+  INLINE void load(BackwardTile& tile) const { tile.accumulate = accumulate && *accumulate; }
+  template <class F>
+  INLINE void apply(const BackwardTile& tile, const F& x) const {
+    const auto word_at = [&](int i) {
+      if constexpr (sizeof(T) == 4) return bit_cast<uint32_t>(x[i]);
+      return pack_bfloat16(x[2 * i], x[2 * i + 1]);
+    };
+    tile_store.store(tile, word_at, tile.split * tile.shape.n, sizeof(T) == 4 && tile.accumulate);
+  }
+};
+
+// Returns the shape of a backward GEMM. `output_n` is the output's size along N, over all splits.
+template <class Gemm>
+Shape backward_shape(const Call& call, int features, int output_n, int k, Dimension of_rows) {
+  const int splits = std::max<int>(call.integer("k_splits"), 1), n = output_n / splits;
+  call.result("out").require(splits == 1 || n % Gemm::kTileN == 0, "must have whole tiles");
+  const int32_t* active_rows = scalar_data<int32_t>(call.operand("active_rows"));
+  return {features, n, k, of_rows, active_rows, splits, call.integer("cluster_along_m") != 0};
+}
+
+// The GEMM's N is the rows, and its K is the classes.
+template <class Gemm, Major kMatrixMajor>
+void launch_hidden_gradient(const Call& call) {
+  const Matrix dlogits{call.operand("dlogits")}, matrix{call.operand("matrix")};
+  const Matrix<float> out{call.result("out")};
+  const Shape shape =
+      backward_shape<Gemm>(call, out.columns, out.rows, call.integer("columns"), kN);
+  Gemm::template launch<kMatrixMajor, kKMajor>(
+      call, matrix.operand(kMatrixMajor, shape.m, shape.k),
+      dlogits.operand(kKMajor, dlogits.rows, shape.k), shape,
+      Epilogue<BackwardTile, Store<Gemm, float, true>>(BackwardArguments{call, shape}));
+}
+
+// The GEMM's N is the classes, and its K is the rows.
+template <class Gemm, class T, bool kTransposed>
+void launch_matrix_gradient(const Call& call) {
+  const Matrix dlogits{call.operand("dlogits")}, hidden{call.operand("hidden")};
+  const Matrix<T> out{call.result("out")};
+  const int output_n = kTransposed ? out.rows : out.columns;
+  const Shape shape = backward_shape<Gemm>(call, hidden.columns, output_n, dlogits.rows, kK);
+  BackwardArguments arguments{call, shape};
+  if (const Buffer& sum = call.operand("running_sum"); sum.rank) {
+    sum.require(sizeof(T) == 4 && sum.data == out.buffer.data, "must be the float32 result itself");
+    arguments.accumulate = scalar_data<int32_t>(call.operand("accumulate"));
+  }
+  Gemm::template launch<kMNMajor, kMNMajor>(
+      call, hidden.operand(kMNMajor, shape.m, shape.k),
+      dlogits.operand(kMNMajor, call.integer("columns"), shape.k), shape,
+      Epilogue<BackwardTile, Scale, AddOuterProduct, Store<Gemm, T, kTransposed>>(arguments));
+}
+
+template <class Gemm>
+Target hidden_gradient_target(const char* name) {
+  return {name, "dlogits matrix active_rows", "out", [](const Call& call) {
+            call.integer("transposed") ? launch_hidden_gradient<Gemm, kMNMajor>(call)
+                                       : launch_hidden_gradient<Gemm, kKMajor>(call);
+          }};
+}
+
+template <class Gemm>
+Target matrix_gradient_target(const char* name) {
+  return {name, "dlogits hidden active_rows scale per_feature per_class running_sum accumulate",
+          "out", [](const Call& call) {
+            const bool transposed = call.integer("transposed");
+            if (call.result("out").dtype == DType::kBF16) {
+              return transposed ? launch_matrix_gradient<Gemm, BFloat, true>(call)
+                                : launch_matrix_gradient<Gemm, BFloat, false>(call);
+            }
+            return transposed ? launch_matrix_gradient<Gemm, float, true>(call)
+                              : launch_matrix_gradient<Gemm, float, false>(call);
+          }};
+}
+
+}  // namespace jax_ops::head

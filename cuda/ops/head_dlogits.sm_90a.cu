@@ -1,0 +1,101 @@
+// Two elementwise kernels that turn the 16-bit values which head_forward stored into the gradient
+// of the logits, in place. Most losses need neither, because a factor for each row is enough.
+#include "head/exponentials.cuh"
+#include "loop/rows.h"
+
+namespace jax_ops::head {
+namespace {
+
+using V = VecOf<BFloat>;
+
+// Rewrites the first `active_rows` rows of "stored", from Stored values to bfloat16. For a segment
+// of a row, Op::for_segment returns the function that maps a pack of values to their replacements.
+template <class Op, class Stored>
+struct RewriteInPlace : Functor {
+  Rows<V> rows{main, 1};
+  Array<Stored> stored{reinterpreted<Stored>(call.operand("stored"))};
+  Array<BFloat> out{reinterpreted<BFloat>(call.result("stored").sized(main.size()))};
+  const int32_t* active_rows = scalar_data<int32_t>(call.operand("active_rows"));
+
+  INLINE void operator()(Team& team, int64_t task) const {
+    const Part segment = rows.part(task);
+    if (segment.row >= *active_rows) return;
+    const auto rewrite = static_cast<const Op*>(this)->for_segment(segment);
+    const auto step = [&](const auto& at, const V& x) { out.store(at, rewrite(at, x)); };
+    Range<V>(team, segment.begin, segment.length).each(step, stored);
+  }
+
+  const float* per_row(const char* name) const {
+    return data_of<float>(call.operand(name).sized(rows.count));
+  }
+  template <class T>
+  static Buffer reinterpreted(Buffer bits) {
+    bits.require(bits.dtype == DType::kU16, "has the wrong dtype");
+    return bits.dtype = kDType<T>, bits;
+  }
+  static void run(const Call& call) {
+    Op op{{{call}}};
+    op.main.require(op.rows.width % 64 == 0, "must have rows of whole cache lines");
+    launch(call, plan_teams<V>(op.rows.split().work(), op.stored), op);
+  }
+};
+
+// For a soft cap with label smoothing. The stored value is tanh = score / softcap, and
+//
+//   dlogit = (softmax_scale * exp(score - max) - target_scale * smoothing_mass) * (1 - tanh^2).
+//
+// The label's entry becomes label_dlogit, and a class at -inf gets 0.
+struct FromTanh : RewriteInPlace<FromTanh, uint16_t> {
+  const int32_t* label = data_of<int32_t>(call.operand("label").sized(rows.count));
+  const float *max = per_row("max"), *softmax_scale = per_row("softmax_scale"),
+              *target_scale = per_row("target_scale"), *label_dlogit = per_row("label_dlogit");
+  const float* smoothing_mass = data_of<float>(call.operand("smoothing_mass").sized(rows.width));
+  float softcap = call.real("softcap");
+
+  INLINE auto for_segment(const Part& segment) const {
+    const float row_max = max[segment.row], row_softmax_scale = softmax_scale[segment.row],
+                row_target_scale = target_scale[segment.row];
+    const int64_t label_offset = label[segment.row] - segment.column;
+    return [=](const auto& at, const V& fixed_point) {
+      const V tanh = (fixed_point - kTanhScale) * (1 / kTanhScale), gap = row_max - softcap * tanh;
+      const V e = exponential(select(gap < 0.f, 0.f, -gap));
+      const V masses = load<V>(smoothing_mass + segment.column + at.offset, at.count);
+      V dlogits = select(fixed_point == 0.f, 0.f,
+                         (row_softmax_scale * e - row_target_scale * masses) * (1.f - tanh * tanh));
+      if (const uint64_t lane = label_offset - at.offset; lane < uint64_t(at.count)) {
+        dlogits = select(V::lanes(1u << lane), label_dlogit[segment.row], dlogits);
+      }
+      return dlogits;
+    };
+  }
+};
+
+// For an entropy, whose gradient has the score as a factor. The stored exponential E gives it back:
+//
+//   E becomes  E * (softmax_scale + log_term_scale * log(E * reference_to_max)),
+//
+// where E * reference_to_max is exp((score - max) / temperature).
+struct WithEntropy : RewriteInPlace<WithEntropy, BFloat> {
+  const float *softmax_scale = per_row("softmax_scale"),
+              *log_term_scale = per_row("log_term_scale"),
+              *reference_to_max = per_row("reference_to_max");
+
+  INLINE auto for_segment(const Part& segment) const {
+    const float constant = softmax_scale[segment.row], log_scale = log_term_scale[segment.row],
+                to_max = reference_to_max[segment.row];
+    return [=](const auto&, const V& e) {
+      return e * (constant + log_scale * logarithm(at_least(e * to_max, 0x1p-126f)));
+    };
+  }
+};
+
+const Target from_tanh(
+    "head_dlogits_from_tanh",
+    "stored active_rows label max softmax_scale target_scale label_dlogit smoothing_mass", "stored",
+    FromTanh::run);
+const Target with_entropy("head_dlogits_with_entropy",
+                          "stored active_rows softmax_scale log_term_scale reference_to_max",
+                          "stored", WithEntropy::run);
+
+}  // namespace
+}  // namespace jax_ops::head
