@@ -18,9 +18,9 @@ NATIVE := pyproject.toml constraints.txt CMakeLists.txt $(shell find cuda -type 
 INSTALLED := $(VENV)/installed-$(JAX_OPS_CUDA_ARCHITECTURES)
 # Every worker on a GPU holds its own CUDA context.
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
-SEARCHES := tests/test_properties.py tests/test_log_probs.py tests/test_distillation.py \
-            tests/test_rnnt_loss.py tests/test_ctc_align.py
-SANITIZED := $(SEARCHES) tests/test_garbage.py
+SEARCHES := $(addprefix tests/ops/,test_properties.py test_log_probs.py test_distillation.py \
+              test_rnnt_loss.py test_ctc_align.py)
+SANITIZED := $(SEARCHES) tests/ops/test_garbage.py
 LONG := --hypothesis-profile=long -m ''
 
 .PHONY: demo test test-all quick lint lock wheel benchmark sweep fuzz test-huge test-pretrained \
@@ -43,7 +43,7 @@ lint: $(INSTALLED)
 	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find cuda tests/emulated -type f ! -name '*.txt' ! -name '*.cmake') tests/*.cc
+	$(BIN)/clang-format --dry-run --Werror $$(find cuda tests/emulated -type f ! -name '*.txt' ! -name '*.cmake') tests/ops/*.cc
 	$(BIN)/mypy
 
 lock: | $(BIN)/python
@@ -65,7 +65,7 @@ sweep: $(INSTALLED)
 	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
 fuzz: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(WORKERS) $(SEARCHES) tests/test_sharding_programs.py $(LONG)
+	$(BIN)/python -m pytest -q $(WORKERS) $(SEARCHES) tests/sharding/test_sharding_programs.py $(LONG)
 
 test-huge: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m huge
@@ -102,8 +102,8 @@ sanitize-gpu: $(INSTALLED)
 	  compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --target-processes application-only --report-api-errors no \
 	    $$([ $$tool = initcheck ] || echo --kernel-name kns=jax_ops) \
-	    $(BIN)/python -m pytest -q tests/test_garbage.py \
-	    $$([ $$tool = initcheck ] || echo tests/test_tensor_cores.py) \
+	    $(BIN)/python -m pytest -q tests/ops/test_garbage.py \
+	    $$([ $$tool = initcheck ] || echo tests/linear/test_tensor_cores.py) \
 	    -k "$$([ $$tool != initcheck ] || echo not looped)" || exit 1; \
 	done
 
