@@ -4,7 +4,7 @@ VENV ?= .venv
 # A requirement such as jax==0.10.2 takes the place of the versions in constraints.txt.
 JAX ?=
 ARGS ?=
-# What the trainers' environments install as jax_ops. It may be a wheel.
+# The trainers' environments install this as jax_ops. It may be a wheel.
 PACKAGE ?= -e .
 
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
@@ -50,7 +50,7 @@ lock: | $(BIN)/python
 	$(BIN)/pip install -q uv==0.13.15
 	PATH="$(abspath $(BIN)):$$PATH" .ci/lock
 
-# For other machines, so for the default architectures.
+# The wheel is for other machines, so it has the default architectures.
 wheel: JAX_OPS_CUDA_ARCHITECTURES =
 wheel: | $(BIN)/python
 	$(BIN)/pip install -q auditwheel==6.8.2 patchelf==0.19.3.0
@@ -95,7 +95,7 @@ sanitize-cpu:
 
 # The sanitizer crashes if it follows XLA's child processes. initcheck must see every kernel's writes,
 # and it reports the counter of any lax.scan, so it leaves out the test that has a loop. It also
-# leaves out the tensor-core route, which reads unwritten rows and then drops them.
+# leaves out the "hopper" route, which reads unwritten rows and then drops them.
 sanitize-gpu: $(INSTALLED)
 	for tool in memcheck racecheck initcheck; do \
 	  XLA_FLAGS=--xla_gpu_enable_command_buffer= XLA_PYTHON_CLIENT_ALLOCATOR=platform \

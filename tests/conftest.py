@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import pytest
 
-# TensorFloat-32 would hide the kernels' own errors behind those of the matrix products.
+# TensorFloat-32 would hide the kernels' own errors behind the matmuls' errors.
 jax.config.update("jax_default_matmul_precision", "highest")
 
 for _profile, _examples in ("long", 100), ("all", 8), ("quick", 5):
@@ -41,7 +41,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """A worker's first tests are not stolen, so only one worker compiles the emulator."""
+    """Puts the emulator's tests first, where xdist won't steal them, so one worker compiles it."""
     items.sort(key=lambda item: item.path.name != "test_tensor_cores.py")
 
 
@@ -52,7 +52,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def rng(request):
-    """Seeded by the test's name, so that it draws the same alone as in the suite."""
+    """The test's name is the seed, so a test draws the same values alone as in the suite."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 

@@ -13,11 +13,11 @@ from support.layers import (
     FLAX_OPTIONS,
     TRANSFORMS,
     X,
+    as_arrays,
     assert_interchangeable,
     assert_runs_our_kernel,
     assert_same_signatures,
     key,
-    plain,
 )
 
 import jax_ops
@@ -79,7 +79,7 @@ def test_nnx_switches_and_checkpoints():
     original(X)
     assert jax.tree.structure(nnx.state(ours)) == jax.tree.structure(nnx.state(original))
     nnx.update(ours, nnx.state(original))
-    assert_same_bits(plain(nnx.state(ours)), plain(nnx.state(original)))
+    assert_same_bits(as_arrays(nnx.state(ours)), as_arrays(nnx.state(original)))
     original.eval()
     assert_same_bits(nnx.view(ours, deterministic=True)(X), original(X))
     ours.eval()

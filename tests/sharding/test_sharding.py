@@ -13,7 +13,7 @@ from support.cases import BY_NAME, CASES, each_case, parameter
 from support.sharded import (
     LAYOUTS,
     SIZES,
-    is_laid_out_blindly,
+    chooses_layout,
     largest_transfer,
     place,
     shardings_for,
@@ -61,7 +61,7 @@ def check_sharded(case, mesh, layout):
     main = next(filter(is_float, placed))
     assert custom_calls(compiled.as_text()) or not case.targets
     assert largest_transfer(compiled.as_text()) <= transfer_limit(case, args, mesh)
-    if is_laid_out_blindly(case, mesh):
+    if chooses_layout(case, mesh):
         return
     # The probe's cotangents are constants, which XLA leaves whole unless the input is involved.
     full_size = gradients[0] if case.is_loss else jax.tree.leaves(outputs)[0]

@@ -1,4 +1,14 @@
-"""Comparing an operator with its float64 reference."""
+"""The tests' shared helpers. This module compares an operator with its float64 reference.
+
+references    Every operator in plain jax.numpy
+cases         The table of calls that the transform and sharding tests run over
+draws         Random arguments for those calls
+sharded       Placing the arguments on a mesh, and reading the compiled program's collectives
+heads         Random linear losses, and their comparison with float64
+drawn_heads   Random model heads for lazy_logits
+layers        Checks of the Dropout layers
+strategies    Hypothesis strategies
+"""
 
 import doctest
 import re
@@ -11,21 +21,22 @@ import pytest
 import jax_ops
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
-# The 16-bit ones allow two roundings.
+# The 16-bit tolerances allow two roundings.
 TOLERANCE = {"float16": 1.5e-3, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-11}
 
 
 def wide_dot(x, y):
-    """A matmul whose result is not rounded to 16 bits."""
+    """Returns `x @ y` without rounding the result to 16 bits."""
     return jnp.dot(x, y, preferred_element_type=jnp.promote_types(x.dtype, np.float32))
 
 
 def exhaustive(*values):
-    """Parameters that only `make test-all` runs."""
+    """Marks a set of test parameters so that only `make test-all` runs it."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def precision_of(dtype):
+    """Returns a context in which x64 is enabled only if `dtype` is float64."""
     return jax.enable_x64(np.dtype(dtype) == np.float64)
 
 
@@ -34,6 +45,7 @@ def is_float(x):
 
 
 def widened(tree):
+    """Casts the floating-point leaves to float64."""
     return jax.tree.map(lambda x: np.asarray(x).astype(np.float64) if is_float(x) else x, tree)
 
 
@@ -48,9 +60,10 @@ def uniform(rng, shape, dtype="float32", low=0.5, high=1.5):
 def assert_close(actual, expected, at_least=0.0, terms=0.0):
     """Compares pytrees, each leaf as closely as its own dtype allows.
 
-    An entry may be off by a share of its own size, and of the median size in its leaf. The largest
-    would hide every entry of a softmax gradient but the label's. Where small entries are what is
-    left when much larger ones cancel, `terms` gives the size of those.
+    An entry's error may be a fraction of its magnitude, plus a fraction of the median magnitude in
+    its leaf. Using the largest magnitude would hide errors in every entry of a softmax gradient but
+    the label's. `at_least` is a lower bound on that fraction. Where small entries result from much
+    larger terms that cancel, `terms` gives the magnitude of those terms.
     """
     for (path, got), want in zip(
         jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
@@ -61,10 +74,10 @@ def assert_close(actual, expected, at_least=0.0, terms=0.0):
             continue
         tolerance = max(TOLERANCE[got.dtype.name], at_least)
         want = np.asarray(want).astype(np.float64)
-        sizes = np.abs(want[np.isfinite(want) & (want != 0)])
-        scale = max(np.median(sizes) if sizes.size else 0, terms)
+        magnitudes = np.abs(want[np.isfinite(want) & (want != 0)])
+        scale = max(np.median(magnitudes) if magnitudes.size else 0, terms)
         floor = float(jnp.finfo(got.dtype).smallest_subnormal) if got.dtype == np.float16 else 1e-30
-        # A 16-bit result is rounded from a float32 one, so only its own size counts much.
+        # A 16-bit result is rounded from a float32 one, so it gets float32's absolute tolerance.
         absolute = scale * max(
             TOLERANCE["float32"] if got.dtype.itemsize == 2 else tolerance, at_least
         )
@@ -92,8 +105,11 @@ def assert_docstring_runs(public):
     assert attempted and not failed
 
 
-def in_floats(f, args, wrt=None):
-    """`f` as a function of some arguments (all floating ones by default), and those arguments."""
+def function_of_floats(f, args, wrt=None):
+    """Returns `f` as a function of the arguments `wrt` alone, and those arguments.
+
+    By default, `wrt` has the positions of all floating-point arguments.
+    """
     wrt = [i for i, x in enumerate(args) if is_float(x)] if wrt is None else wrt
 
     def g(*floats):
@@ -104,7 +120,7 @@ def in_floats(f, args, wrt=None):
 
 
 def probe(outputs):
-    """A scalar that gives each output element its own cotangent, exact in every dtype."""
+    """Returns a weighted sum of the outputs. The weights vary, and are exact in every dtype."""
     total = 0.0
     for i, y in enumerate(filter(is_float, jax.tree.leaves(outputs))):
         pattern = (np.arange(y.size).reshape(y.shape) + i) * 5 % 7 / 4 - 0.625
@@ -113,10 +129,10 @@ def probe(outputs):
 
 
 def with_gradients(f, wrt=None):
-    """`(*args) -> (outputs, gradients of probe(outputs))`."""
+    """Returns a function that gives `f`'s outputs and the gradients of `probe(outputs)`."""
 
     def run(*args):
-        g, floats = in_floats(f, args, wrt)
+        g, floats = function_of_floats(f, args, wrt)
 
         def loss(*xs):
             outputs = g(*xs)
@@ -129,25 +145,25 @@ def with_gradients(f, wrt=None):
 
 
 def in_float64(reference, *args, wrt=None):
-    """`with_gradients(reference)` in float64, as one program, which compiles faster than its steps.
+    """Runs `with_gradients(reference)` in float64, under jit because that is faster than eagerly.
 
     Only floats are traced, because the dropout references need a concrete key.
     """
-    g, floats = in_floats(with_gradients(reference, wrt), widened(args))
+    g, floats = function_of_floats(with_gradients(reference, wrt), widened(args))
     with jax.enable_x64():
         return jax.jit(g)(*floats)
 
 
 def check(f, reference, *args, wrt=None, at_least=0.0, terms=0.0):
-    """Values and gradients under jit, against the reference in float64."""
+    """Compares `f`'s values and gradients under jit with the reference's in float64."""
     expected = in_float64(reference, *args, wrt=wrt)
     with precision_of(next(x.dtype for x in args if is_float(x))):
         assert_close(jax.jit(f)(*args), expected[0], at_least, terms)
         outputs, gradients = jax.jit(with_gradients(f, wrt))(*args)
     assert_close((outputs, gradients), expected, at_least, terms)
-    assert [g.dtype for g in gradients] == [x.dtype for x in in_floats(f, args, wrt)[1]]
+    assert [g.dtype for g in gradients] == [x.dtype for x in function_of_floats(f, args, wrt)[1]]
 
 
 def custom_calls(text):
-    """Our targets in StableHLO or HLO text, less their prefix."""
+    """Returns the FFI targets of jax_ops in StableHLO or HLO text, without their prefix."""
     return re.findall(r'(?:custom_call @|custom_call_target=")jax_ops_(\w+)', text)

@@ -1,4 +1,4 @@
-"""The table that test_table.py and test_sharding.py run over. A new operator adds a row."""
+"""The table of calls that the transform and sharding tests run over. A new operator adds a row."""
 
 import dataclasses
 import operator
@@ -19,12 +19,12 @@ from support.draws import (
     classes,
     first_classes,
     flags,
+    fraction,
     frame_counts,
     key,
     offsets,
     positive,
     repeated_classes,
-    share,
     symbol_counts,
     symbols,
     values,
@@ -36,21 +36,24 @@ class Case:
     name: str
     function: Callable
     reference: Callable
-    # One entry an argument: its dimensions as letters, and how to draw it.
+    # Each argument has its dimensions as letters (see SIZES), and a function from draws.py.
     arguments: tuple[tuple[str, Callable], ...]
-    targets: tuple[str, ...]  # FFI targets of the value,
-    gradient_targets: tuple[str, ...]  # and of the first float argument's gradient.
-    splits: str = "bsk"  # Dimensions that may be sharded without gathering.
+    # The value calls these FFI targets.
+    targets: tuple[str, ...]
+    # The gradient of the first float argument calls these FFI targets.
+    gradient_targets: tuple[str, ...]
+    # These dimensions may be sharded without gathering.
+    splits: str = "bsk"
     is_loss: bool = False
-    # Arguments that move the mask, which finite differences cannot follow.
-    stepwise: tuple[int, ...] = ()
-    # Whether 16-bit results also carry the rounding of an intermediate array.
+    # The arguments at these positions change the dropout mask, so finite differences fail for them.
+    changes_mask: tuple[int, ...] = ()
+    # This is set if 16-bit results also carry the rounding error of an intermediate array.
     rounds_between: bool = False
-    # Another case has its primitives, so it goes through only a few of the transforms.
+    # A wrapper binds the same primitives as another case, so it gets only a few of the transforms.
     is_wrapper: bool = False
-    # As for assert_close: the size of terms that may cancel in an entry of a gradient.
+    # This is assert_close's `terms`: the magnitude of terms that may cancel in a gradient's entry.
     terms: float = 0.0
-    # Sizes without which it would take another kernel.
+    # Tests may not override these sizes, because the call would then take another kernel.
     fixed_sizes: tuple[tuple[str, int], ...] = ()
 
     @property
@@ -69,18 +72,18 @@ class Case:
         ]
 
 
-# Batch, sequence, classes, hidden, labels, sequences.
+# The letters are batch, sequence length, classes, hidden size, labels and number of sequences.
 SIZES = {"b": 4, "s": 6, "k": 44, "h": 5, "l": 2, "n": 3, "2": 2, "3": 3}
 
 
 def all_sizes(given):
-    """With those of the offsets, and of a transducer's positions."""
+    """Adds the default sizes, the number of offsets (o), and a transducer's label positions (u)."""
     sizes = SIZES | given
     return sizes | {"o": sizes["n"] + 1, "u": sizes["l"] + 1}
 
 
 def without_last_classes(f):
-    """The last two columns are padding, of all shards' if they are split."""
+    """Returns `f` with a `num_classes` that makes the last two global columns padding."""
 
     def g(x, *others, **options):
         columns = others[0].shape[0] if others[0].ndim == 2 and is_float(others[0]) else x.shape[-1]
@@ -91,7 +94,7 @@ def without_last_classes(f):
 
 
 def keywords(f, *names, **fixed):
-    """`f`, taking the keyword arguments `names` as its last positional ones."""
+    """Wraps `f` so that it takes the keyword arguments `names` as its last positional ones."""
 
     def g(*args, **more):
         split = len(args) - len(names)
@@ -101,6 +104,7 @@ def keywords(f, *names, **fixed):
 
 
 def pair(function, reference, *names, **fixed):
+    """Applies `keywords` to both an operator and its reference."""
     return keywords(function, *names, **fixed), keywords(reference, *names, **fixed)
 
 
@@ -111,7 +115,7 @@ def sparse_values(operation, data, scalar):
 
 
 def decoded(decode, logits, lengths):
-    """With a result that has a derivative."""
+    """Runs a decoder, and adds a differentiable result so that the transform tests apply."""
     labels, counts = decode(logits, lengths)
     return logits * (labels[..., None] > 0).astype(logits.dtype), labels, counts
 
@@ -127,7 +131,7 @@ def capped_head(loss, call, hidden, kernel, labels, bias, scale, **options):
     return loss(call(model), labels, **options)
 
 
-X, KEY, SHARE = ("bsk", values), ("2", key), ("", share)
+X, KEY, FRACTION = ("bsk", values), ("2", key), ("", fraction)
 BY_CLASS, BY_ROW, LABELS = ("k", positive), ("bs", positive), ("bs", classes)
 SIGMOID = partial(pair, jax_ops.sigmoid_cross_entropy, ref.sigmoid_cross_entropy)
 FOCAL = partial(pair, jax_ops.sigmoid_focal_loss, ref.sigmoid_focal_loss)
@@ -136,30 +140,35 @@ LINEAR = partial(pair, jax_ops.linear_cross_entropy, ref.projected(ref.softmax_c
 DISTILLATION = partial(pair, jax_ops.distillation_loss, ref.distillation_loss)
 SCALE = ("scale",), ("scale",)
 TWO_PASSES = ("softmax_statistics",), ("softmax_gradient",)
-ONE_PASS = ("softmax_statistics",), ("softmax_statistics_and_gradient",)
-PICKS = ("log_probs_statistics",), ("log_probs_gradient",)
-KL, BOTH = ("distillation_statistics",), ("distillation_statistics_and_gradient",)
-PROJECTION = ("bsh", share), ("hk", values), LABELS, ("k", values)
+SINGLE_PASS = ("softmax_statistics",), ("softmax_statistics_and_gradient",)
+LOG_PROBS_TARGETS = ("log_probs_statistics",), ("log_probs_gradient",)
+KL_VALUE, KL_SINGLE_PASS = ("distillation_statistics",), ("distillation_statistics_and_gradient",)
+PROJECTION = ("bsh", fraction), ("hk", values), LABELS, ("k", values)
 TRANSCRIPTS = ("b", frame_counts), ("bl", symbols), ("b", symbol_counts)
 TRANSDUCER = ("log_probs_statistics", "rnnt_lattice"), ("log_probs_gradient",)
 
 EVERY_CASE = [
-    Case("scale", jax_ops.scale, lambda x, a, b: a * x + b, (X, SHARE, SHARE), *SCALE),
+    Case("scale", jax_ops.scale, lambda x, a, b: a * x + b, (X, FRACTION, FRACTION), *SCALE),
     Case(
         "scale_bias_first",
         partial(jax_ops.scale, bias_after_scale=False),
         lambda x, a, b: a * (x + b),
-        (X, SHARE, SHARE),
+        (X, FRACTION, FRACTION),
         *SCALE,
         is_wrapper=True,
     ),
     Case(
-        "label_smooth", jax_ops.label_smooth, ref.label_smooth, (X, SHARE), *SCALE, is_wrapper=True
+        "label_smooth",
+        jax_ops.label_smooth,
+        ref.label_smooth,
+        (X, FRACTION),
+        *SCALE,
+        is_wrapper=True,
     ),
     Case(
         "label_smooth_prior",
         *pair(jax_ops.label_smooth, ref.label_smooth, "prior"),
-        (X, SHARE, BY_CLASS),
+        (X, FRACTION, BY_CLASS),
         *SCALE,
     ),
     Case(
@@ -174,7 +183,7 @@ EVERY_CASE = [
         "sparse_divide",
         partial(sparse_values, jax_ops.sparse.divide),
         jnp.divide,
-        (X, SHARE),
+        (X, FRACTION),
         *SCALE,
         is_wrapper=True,
     ),
@@ -182,7 +191,7 @@ EVERY_CASE = [
         "sparse_scale",
         partial(sparse_values, jax_ops.sparse.scale),
         jnp.multiply,
-        (X, SHARE),
+        (X, FRACTION),
         *SCALE,
         is_wrapper=True,
     ),
@@ -190,10 +199,10 @@ EVERY_CASE = [
         "dropout",
         jax_ops.dropout,
         ref.dropout,
-        (KEY, X, SHARE),
+        (KEY, X, FRACTION),
         ("dropout",),
         ("dropout",),
-        stepwise=(2,),
+        changes_mask=(2,),
     ),
     Case(
         "dropout_shared_mask",
@@ -208,7 +217,7 @@ EVERY_CASE = [
         "dropout_inference",
         partial(jax_ops.dropout, None, deterministic=True, mode="downscale_in_infer"),
         lambda x, rate: (1 - rate) * x,
-        (X, SHARE),
+        (X, FRACTION),
         *SCALE,
         is_wrapper=True,
     ),
@@ -257,7 +266,7 @@ EVERY_CASE = [
     Case(
         "focal",
         *FOCAL("weights", alpha=0.25, gamma=1.5),
-        (X, ("bsk", share), BY_CLASS),
+        (X, ("bsk", fraction), BY_CLASS),
         ("focal_loss",),
         ("focal_gradient",),
         is_loss=True,
@@ -274,7 +283,7 @@ EVERY_CASE = [
     Case(
         "sigmoid",
         *SIGMOID("pos_weight", "weights", "label_smoothing"),
-        (X, ("bsk", share), BY_CLASS, ("bsk", positive), SHARE),
+        (X, ("bsk", fraction), BY_CLASS, ("bsk", positive), FRACTION),
         ("sigmoid_loss",),
         ("sigmoid_gradient",),
         is_loss=True,
@@ -296,7 +305,7 @@ EVERY_CASE = [
         is_loss=True,
         is_wrapper=True,
     ),
-    Case("softmax", *SOFTMAX("label_smoothing"), (X, LABELS, SHARE), *TWO_PASSES, is_loss=True),
+    Case("softmax", *SOFTMAX("label_smoothing"), (X, LABELS, FRACTION), *TWO_PASSES, is_loss=True),
     Case(
         "softmax_mean",
         *SOFTMAX(
@@ -309,20 +318,24 @@ EVERY_CASE = [
             reduction="mean",
             return_aux=True,
         ),
-        (X, LABELS, SHARE, BY_CLASS, BY_CLASS, BY_ROW),
-        *ONE_PASS,
+        (X, LABELS, FRACTION, BY_CLASS, BY_CLASS, BY_ROW),
+        *SINGLE_PASS,
         is_loss=True,
         rounds_between=True,
     ),
     Case(
         "softmax_soft",
         *SOFTMAX("class_weights", label_smoothing=0.125, z_loss=0.01, return_aux=True),
-        (X, ("bsk", share), BY_CLASS),
+        (X, ("bsk", fraction), BY_CLASS),
         *TWO_PASSES,
         is_loss=True,
     ),
     Case(
-        "softmax_soft_sum", *SOFTMAX(reduction="sum"), (X, ("bsk", share)), *ONE_PASS, is_loss=True
+        "softmax_soft_sum",
+        *SOFTMAX(reduction="sum"),
+        (X, ("bsk", fraction)),
+        *SINGLE_PASS,
+        is_loss=True,
     ),
     Case(
         "softmax_tempered",
@@ -331,7 +344,7 @@ EVERY_CASE = [
             SOFTMAX("temperature", "weights", label_smoothing=0.125, reduction="mean"),
         ),
         (X, ("bs", first_classes), ("", positive), BY_ROW),
-        *ONE_PASS,
+        *SINGLE_PASS,
         is_loss=True,
         rounds_between=True,
         is_wrapper=True,
@@ -342,7 +355,7 @@ EVERY_CASE = [
             without_last_classes,
             LINEAR("temperature", transpose_kernel=True, softcap=6.0, label_smoothing=0.125),
         ),
-        (("bsh", share), ("kh", values), ("bs", first_classes), ("", positive)),
+        (("bsh", fraction), ("kh", values), ("bs", first_classes), ("", positive)),
         *TWO_PASSES,
         is_loss=True,
         rounds_between=True,
@@ -359,7 +372,7 @@ EVERY_CASE = [
         "linear_mean",
         *LINEAR("bias", "class_weights", "weights", chunk_size=16, z_loss=0.01, reduction="mean"),
         (*PROJECTION, BY_CLASS, BY_ROW),
-        *ONE_PASS,
+        *SINGLE_PASS,
         is_loss=True,
         rounds_between=True,
     ),
@@ -383,7 +396,7 @@ EVERY_CASE = [
             return_entropy=True,
         ),
         (X, ("bs3", repeated_classes), ("bs", flags), ("", positive)),
-        *PICKS,
+        *LOG_PROBS_TARGETS,
         is_loss=True,
         terms=0.05,
     ),
@@ -397,7 +410,7 @@ EVERY_CASE = [
             return_entropy=True,
         ),
         PROJECTION,
-        *PICKS,
+        *LOG_PROBS_TARGETS,
         is_loss=True,
         rounds_between=True,
     ),
@@ -406,8 +419,8 @@ EVERY_CASE = [
         *DISTILLATION(
             "temperature", "label_weight", divergence="reverse_kl", softcap=5.0, teacher_softcap=3.0
         ),
-        (X, X, LABELS, ("", positive), SHARE),
-        KL,
+        (X, X, LABELS, ("", positive), FRACTION),
+        KL_VALUE,
         ("distillation_gradient",),
         is_loss=True,
     ),
@@ -415,8 +428,8 @@ EVERY_CASE = [
         "distillation_jsd",
         *DISTILLATION("weights", divergence="jsd", teacher_share=0.25, reduction="mean"),
         (X, X, BY_ROW),
-        (*KL, "mixture_statistics"),
-        BOTH,
+        (*KL_VALUE, "mixture_statistics"),
+        KL_SINGLE_PASS,
         is_loss=True,
         rounds_between=True,
         terms=1e-4,
@@ -433,9 +446,9 @@ EVERY_CASE = [
             chunk_size=16,
             reduction="mean",
         ),
-        (*PROJECTION[:2], ("bs3", share), ("k3", values), LABELS, ("k", values)),
-        KL,
-        BOTH,
+        (*PROJECTION[:2], ("bs3", fraction), ("k3", values), LABELS, ("k", values)),
+        KL_VALUE,
+        KL_SINGLE_PASS,
         is_loss=True,
         rounds_between=True,
     ),
@@ -455,7 +468,7 @@ EVERY_CASE = [
             (
                 "softmax",
                 SOFTMAX("label_smoothing", "class_weights", "weights", reduction="mean"),
-                (X, LABELS, SHARE, BY_CLASS, BY_ROW),
+                (X, LABELS, FRACTION, BY_CLASS, BY_ROW),
             ),
             (
                 "log_probs",
@@ -516,7 +529,7 @@ EVERY_CASE = [
             chunk_size=32,
             reduction="mean",
         ),
-        (("bsuh", share), ("hk", values), *TRANSCRIPTS, ("k", values)),
+        (("bsuh", fraction), ("hk", values), *TRANSCRIPTS, ("k", values)),
         *TRANSDUCER,
         splits="b",
         is_loss=True,
@@ -525,7 +538,7 @@ EVERY_CASE = [
 ]
 CASES = [case for case in EVERY_CASE if not case.is_wrapper]
 BY_NAME = {case.name: case for case in EVERY_CASE}
-# Other cases reach most of these ones' rules, so their slower transforms are exhaustive tests.
+# Other cases cover most of what these cases run, so their slower transforms are exhaustive tests.
 VARIANTS = {"label_smooth_prior", "dropout_shared_mask", "dropout_add_rms_norm", "sigmoid"}
 VARIANTS |= {"softmax_soft", "softmax_soft_sum", "distillation_reverse_kl"}
 VARIANTS |= {"dropout_add_shared_mask", "add_norm", "stochastic_depth_norm", "focal"}

@@ -1,4 +1,4 @@
-"""Draws a model's head from the operations that lazy_logits sees through."""
+"""Draws a model's head from the operations that lazy_logits supports."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class Head:
         anywhere = [self._factor, self._factor, self._cast, self._rows, self._classes, self._call]
         self._draw([*anywhere, self._bias, self._adapter, self._finite_mask], 4)
         if rng.random() < 0.5:
-            # The cap takes a mask before it to a finite value.
+            # A mask may come before the soft cap, which maps its -inf to a finite value.
             self._draw([self._mask], 1)
             cap = float(rng.choice([1, 3, 30]))
             self._add("tanh", lambda p, x: jnp.tanh(x / cap))
@@ -127,7 +127,7 @@ class Head:
         }))  # fmt: skip
 
     def _masked_classes(self):
-        """The first eight classes, where the labels are, stay."""
+        """Returns which classes a mask keeps. It keeps the first eight, where the labels are."""
         keep = self.rng.random(self.shape[-1]) < 0.5
         keep[:8] = True
         return keep

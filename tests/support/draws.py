@@ -1,4 +1,8 @@
-"""The ways in which a case draws an argument, and ragged batches for the speech operators."""
+"""Draws random arguments for the cases, and ragged batches for the speech operators.
+
+A case's arguments come from the functions of `(rng, shape, dtype, sizes)`, where `sizes` maps the
+letter of each dimension to its size.
+"""
 
 import numpy as np
 
@@ -13,7 +17,7 @@ def positive(rng, shape, dtype, sizes):
     return uniform(rng, shape, dtype)
 
 
-def share(rng, shape, dtype, sizes):
+def fraction(rng, shape, dtype, sizes):
     return uniform(rng, shape, dtype, 0.1, 0.4)
 
 
@@ -22,6 +26,7 @@ def key(rng, shape, dtype, sizes):
 
 
 def classes(rng, shape, dtype, sizes):
+    """Draws integer labels, of which about a fifth are ignored."""
     labels = rng.integers(0, sizes["k"], shape, np.int32)
     return np.where(rng.random(shape) < 0.2, np.int32(-100), labels)
 
@@ -60,7 +65,7 @@ def symbol_counts(rng, shape, dtype, sizes):
 
 
 def ctc_batch(rng, examples, frames, classes, labels, dtype="float32"):
-    """Ragged, with one example of full length. Every example has an alignment."""
+    """Draws the arguments of ctc_loss. One example has full length, and all have an alignment."""
     counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
     symbols = rng.integers(1, classes, (examples, labels))
     needed = counts + [
@@ -73,7 +78,7 @@ def ctc_batch(rng, examples, frames, classes, labels, dtype="float32"):
 
 
 def draw_transcripts(rng, examples, frames, labels, classes):
-    """Ragged, with one example of full size."""
+    """Draws logit lengths, labels and label lengths. One example has full length."""
     lengths = np.append(frames, rng.integers(1, frames + 1, examples - 1))
     counts = np.append(labels, rng.integers(0, labels + 1, examples - 1))
     return (
@@ -84,5 +89,6 @@ def draw_transcripts(rng, examples, frames, labels, classes):
 
 
 def padded_cells(lengths, counts, frames, labels):
+    """Returns the `[B, T, L + 1]` mask of a transducer's cells that lie past the lengths."""
     t, u = np.ogrid[:frames, : labels + 1]
     return (t >= lengths[:, None, None]) | (u > counts[:, None, None])

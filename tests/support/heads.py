@@ -1,4 +1,4 @@
-"""Drawing a linear loss with any of its options, and comparing it with float64."""
+"""Draws a linear loss with any of its options, and compares it with a float64 reference."""
 
 from functools import partial
 from unittest import mock
@@ -12,10 +12,10 @@ from support import normal, uniform, widened, with_gradients
 from support import references as ref
 from support.draws import draw_transcripts, padded_cells
 
-# By the dtype of the products: a loss's absolute error, and a gradient's relative one in norm.
+# Each matmul dtype has a limit on a loss's absolute error, and on a gradient's relative error norm.
 LIMITS = {"bfloat16": (2e-3, 5e-3), "float16": (2e-3, 1e-3), "float32": (2e-4, 5e-5)}
-FEW = 5  # Entries whose errors do not average out.
-ONLY_OURS = "chunk_size", "compute_dtype", "vocabulary_axes", "axis_name"
+FEW_ENTRIES = 5  # The errors of this many entries or fewer do not average out.
+NOT_IN_REFERENCE = "chunk_size", "compute_dtype", "vocabulary_axes", "axis_name"
 
 
 def ours(hidden, kernel, bias, labels, **options):
@@ -24,11 +24,11 @@ def ours(hidden, kernel, bias, labels, **options):
 
 def reference(hidden, kernel, bias, labels, dense=ref.softmax_cross_entropy, **options):
     logits = logits_of(hidden, kernel, bias, options.pop("transpose_kernel", False))
-    return dense(logits, labels, **{n: x for n, x in options.items() if n not in ONLY_OURS})
+    return dense(logits, labels, **{n: x for n, x in options.items() if n not in NOT_IN_REFERENCE})
 
 
 def logits_of(hidden, kernel, bias, transposed):
-    """NaN marks what must not be read, so here it is 0."""
+    """Returns the logits with NaN inputs read as 0, since NaN marks what a loss must not read."""
     hidden, kernel = (jnp.where(jnp.isnan(x), 0, x) for x in (hidden, kernel))
     kernel = kernel.T if transposed else kernel
     return project(hidden, kernel, jnp.zeros(kernel.shape[1:]) if bias is None else bias)
@@ -38,19 +38,19 @@ def project(hidden, kernel, bias):
     return hidden @ kernel + bias
 
 
-def sizes_of_terms(g, arrays, wrt):
-    """The gradients of a reference `g`, with each sum's terms added in quadrature.
+def term_magnitudes(g, arrays, wrt):
+    """Returns the gradients of a reference `g`, with each sum's terms added in quadrature.
 
     That is how the terms' rounding errors add up, even where the terms themselves cancel.
     """
-    plain = project
+    unpatched = project
 
     def pullback(arrays, dlogits):
-        squares = jax.vjp(plain, *map(jnp.square, arrays))[1](dlogits**2)
+        squares = jax.vjp(unpatched, *map(jnp.square, arrays))[1](dlogits**2)
         return tuple(map(jnp.sqrt, squares))
 
-    patched = jax.custom_vjp(plain)
-    patched.defvjp(lambda *arrays: (plain(*arrays), arrays), pullback)
+    patched = jax.custom_vjp(unpatched)
+    patched.defvjp(lambda *arrays: (unpatched(*arrays), arrays), pullback)
     with jax.enable_x64(), jax.set_mesh(None), mock.patch.dict(globals(), project=patched):
         return jax.device_get(jax.jit(with_gradients(g, wrt))(*widened(arrays))[1])
 
@@ -63,7 +63,7 @@ LOG_PROBS = our_log_probs, partial(reference, dense=ref.log_probs)
 
 
 def draw(rng, rows, features, columns, dtype, level=0, spread=2):
-    """hidden, kernel, bias and labels. Logits lie around `level`, which the product carries."""
+    """Draws hidden, kernel, a bias of None and labels. `hidden @ kernel` is centred on `level`."""
     hidden = normal(rng, (*rows, features), "float64")
     kernel = normal(rng, (features, columns), "float64", spread / features**0.5)
     if level:
@@ -73,7 +73,7 @@ def draw(rng, rows, features, columns, dtype, level=0, spread=2):
 
 
 def draw_with_options(rng, rows, features, columns, dtype):
-    """The arguments and options. Whatever must not be read is NaN."""
+    """Draws the arguments and the options. Every entry that the loss must not read is NaN."""
 
     def chance(p=0.4):
         return rng.random() < p
@@ -124,35 +124,35 @@ def draw_for_log_probs(rng, rows, features, columns, dtype, ids_per_row=None):
     return (*arrays, ids), options
 
 
-def bound(f, bias, options):
-    """`f` of the arrays alone, less a bias of None."""
+def bind_options(f, bias, options):
+    """Returns `f` as a function of the arrays alone, which leave out a bias of None."""
     if bias is None:
         return lambda hidden, kernel, labels: f(hidden, kernel, None, labels, **options)
     return partial(f, **options)
 
 
 def check_head(args, options, around=lambda f: f, pair=(ours, reference), **others):
-    """`compare`, for `around(loss)`."""
-    f, g = (around(bound(f, args[2], options)) for f in pair)
+    """Runs `compare` on our loss and the reference in `pair`, each transformed by `around`."""
+    f, g = (around(bind_options(f, args[2], options)) for f in pair)
     class_axis = 0 if options.get("transpose_kernel") else 1
     unlabelled = ~np.isin(np.arange(args[1].shape[class_axis]), args[3])
-    parts = {1: (unlabelled,) if class_axis == 0 else (..., unlabelled), 2: unlabelled}
-    parts = parts if unlabelled.sum() > FEW else {}
-    return compare(f, g, [x for x in args if x is not None], parts=parts, **others)
+    subsets = {1: (unlabelled,) if class_axis == 0 else (..., unlabelled), 2: unlabelled}
+    subsets = subsets if unlabelled.sum() > FEW_ENTRIES else {}
+    return compare(f, g, [x for x in args if x is not None], subsets=subsets, **others)
 
 
-def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays, parts=None, limits=None):
-    """Values and gradients, with those of `g` in float64. Returns the compiled program of both.
+def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays, subsets=None, limits=None):
+    """Compares `f`'s values and gradients with `g`'s in float64. Returns the compiled program.
 
-    `parts` has, for some arrays, the index of entries whose gradient is also checked on its own.
-    The labels' large entries would hide an error in those of the other classes.
+    `subsets` maps an array's position to an index of entries whose gradient is also checked
+    separately. Otherwise the labels' large gradients would hide an error in the other classes.
     """
     with jax.enable_x64(), jax.set_mesh(None):
         want, dwant = jax.jit(with_gradients(g, wrt))(*widened(arrays))
     placed = place(arrays)
     compiled = jax.jit(with_gradients(f, wrt)).lower(*placed).compile()
     got, dgot = compiled(*placed)
-    parts = parts or {}
+    subsets = subsets or {}
     absolute, relative = limits or LIMITS[arrays[0].dtype.name]
     for x, y in zip(
         jax.tree.leaves((got, jax.jit(f)(*placed))), jax.tree.leaves((want, want)), strict=True
@@ -161,19 +161,19 @@ def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays, parts=None, lim
     for position, (i, x, y) in enumerate(zip(wrt or range(len(dgot)), dgot, dwant, strict=True)):
         assert (x.shape, x.dtype) == (arrays[i].shape, arrays[i].dtype)
         x, y = np.asarray(x).astype(float), np.asarray(y)
-        for name, index in [("whole", ...), *[("unlabelled", parts.get(i))] * (i in parts)]:
+        for name, index in [("whole", ...), *[("unlabelled", subsets.get(i))] * (i in subsets)]:
             error = np.linalg.norm((x - y)[index])
             # Probabilities that underflow leave exact zeros.
             limit = relative * np.linalg.norm(y[index]) + 1e-15 * np.linalg.norm(y)
-            # A few entries may all cancel, and so may those of classes that are all alike.
-            if error > limit and (y.size <= FEW or name == "unlabelled"):
-                limit = relative * np.linalg.norm(sizes_of_terms(g, arrays, wrt)[position][index])
+            # A few entries may all cancel, and so may the gradients of classes that are all alike.
+            if error > limit and (y.size <= FEW_ENTRIES or name == "unlabelled"):
+                limit = relative * np.linalg.norm(term_magnitudes(g, arrays, wrt)[position][index])
             assert error <= limit, f"gradient {i}, {name}: {error:.3g} > {limit:.3g}"
     return compiled
 
 
 def check_transducer(rng, sizes, dtype, transposed, chunk_size):
-    """linear_rnnt_loss, with NaN in the padding. Returns the compiled program."""
+    """Checks linear_rnnt_loss with NaN in the padding. Returns the compiled program."""
     examples, frames, labels, features, classes = sizes
     hidden, kernel, _, _ = draw(rng, (examples, frames, labels + 1), features, classes, dtype)
     transcripts = draw_transcripts(rng, examples, frames, labels, classes)

@@ -1,4 +1,4 @@
-"""What the tests of our Dropout layers share."""
+"""Checks that the tests of all three Dropout layers use. `layers` is (ours, the framework's)."""
 
 import inspect
 from unittest import mock
@@ -25,7 +25,9 @@ def key(seed=0):
     return jax.random.key(seed)
 
 
-def plain(tree):
+def as_arrays(tree):
+    """Converts the leaves to JAX arrays, and PRNG keys to their data, for comparison."""
+
     def data(x):
         is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         return jax.random.key_data(x) if is_key else jnp.asarray(x)
@@ -34,14 +36,14 @@ def plain(tree):
 
 
 def assert_interchangeable(run, layers):
-    """The original, made to draw our mask, agrees only if it is handed the very same keys."""
+    """Patches the framework's layer to draw our mask, so the two agree only if their keys do."""
 
     def our_mask(key, p, shape, **_):
         return jax_ops.dropout_mask(key, shape, 1 - p)
 
-    got = plain(run(layers[0]))
+    got = as_arrays(run(layers[0]))
     with mock.patch.object(jax.random, "bernoulli", our_mask):
-        want = plain(run(layers[1]))
+        want = as_arrays(run(layers[1]))
     assert [x.dtype for x in jax.tree.leaves(got)] == [x.dtype for x in jax.tree.leaves(want)]
     assert_close(got, want)
 

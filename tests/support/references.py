@@ -1,4 +1,4 @@
-"""Each operator as its definition reads, in plain jax.numpy. Nothing here imports jax_ops."""
+"""Implements each operator from its definition, in plain jax.numpy and without jax_ops."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def philox(counter, key):
-    """Philox4x32-10 (Salmon et al., 2011) on NumPy words."""
+    """Computes Philox4x32-10 (Salmon et al., 2011) on NumPy arrays of 32-bit words."""
     c = [np.asarray(word, np.uint64) for word in np.broadcast_arrays(*counter)]
     k = [int(word) for word in key]
     low, half = np.uint64(2**32 - 1), np.uint64(32)
@@ -23,6 +23,7 @@ def philox(counter, key):
 
 
 def kept_at(key, indices, rate):
+    """Returns whether dropout keeps the elements with these row-major indices."""
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)
     w = [*np.asarray(key).tolist(), 0, 0, 0]
@@ -35,8 +36,8 @@ def kept_at(key, indices, rate):
 
 def mask(key, shape, rate, broadcast_dims=()):
     shared = [dim % len(shape) for dim in broadcast_dims]
-    own = [1 if dim in shared else size for dim, size in enumerate(shape)]
-    return kept_at(key, np.arange(np.prod(own)).reshape(own), rate) | np.zeros(shape, bool)
+    sizes = [1 if dim in shared else size for dim, size in enumerate(shape)]
+    return kept_at(key, np.arange(np.prod(sizes)).reshape(sizes), rate) | np.zeros(shape, bool)
 
 
 def dropout(key, x, rate, mode="upscale_in_train", broadcast_dims=()):
@@ -45,7 +46,7 @@ def dropout(key, x, rate, mode="upscale_in_train", broadcast_dims=()):
 
 
 def rounded(x, dtype):
-    """Its derivative is 1. Without the barrier, XLA would drop the two casts on a GPU."""
+    """Rounds `x` to `dtype`, with derivative 1. The barrier stops XLA from dropping the casts."""
     narrow = jax.lax.optimization_barrier(jax.lax.stop_gradient(x).astype(dtype))
     return x + jax.lax.stop_gradient(narrow.astype(x.dtype) - x)
 
@@ -149,8 +150,8 @@ def softmax_cross_entropy(
         kept, target, counted = jnp.ones(x.shape[:-1], bool), labels[..., :classes], 1.0
     mass = class_weights * label_smooth(target, label_smoothing, prior)
     logsumexp = jax.nn.logsumexp(x, -1)
-    surprise = logsumexp[..., None] - jnp.where(jnp.isneginf(x) & (mass == 0), 0, x)
-    losses = jnp.where(kept, weights * ((mass * surprise).sum(-1) + z_loss * logsumexp**2), 0)
+    neg_log_p = logsumexp[..., None] - jnp.where(jnp.isneginf(x) & (mass == 0), 0, x)
+    losses = jnp.where(kept, weights * ((mass * neg_log_p).sum(-1) + z_loss * logsumexp**2), 0)
     loss = _reduce(losses, reduction, (kept * weights * counted).sum())
     if return_aux:
         return loss, (jnp.where(kept, logsumexp, 0), jnp.where(kept, logits.argmax(-1), -1))
@@ -170,10 +171,10 @@ def log_probs(
     log_p = jax.nn.log_softmax(_scores(logits[..., :num_classes], softcap, temperature))
     several = ids if ids.ndim == logits.ndim else ids[..., None]
     kept = _kept(several, ignore_index) & jnp.expand_dims(mask, -1)
-    found = jnp.where(kept, jnp.take_along_axis(log_p, jnp.where(kept, several, 0), -1), 0)
+    picked = jnp.where(kept, jnp.take_along_axis(log_p, jnp.where(kept, several, 0), -1), 0)
     entropy = -(jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p)).sum(-1)
-    found = found.reshape(ids.shape)
-    return (found, jnp.where(kept.any(-1), entropy, 0)) if return_entropy else found
+    picked = picked.reshape(ids.shape)
+    return (picked, jnp.where(kept.any(-1), entropy, 0)) if return_entropy else picked
 
 
 def _kl(log_a, log_b):
@@ -216,7 +217,7 @@ def distillation_loss(
 
 
 def projected(reference):
-    """The reference of a row loss's `linear_` form."""
+    """Turns a row loss's reference into the reference of its `linear_` form."""
 
     def linear(hidden, kernel, *others, bias=0, chunk_size=None, transpose_kernel=False, **options):
         return reference(
@@ -241,7 +242,7 @@ def projected_distillation(
 
 
 def ctc_loss(logits, logit_lengths, labels, label_lengths, blank=0, reduction="none"):
-    """The textbook forward algorithm over 2L + 1 states, for examples that have an alignment."""
+    """Runs the textbook forward algorithm over 2L + 1 states. Each example needs an alignment."""
     impossible = -1e30
 
     def example(scores, frames, symbols, count):
@@ -269,7 +270,7 @@ def ctc_loss(logits, logit_lengths, labels, label_lengths, blank=0, reduction="n
 
 
 def ctc_align(logits, logit_lengths, labels, label_lengths, blank=0):
-    """The textbook Viterbi algorithm over 2L + 1 states, for examples that have an alignment."""
+    """Runs the textbook Viterbi algorithm over 2L + 1 states. Each example needs an alignment."""
 
     def example(scores, frames, symbols, count):
         states = jnp.full(2 * len(symbols) + 1, blank).at[1::2].set(symbols.astype(int))
@@ -286,8 +287,8 @@ def ctc_align(logits, logit_lengths, labels, label_lengths, blank=0):
         best, moves = jax.lax.stop_gradient(jax.lax.scan(step, start, times))
         last = 2 * count - (best[jnp.maximum(2 * count - 1, 0)] > best[2 * count])
         back = jax.lax.scan(lambda s, move: (s - move[s], s), last.astype(int), moves, reverse=True)
-        path, real = states[back[1]], times < frames
-        return jnp.where(real, path, -1), jnp.where(real, log_p[times, path], 0).sum()
+        path, in_length = states[back[1]], times < frames
+        return jnp.where(in_length, path, -1), jnp.where(in_length, log_p[times, path], 0).sum()
 
     return jax.vmap(example)(logits, logit_lengths, labels, label_lengths)
 
@@ -303,7 +304,7 @@ def ctc_greedy_decode(logits, logit_lengths, blank=0):
 def rnnt_loss(
     logits, logit_lengths, labels, label_lengths, blank=0, fastemit=0.0, reduction="none"
 ):
-    """Graves's forward variables, cell by cell, for examples that have a frame."""
+    """Computes Graves's forward variables cell by cell. Each example needs at least one frame."""
     impossible = jnp.asarray(-1e30, logits.dtype)
 
     def example(scores, frames, symbols, count):

@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, exhaustive, heads, in_float64, in_floats, probe, with_gradients
+from support import (
+    assert_close,
+    exhaustive,
+    function_of_floats,
+    heads,
+    in_float64,
+    probe,
+    with_gradients,
+)
 from support.cases import BY_NAME, parameter
 
 pytestmark = pytest.mark.jax_dependent
@@ -25,7 +33,7 @@ def matmul_precisions(f, *args):
 def test_matmul_precision(case, inside, outside):
     """The gradients are taken outside the context, and every matmul must still have it."""
     args = case.draw()
-    f, floats = in_floats(jax.default_matmul_precision(inside)(case.function), args)
+    f, floats = function_of_floats(jax.default_matmul_precision(inside)(case.function), args)
     gradient = jax.grad(lambda *xs: probe(f(*xs)), range(len(floats)))
     with jax.default_matmul_precision(outside):
         for g in f, gradient, jax.grad(lambda *xs: probe(gradient(*xs))):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, custom_calls, in_floats, is_float
+from support import assert_close, custom_calls, function_of_floats, is_float
 from support.cases import BY_NAME, EVERY_CASE, parameter
 
 import jax_ops
@@ -23,7 +23,7 @@ def exported(f, specs, platforms=None):
 
 def with_pullback(function):
     def run(*args):
-        f, floats = in_floats(function, args)
+        f, floats = function_of_floats(function, args)
         outputs, pullback = jax.vjp(f, *floats)
         return jax.tree.leaves((outputs, pullback(outputs)))
 

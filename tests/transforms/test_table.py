@@ -12,7 +12,7 @@ from support import (
     assert_same_bits,
     check,
     custom_calls,
-    in_floats,
+    function_of_floats,
     is_float,
     precision_of,
     probe,
@@ -85,7 +85,7 @@ def test_forward_mode(case):
     args, tangents = case.draw(), list(filter(is_float, case.draw(seed=1)))
 
     def push(f, args, tangents):
-        g, floats = in_floats(f, args)
+        g, floats = function_of_floats(f, args)
         return jax.jvp(
             lambda *xs: list(filter(is_float, jax.tree.leaves(g(*xs)))), floats, tangents
         )
@@ -100,8 +100,8 @@ def test_forward_mode(case):
 )
 def test_second_order(case, x64):
     args = case.draw("float64", b=2, s=4, k=5)
-    wrt = [i for i, x in enumerate(args) if is_float(x) and i not in case.stepwise]
-    f, floats = in_floats(case.function, args, wrt)
+    wrt = [i for i, x in enumerate(args) if is_float(x) and i not in case.changes_mask]
+    f, floats = function_of_floats(case.function, args, wrt)
     check_grads(jax.jit(lambda *xs: probe(f(*xs))), floats, 2, ("fwd", "rev"), eps=1e-5)
 
 
@@ -109,7 +109,7 @@ def test_second_order(case, x64):
 @jax_dependent
 def test_transposing_the_backward_pass_gives_forward_mode(case):
     args = case.draw()
-    f, [x] = in_floats(lambda *xs: probe(case.function(*xs)), args, [main_argument(args)])
+    f, [x] = function_of_floats(lambda *xs: probe(case.function(*xs)), args, [main_argument(args)])
 
     @jax.jit
     def both(x):
