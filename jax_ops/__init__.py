@@ -3,6 +3,7 @@
 from jax_ops import sparse
 from jax_ops._core.backend import export_checks
 from jax_ops._lazy.logits import LazyLogits
+from jax_ops._linear.explain import explain
 from jax_ops._loss.cross_entropy import SoftmaxAux
 from jax_ops._ops.ctc_align import ctc_align
 from jax_ops._ops.ctc_greedy_decode import ctc_greedy_decode
@@ -35,6 +36,7 @@ __all__ = [
     "dropout_add",
     "dropout_add_norm",
     "dropout_mask",
+    "explain",
     "export_checks",
     "label_smooth",
     "lazy_logits",

@@ -61,12 +61,13 @@ class TileScheduler {
       int n = height == kBandHeight ? index_in_band_ / kBandHeight : index_in_band_ / height;
       int m = band_start_ + index_in_band_ - n * height;
       index_in_band_ += block_count() / kClusterSize;
-      if (shape_.row_block_mask && !shape_.row_block_mask[m]) continue;
+      // A `continue` at this point would make ptxas spill registers in the forward epilogue.
+      const bool is_wanted = !shape_.row_block_mask || shape_.row_block_mask[m];
       const int rank = block_index() % kClusterSize, first_k_tile = split_ * k_tiles_per_split_;
       shape_.cluster_along_m ? m = kClusterSize* m + rank : n = kClusterSize * n + rank;
       tile = {m * Geometry::kTileM, n * Geometry::kTileN, split_, first_k_tile,
               clamp(tiles_k_ - first_k_tile, 0, k_tiles_per_split_)};
-      return true;
+      if (is_wanted) return true;
     }
     return false;
   }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.interpreters import mlir
@@ -47,12 +47,12 @@ class Lowering(NamedTuple):
             return getattr(self.ctx.module_context.axis_context, "num_devices", 1)
         return avals.shard_count(mesh, mesh.auto_axes)
 
-    def device_kind(self) -> str | None:
+    def abstract_device(self) -> Any:
         """That of the devices that the program is lowered for, if a mesh names them."""
         context = self.ctx.module_context.axis_context
         meshes = avals.mesh_of(*self.ctx.avals_out), getattr(context, "abstract_mesh", None)
         devices = (mesh.abstract_device for mesh in meshes if mesh is not None)
-        return next((device.device_kind for device in devices if device), None)
+        return next(filter(None, devices), None)
 
     @property
     def is_export(self) -> bool:

@@ -1,4 +1,4 @@
-"""A linear head's operands, and its three matrix products as XLA's."""
+"""A linear head's operands and options, and its three matmuls in jax.numpy."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -12,29 +12,31 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._core import Static, avals
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._loss.logits import Logits
 from jax_ops._loss.operators import LogitsSource
 
 
 class Head(LogitsSource):
     hidden: Array
-    matrix: Array  # The argument `kernel`.
+    # The public argument is called `kernel`, which in this package means a GPU kernel.
+    matrix: Array
     bias: Array | None
-    transposed: Static[bool]  # The matrix is [K, H].
+    transposed: Static[bool]  # The matrix is [classes, features], and not [features, classes].
     compute_dtype: Static[np.dtype]
     logits_dtype: Static[np.dtype]
-    # Of the matmuls: that of a model's own matmul, or `jax.default_matmul_precision` at the call.
+    # This is the precision of a model's own matmul, or `jax.default_matmul_precision` at the call.
     precision: Static[Any]
     chunk_size: Static[int | None]
     vocabulary_axes: Static[tuple[Hashable, ...] | None]
-    hopper: Static[str | None]  # The platform that has the tensor-core kernels.
-    explicit_axes: Static[tuple[Hashable, ...]] = ()  # The caller's. A formula sees them as Auto.
-    spares_memory: Static[bool] = False  # Chunks are worth a fourth product, even if all rows fit.
+    tensor_cores_enabled: Static[bool]  # JAX_OPS_TENSOR_CORES was not 0 at the call.
+    # These are the caller's Explicit mesh axes. Inside a formula they look like Auto axes.
+    explicit_axes: Static[tuple[Hashable, ...]] = ()
+    # A transducer has so many rows that it takes small chunks, at the price of a fourth matmul.
+    is_transducer: Static[bool] = False
 
     row_array, large_arrays = "hidden", ("matrix",)
 
     def logits_type(self) -> tuple[np.dtype, int]:
-        return self.logits_dtype, self.matrix.shape[self.class_axis]
+        return self.logits_dtype, self.classes
 
     def with_classes(self, count: int) -> Self:
         bias = None if self.bias is None else avals.resized(self.bias, -1, count)
@@ -45,26 +47,27 @@ class Head(LogitsSource):
         return -2 if self.transposed else -1
 
     @property
+    def classes(self) -> int:
+        return self.matrix.shape[self.class_axis]
+
+    @property
     def dlogits_dtype(self) -> np.dtype:
+        """The gradient of float32 logits is rounded to 16 bits if the backward matmuls take that."""
         narrows = self.logits_dtype == np.float32 and self.compute_dtype.itemsize == 2
         return self.compute_dtype if narrows else self.logits_dtype
 
     def logits(self) -> Array:
-        wide = jnp.promote_types(self.compute_dtype, self.logits_dtype)
+        accumulation_dtype = jnp.promote_types(self.compute_dtype, self.logits_dtype)
         hidden, matrix = (x.astype(self.compute_dtype) for x in (self.hidden, self.matrix))
-        x = _product(hidden, matrix, self.transposed, wide, self.precision).astype(
-            self.logits_dtype
-        )
+        x = _masked_matmul(hidden, matrix, self.transposed, accumulation_dtype, self.precision)
+        x = x.astype(self.logits_dtype)
         return x if self.bias is None else (x + self.bias).astype(x.dtype)
 
-    def holding(self, logits: Array) -> Logits:
-        return Logits(logits, made_for=self.dlogits_dtype)
-
-    def cotangent(self, name: str, dlogits: Array, dtype: np.dtype) -> Array:
-        """That of the array `name`, as `dtype`."""
-        rows = tuple(range(dlogits.ndim - 1))
+    def gradient(self, name: str, dlogits: Array, dtype: np.dtype) -> Array:
+        """Returns the gradient of the array `name`, which is "hidden", "matrix" or "bias"."""
+        row_dims = tuple(range(dlogits.ndim - 1))
         if name == "bias":
-            return dlogits.sum(rows, self.rows.dtype).astype(dtype)
+            return dlogits.sum(row_dims, self.rows.dtype).astype(dtype)
         dlogits = dlogits.astype(self.compute_dtype)
         dot = functools.partial(
             jnp.tensordot,
@@ -74,31 +77,34 @@ class Head(LogitsSource):
         if name == "hidden":
             matrix = self.matrix.astype(dlogits.dtype)
             return dot(dlogits, matrix, (-1, self.class_axis)).astype(dtype)
-        hidden = without_junk(self.hidden.astype(dlogits.dtype))
-        pair = (dlogits, hidden) if self.transposed else (hidden, dlogits)
-        return dot(*pair, (rows, rows)).astype(dtype)
+        hidden = finite_or_zero(self.hidden.astype(dlogits.dtype))
+        operands = (dlogits, hidden) if self.transposed else (hidden, dlogits)
+        return dot(*operands, (row_dims, row_dims)).astype(dtype)
 
 
-def without_junk(hidden: Array) -> Array:
-    """For the matrix's derivative, which 0 * NaN from a masked row would spoil.
+def finite_or_zero(hidden: Array) -> Array:
+    """Prepares `hidden` for the matrix's gradient, where a masked row must not add 0 * NaN.
 
-    Any other row that holds NaN spoils it through its logits.
+    A row that holds NaN and is not masked still makes that gradient NaN, through its logits.
     """
     return jnp.where(jnp.isfinite(hidden), hidden, 0)
 
 
-def _dot(hidden: Array, matrix: Array, transposed: bool, dtype: np.dtype, precision: Any) -> Array:
+def matmul(
+    hidden: Array, matrix: Array, transposed: bool, dtype: np.dtype, precision: Any
+) -> Array:
     return jnp.tensordot(
         hidden, matrix, (-1, int(transposed)), precision=precision, preferred_element_type=dtype
     )
 
 
-_product = jax.custom_jvp(_dot, nondiff_argnums=(2, 3, 4))
+# This is `matmul`, with a derivative that keeps the NaN of masked rows from the matrix.
+_masked_matmul = jax.custom_jvp(matmul, nondiff_argnums=(2, 3, 4))
 
 
-@functools.partial(_product.defjvp, symbolic_zeros=True)
+@functools.partial(_masked_matmul.defjvp, symbolic_zeros=True)
 @standard_promotion
-def _product_jvp(
+def _masked_matmul_jvp(
     transposed: bool,
     dtype: np.dtype,
     precision: Any,
@@ -108,6 +114,7 @@ def _product_jvp(
     (hidden, matrix), (dhidden, dmatrix) = primals, tangents
     pairs = [] if isinstance(dhidden, SymbolicZero) else [(dhidden, matrix)]
     if not isinstance(dmatrix, SymbolicZero):
-        pairs.append((without_junk(hidden), dmatrix))
-    terms = (_dot(*pair, transposed, dtype, precision) for pair in pairs)
-    return _product(hidden, matrix, transposed, dtype, precision), functools.reduce(jnp.add, terms)
+        pairs.append((finite_or_zero(hidden), dmatrix))
+    terms = (matmul(*pair, transposed, dtype, precision) for pair in pairs)
+    logits = _masked_matmul(hidden, matrix, transposed, dtype, precision)
+    return logits, functools.reduce(jnp.add, terms)

@@ -1,7 +1,16 @@
-"""What an operator asks of a head, in one form for every route."""
+"""What each of the row losses' three primitives asks of a linear head, in a form for every route.
+
+| primitive    | job            | results                                               |
+| ------------ | -------------- | ----------------------------------------------------- |
+| ForwardPass  | Job            | each row's statistics                                 |
+| SinglePass   | ReducedLossJob | the statistics, and the gradients of the summed loss  |
+| BackwardPass | BackwardJob    | the gradients, from the cotangents of the statistics  |
+
+Sharding, padding and chunking each turn a job into a smaller job of the same type.
+"""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,45 +19,37 @@ from jax import Array
 
 from jax_ops._core import Named, Record, Static, records
 from jax_ops._linear.head import Head
-from jax_ops._loss.logits import Logits
-from jax_ops._loss.operators import (
-    SKIP_ROW,
-    BackwardPass,
-    ForwardPass,
-    ReducedLoss,
-    SinglePass,
-    Statistics,
-)
+from jax_ops._loss.operators import SKIP_ROW, BackwardPass, ForwardPass, ReducedLoss, Statistics
 from jax_ops._loss.row_loss import RowLoss
 
-_LOGITS = ("logits",)
-# The most that a device holds of all its rows at once, where that saves time.
-_ALL_ROWS_BYTES = 2**32
 
-
-class Done(NamedTuple):
+class Results(NamedTuple):
     statistics: Statistics | None
-    by_row: Named  # The gradient of hidden, if it moves.
-    sums: Named  # Those of the other moving arrays.
+    # These arrays have one entry per row. The gradient of "hidden" is here, if it is asked for.
+    per_row: Named
+    # These are the gradients of "matrix" and "bias", which are sums over the rows.
+    summed: Named
+
+    @staticmethod
+    def of(statistics: Statistics | None, gradients: Named) -> "Results":
+        per_row = {name: x for name, x in gradients.items() if name == "hidden"}
+        return Results(statistics, per_row, {n: x for n, x in gradients.items() if n != "hidden"})
+
+
+class ClassShard(Record):
+    """Says which classes a device has, inside a `shard_map` that splits them."""
+
+    axes: Static[tuple[Hashable, ...]]
+    first_class: Array
 
 
 class Job(Record):
-    """The statistics, unless they are given, and the gradients of the arrays `moving`."""
+    """Asks for each row's statistics. The subclasses also ask for gradients."""
 
     forward_pass: ForwardPass
-    wrt: Static[tuple[str, ...]] = ()
-    # The gradients are those of a ReducedLoss, with these two,
-    weights: Array | None = None
-    aux_statistics: Static[tuple[str, ...]] = ()
-    # or else they follow from these.
-    statistics: Statistics | None = None
-    cotangents: Statistics | None = None
-    # Set by the time a route has the job.
-    dtypes: Static[tuple[tuple[str, np.dtype], ...]] = ()  # Of the gradients.
-    class_axes: Static[tuple[Hashable, ...]] = ()  # The manual axes that split the classes,
-    first_class: Array | None = None  # and the first of this device's.
-    order: Array | None = None  # In a chunk, where each row is among the device's,
-    follows_another: Array | None = None  # and whether a chunk has run before it.
+    # These are the head's arrays whose gradients are wanted, each with the dtype of its gradient.
+    gradient_dtypes: Static[tuple[tuple[str, np.dtype], ...]]
+    class_shard: ClassShard | None
 
     @property
     def head(self) -> Head:
@@ -56,125 +57,101 @@ class Job(Record):
 
     @property
     def heads(self) -> dict[str, Head]:
-        """By their fields in the ForwardPass."""
-        teacher = (
-            {} if self.forward_pass.teacher is None else {"teacher": self.forward_pass.teacher}
-        )
-        return cast(dict[str, Head], {"source": self.head} | teacher)
+        """Returns the head and any teacher's head, by their field names in the ForwardPass."""
+        heads = {"source": self.head, "teacher": self.forward_pass.teacher}
+        return {name: cast(Head, head) for name, head in heads.items() if head is not None}
 
     @property
-    def summed(self) -> tuple[str, ...]:
-        return tuple(name for name in self.wrt if name != "hidden")
+    def wrt(self) -> dict[str, np.dtype]:
+        return dict(self.gradient_dtypes)
 
     @property
-    def is_half(self) -> bool:
-        """Whether this is the value or the gradient of a loss that takes two passes.
+    def is_one_of_two_passes(self) -> bool:
+        """Whether the value and the gradient of this loss are computed by separate jobs."""
+        return bool(self.forward_pass.before_gradients) or isinstance(self, BackwardJob)
 
-        If memory allows, both make all rows' first product, with the very same operations. XLA then
-        keeps one of the two. A residual would do that too, but a `scan` would keep one a step.
-        """
-        return bool(self.forward_pass.before_gradients) or self.cotangents is not None
+    def with_head(self, **fields: object) -> Self:
+        head = self.head.replace(**fields)
+        return self.replace(forward_pass=self.forward_pass.replace(source=head))
 
-    def fits_at_once(self, row_bytes: int) -> bool:
-        room = 0 if self.head.spares_memory else _ALL_ROWS_BYTES
-        return len(self.head.hidden) <= (self.head.chunk_size or room // row_bytes)
+    def with_label(self, label: Array) -> Self:
+        return self.replace(forward_pass=self.forward_pass.replace(label=label))
 
-    def with_head(self, **fields: object) -> "Job":
-        return self.replace(
-            forward_pass=self.forward_pass.replace(source=self.head.replace(**fields))
-        )
-
-    def map_matrices(self, f: Callable[[Head], Array]) -> "Job":
+    def map_matrices(self, f: Callable[[Head], Array]) -> Self:
         heads = {name: head.replace(matrix=f(head)) for name, head in self.heads.items()}
         return self.replace(forward_pass=self.forward_pass.replace(**heads))
 
-    def row_bytes(self, with_gradient: bool) -> int:
-        """The memory that a row of logits takes, with the teacher's."""
-        dtypes = [head.logits_dtype for head in self.heads.values()]
-        if with_gradient and (
-            self.head.dlogits_dtype != dtypes[0] or self.forward_pass.ids is not None
-        ):
-            dtypes.append(self.head.dlogits_dtype)
-        return self.head.logits_type()[1] * sum(dtype.itemsize for dtype in dtypes)
+    def map_rows(self, f: Callable[[Array], Array]) -> Self:
+        return records.replaced(self, jax.tree.map(f, self.row_arrays()))
 
-    def logits(self) -> Named:
-        return {name: head.logits() for name, head in self.heads.items()}
-
-    def with_label(self, label: Array) -> "Job":
-        return self.replace(forward_pass=self.forward_pass.replace(label=label))
+    def with_masked_padding(self) -> Self:
+        """Zeroes the matrix's padding classes, so that NaN there stays out of hidden's gradient."""
+        head, scoring = self.head, self.forward_pass.scoring
+        return self.with_head(matrix=scoring.mask_padding(head.matrix, axis=head.class_axis))
 
     def row_arrays(self) -> Named:
-        """Those that start with the rows' dimensions."""
-        own, names = records.named(self), self.forward_pass.by_row()
-        others = records.named(self.replace(forward_pass=None, first_class=None))
-        return {f"forward_pass.{name}": own[f"forward_pass.{name}"] for name in names} | others
+        """Returns the arrays that start with the rows' dimensions, by their dotted names."""
+        arrays = records.named(self.forward_pass)
+        per_row = {f"forward_pass.{name}": arrays[name] for name in self.forward_pass.by_row()}
+        return per_row | records.named(self.replace(forward_pass=None, class_shard=None))
 
     def class_dims(self) -> dict[str, int]:
-        """The arrays that have a dimension of classes, and that dimension."""
-        classes = (self.head.logits_type()[1],)
-        own = records.named({"loss": self.forward_pass.loss})
-        dims = {f"forward_pass.{name}": -1 for name, x in own.items() if x.shape[-1:] == classes}
+        """Returns the names of the arrays that have a dimension of classes, and that dimension."""
+        dims = {
+            f"forward_pass.loss.{name}": -1
+            for name, x in records.named(self.forward_pass.loss).items()
+            if x.shape[-1:] == (self.head.classes,)
+        }
         for name, head in self.heads.items():
             dims[f"forward_pass.{name}.matrix"] = head.class_axis
             dims |= {} if head.bias is None else {f"forward_pass.{name}.bias": -1}
         return dims
 
-    def map_rows(self, f: Callable[[Array], Array]) -> "Job":
-        return records.replaced(self, jax.tree.map(f, self.row_arrays()))
+    def needed_rows(self) -> Array:
+        """Returns the mask of the rows that a result depends on."""
+        return self.forward_pass.label != SKIP_ROW
 
-    def with_cleared_padding(self) -> "Job":
-        """For the gradient of hidden, where the padding's zeros meet whatever the matrix holds."""
-        matrix = self.forward_pass.scoring.mask_padding(self.head.matrix, axis=self.head.class_axis)
-        return self.with_head(matrix=matrix)
+    def merged_across_shards(self, loss: RowLoss, local: Statistics) -> Statistics:
+        """Returns the statistics of whole rows, given the statistics of this device's classes."""
+        if (shard := self.class_shard) is None:
+            return local
+        scoring = self.forward_pass.scoring
+        return loss.across_shards(local, shard.first_class, shard.axes, loss.merge, scoring)
 
-    def needed(self) -> Array:
-        """The rows that a result depends on."""
-        needed = self.forward_pass.label != SKIP_ROW
-        if self.cotangents is not None:
-            return needed & ~BackwardPass(self.forward_pass, (), self.cotangents, ()).unused()
-        return (
-            needed if self.weights is None or self.aux_statistics else needed & (self.weights != 0)
-        )
-
-    def whole(self, loss: RowLoss, s: Statistics) -> Statistics:
-        """From the statistics of this device's classes."""
-        if self.first_class is None:
-            return s
-        return loss.across_shards(
-            s, self.first_class, self.class_axes, loss.merge, self.forward_pass.scoring
-        )
-
-    def cotangents_of(self, s: Statistics) -> Statistics:
-        if self.weights is None:
-            return cast(Statistics, self.cotangents)
-        return ReducedLoss(self.forward_pass, self.weights, self.aux_statistics).cotangents(s)
-
-    def on_logits(self, logits: Named) -> tuple[Statistics | None, Array | None]:
-        """The statistics and the logits' gradient, each only if it is asked for."""
-        teacher = Logits(logits["teacher"]) if "teacher" in logits else None
-        op = self.forward_pass.replace(source=self.head.holding(logits["source"]), teacher=teacher)
-        if self.weights is not None and not self.class_axes:
-            s, gradients = SinglePass(
-                ReducedLoss(op, self.weights, self.aux_statistics), _LOGITS
-            ).bind()
-            return s, gradients["logits"]
-        s = self.statistics or op.loss.gathered(
-            lambda loss: self.whole(loss, op.replace(loss=loss).bind())
-        )
-        if not self.wrt:
-            return s, None
-        gradients = BackwardPass(op, s, self.cotangents_of(s), _LOGITS).bind()
-        return None if self.statistics else s, gradients["logits"]
-
-    def taken_back(self, dlogits: Array | None, sums: Named) -> tuple[Named, Named]:
-        """`Done.by_row` and `Done.sums`. Where `sums` has a running sum, the result adds to it."""
-        if dlogits is None:
-            return {}, {}
-        dtypes = dict(self.dtypes) | {name: x.dtype for name, x in sums.items()}
-        terms = {name: self.head.cotangent(name, dlogits, dtypes[name]) for name in self.wrt}
-        by_row = {"hidden": terms.pop("hidden")} if "hidden" in terms else {}
-        return by_row, terms | {name: x + terms[name] for name, x in sums.items()}
+    def cotangents_of(self, statistics: Statistics) -> Statistics:
+        """Returns the statistics' cotangents, in a job that asks for gradients."""
+        raise NotImplementedError
 
     def zero_sums(self) -> Named:
-        wide = jnp.promote_types(self.head.rows.dtype, self.head.compute_dtype)
-        return {name: jnp.zeros_like(getattr(self.head, name), wide) for name in self.summed}
+        """Returns the initial values of `Results.summed` for a loop over chunks."""
+        dtype = jnp.promote_types(self.head.rows.dtype, self.head.compute_dtype)
+        return {n: jnp.zeros_like(getattr(self.head, n), dtype) for n in self.wrt if n != "hidden"}
+
+
+class ReducedLossJob(Job):
+    """Asks for the statistics, and for the gradients of the weighted sum of the rows' losses."""
+
+    weights: Array
+    aux_statistics: Static[tuple[str, ...]]  # These are wanted even for the rows of weight 0.
+
+    def needed_rows(self) -> Array:
+        needed = super().needed_rows()
+        return needed if self.aux_statistics else needed & (self.weights != 0)
+
+    def cotangents_of(self, statistics: Statistics) -> Statistics:
+        loss = ReducedLoss(self.forward_pass, self.weights, self.aux_statistics)
+        return loss.cotangents(statistics)
+
+
+class BackwardJob(Job):
+    """Asks only for gradients. An earlier job has computed the statistics."""
+
+    statistics: Statistics
+    cotangents: Statistics
+
+    def needed_rows(self) -> Array:
+        unused = BackwardPass(self.forward_pass, (), self.cotangents, ()).unused()
+        return super().needed_rows() & ~unused
+
+    def cotangents_of(self, statistics: Statistics) -> Statistics:
+        return self.cotangents

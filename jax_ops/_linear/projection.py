@@ -1,5 +1,6 @@
-"""Logits that are `hidden @ matrix + bias`: its arguments, and each operator as a job."""
+"""The linear head as a source of logits: checks its arguments, and turns primitives into jobs."""
 
+import os
 from collections.abc import Hashable, Sequence
 
 import jax
@@ -8,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import Lowering, Named, avals, checks
-from jax_ops._linear import formula, hopper, routes
+from jax_ops._linear import execution
 from jax_ops._linear.head import Head
-from jax_ops._linear.job import Done, Job
+from jax_ops._linear.job import BackwardJob, Job, ReducedLossJob, Results
 from jax_ops._loss.operators import (
     BackwardPass,
     ForwardPass,
@@ -34,7 +35,7 @@ class Projection(Head):
         vocabulary_axes: object = None,
         prefix: str = "",
     ) -> "Projection":
-        """`prefix` comes before the names of a head's own arguments."""
+        """Checks the public arguments. In messages, `prefix` goes before a teacher's names."""
         hidden_name, kernel_name, bias_name, transpose_name = (
             prefix + name for name in ("hidden", "kernel", "bias", "transpose_kernel")
         )
@@ -46,9 +47,9 @@ class Projection(Head):
             wanted = f"(K, {features}) with {transpose_name}" if transposed else f"({features}, K)"
             raise ValueError(f"{kernel_name} must have shape {wanted}, K > 0, got {matrix.shape}")
         checks.short_enough(kernel_name, matrix, 0 if transposed else 1, "classes")
-        offset = None if bias is None else checks.floating(bias_name, bias)
-        if offset is not None:
-            checks.shape(bias_name, offset, shape[1:], f"one for each class of {kernel_name}")
+        checked_bias = None if bias is None else checks.floating(bias_name, bias)
+        if checked_bias is not None:
+            checks.shape(bias_name, checked_bias, shape[1:], f"one for each class of {kernel_name}")
         size = None if chunk_size is None else checks.static_int("chunk_size", chunk_size)
         if size is not None and size < 1:
             raise ValueError(f"chunk_size must be at least 1, got {size}")
@@ -62,8 +63,18 @@ class Projection(Head):
             logits = checks.float_type("logits_dtype", logits_dtype)
         axes = _checked_axes(vocabulary_axes, avals.mesh_of(x, matrix))
         precision = jax.default_matmul_precision.value or "default"
+        tensor_cores = os.environ.get("JAX_OPS_TENSOR_CORES") != "0"
         return Projection(
-            x, matrix, offset, transposed, compute, logits, precision, size, axes, hopper.platform()
+            x,
+            matrix,
+            checked_bias,
+            transposed,
+            compute,
+            logits,
+            precision,
+            size,
+            axes,
+            tensor_cores,
         )
 
     def following(self, labels: Array | None) -> "Projection":
@@ -75,7 +86,7 @@ class Projection(Head):
         return super().rescales_cheaply() and self.compute_dtype != np.float16
 
     def is_worth_saving(self, wrt: Sequence[str]) -> bool:
-        """Whether a device's gradients are clearly smaller than the logits that plain JAX saves.
+        """Returns whether a device's gradients are clearly smaller than the logits would be.
 
         With `grad` outside a `scan`, every step's residuals are kept until the backward pass. The
         two-pass form keeps a few values for each row instead. Under `jit` it takes three matmuls
@@ -87,59 +98,42 @@ class Projection(Head):
         }
         # Every device may hold the whole gradient of an array that the rows share.
         saved = sum(size * (1 if name == "hidden" else devices) for name, size in sizes.items())
-        logits = self.rows.size * self.logits_type()[1] * self.compute_dtype.itemsize
+        logits = self.rows.size * self.classes * self.compute_dtype.itemsize
         return not isinstance(saved + logits, int) or 4 * saved <= 3 * logits
 
     def forward_pass(self, op: ForwardPass) -> Statistics:
-        return _passed(formula.run(_job_of(op))).statistics
+        return _unpacked(execution.formula(_job_of(op))).statistics
 
     def backward_pass(self, op: BackwardPass) -> Named:
-        return _passed(formula.run(_job_of(op))).gradients
+        return _unpacked(execution.formula(_job_of(op))).gradients
 
     def single_pass(self, op: SinglePass) -> StatisticsAndGradients:
-        return _passed(formula.run(_job_of(op)))
+        return _unpacked(execution.formula(_job_of(op)))
 
-    def lower_forward_pass(self, op: ForwardPass, lowering: Lowering) -> Statistics | None:
-        done = routes.lower(_job_of(op), lowering)
-        return done and done.statistics
+    def lower_forward_pass(self, op: ForwardPass, lowering: Lowering) -> Statistics:
+        return _unpacked(execution.lower(_job_of(op), lowering)).statistics
 
-    def lower_backward_pass(self, op: BackwardPass, lowering: Lowering) -> Named | None:
-        done = routes.lower(_job_of(op), lowering)
-        return done and _passed(done).gradients
+    def lower_backward_pass(self, op: BackwardPass, lowering: Lowering) -> Named:
+        return _unpacked(execution.lower(_job_of(op), lowering)).gradients
 
-    def lower_single_pass(
-        self, op: SinglePass, lowering: Lowering
-    ) -> StatisticsAndGradients | None:
-        done = routes.lower(_job_of(op), lowering)
-        return done and _passed(done)
-
-
-def _with_equal_classes(forward_pass: ForwardPass) -> ForwardPass:
-    classes = forward_pass.source.logits_type()[1]
-    return forward_pass.replace(
-        teacher=forward_pass.teacher and forward_pass.teacher.with_classes(classes)
-    )
+    def lower_single_pass(self, op: SinglePass, lowering: Lowering) -> StatisticsAndGradients:
+        return _unpacked(execution.lower(_job_of(op), lowering))
 
 
 def _job_of(op: ForwardPass | BackwardPass | SinglePass) -> Job:
     if isinstance(op, ForwardPass):
-        return Job(_with_equal_classes(op))
+        # A teacher's vocabulary is cut or padded to the size of the student's.
+        teacher = op.teacher and op.teacher.with_classes(op.source.logits_type()[1])
+        return Job(op.replace(teacher=teacher), (), None)
+    job = _job_of(op.reduced_loss.forward_pass if isinstance(op, SinglePass) else op.forward_pass)
+    common = job.forward_pass, tuple((name, getattr(job.head, name).dtype) for name in op.wrt), None
     if isinstance(op, SinglePass):
-        reduced_loss = op.reduced_loss
-        job = Job(
-            _with_equal_classes(reduced_loss.forward_pass),
-            weights=reduced_loss.weights,
-            aux_statistics=reduced_loss.aux_statistics,
-        )
-    else:
-        forward_pass = _with_equal_classes(op.forward_pass)
-        job = Job(forward_pass, statistics=op.statistics, cotangents=op.cotangents)
-    dtypes = tuple((name, getattr(job.head, name).dtype) for name in op.wrt)
-    return job.replace(wrt=op.wrt, dtypes=dtypes)
+        return ReducedLossJob(*common, op.reduced_loss.weights, op.reduced_loss.aux_statistics)
+    return BackwardJob(*common, op.statistics, op.cotangents)
 
 
-def _passed(done: Done) -> StatisticsAndGradients:
-    return StatisticsAndGradients(done.statistics or (), done.by_row | done.sums)
+def _unpacked(results: Results) -> StatisticsAndGradients:
+    return StatisticsAndGradients(results.statistics or (), results.per_row | results.summed)
 
 
 def _checked_axes(value: object, mesh: jax.sharding.AbstractMesh) -> tuple[Hashable, ...] | None:

@@ -78,7 +78,7 @@ def rnnt_loss(
         frames.batched(x), None, None, allows_padding=False
     )
     if isinstance(source, Projection):
-        source = source.replace(spares_memory=True)
+        source = source.replace(is_transducer=True)
     options = fastemit, zero_infinity, reduction
     return _checked_loss("logits", source, transcripts, *options, softcap, scale)
 
@@ -130,7 +130,7 @@ def linear_rnnt_loss(
     classes = head.logits_type()[1]
     frames = Frames.checked("hidden", head.hidden, "T, L + 1, H", logit_lengths, classes, blank)
     transcripts = Transcripts.checked(frames, labels, label_lengths)
-    source = head.replace(hidden=frames.batched(head.hidden), spares_memory=True)
+    source = head.replace(hidden=frames.batched(head.hidden), is_transducer=True)
     return _checked_loss("hidden", source, transcripts, fastemit, zero_infinity, reduction)
 
 

@@ -1,0 +1,39 @@
+"""Plans a job and carries the plan out: the vmap loop, then the sharding, then the route."""
+
+import functools
+
+import jax
+
+from jax_ops._core import Lowering, avals
+from jax_ops._core.vmaps import instance_of, mapped_dims
+from jax_ops._linear import devices, explain, sharding, vmap_loop
+from jax_ops._linear.job import Job, Results
+from jax_ops._linear.plan import Plan, plan_job
+from jax_ops._linear.routes import partitioner, xla
+from jax_ops._linear.routes.tensor_cores import route as tensor_cores
+
+
+def lower(job: Job, lowering: Lowering, is_reported: bool = True) -> Results:
+    """Runs a job inside a lowering rule, where the devices are known."""
+    operand_types, vmaps = avals.in_and_out(lowering.ctx)[0], lowering.vmaps
+    # Only the rule's own avals show how Explicit axes split the operands.
+    typed = {name: lowering.aval(f"source.{name}") for name in ("hidden", "matrix")}
+    abstract = jax.tree.map(lambda x: instance_of(x, vmaps), job.with_head(**typed))
+    mesh = avals.mesh_of(*typed.values(), *operand_types)
+    vmap_shape, vmap_spec = mapped_dims(operand_types, vmaps)
+    plan = plan_job(abstract, devices.devices_of(lowering, mesh), vmap_shape, *vmap_spec[:1])
+    job = explain.reported(job, plan) if is_reported else job
+    return vmap_loop.run(job, plan.vmap_loop, vmaps, functools.partial(_run_instance, plan))
+
+
+def formula(job: Job) -> Results:
+    """Runs a job with operations that JAX can differentiate, on any platform."""
+    plan = plan_job(job, devices.Devices(avals.mesh_of(job.head.hidden, job.head.matrix)))
+    return _run_instance(plan, explain.reported(job, plan))
+
+
+def _run_instance(plan: Plan, job: Job) -> Results:
+    if plan.route == "partitioner":
+        return partitioner.run(job, plan.chunks.rows)
+    route = tensor_cores.run if plan.gpu else xla.run
+    return sharding.run(job, plan.layout, lambda local: route(local, plan))
