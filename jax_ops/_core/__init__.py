@@ -1,6 +1,6 @@
-"""Primitives, lowering, sharding and checks: all that leans on JAX."""
+"""Primitives, lowering, sharding and argument checks: the code that depends on JAX's details."""
 
-# First, so that an old jaxlib is reported before an import of its newer parts fails.
+# The backend is imported first, so that it reports an old jaxlib before another import fails.
 from jax_ops._core import backend
 from jax_ops._core.checks import ArrayLike
 from jax_ops._core.lowering import Lowering

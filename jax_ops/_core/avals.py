@@ -1,4 +1,8 @@
-"""Abstract values and their shardings: the parts of JAX's type system that operators touch."""
+"""Helpers for abstract values (avals) and their shardings.
+
+A mesh axis is Explicit if shardings over it are part of an array's type, Auto if XLA's partitioner
+chooses them, and Manual inside a `shard_map`.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -13,10 +17,11 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-# A ShapedArray. Result rules put these in records, in place of arrays, so they are typed as arrays.
+# An Aval is a ShapedArray. `Operator.results` puts avals in records in place of arrays, so they are
+# annotated as arrays.
 Aval: TypeAlias = Array
 Shape = tuple[int, ...]
-Axes = Hashable  # One entry of a PartitionSpec.
+Axes = Hashable  # This is one entry of a PartitionSpec: None, an axis name or a tuple of names.
 Spec = tuple[Axes, ...]
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -27,6 +32,7 @@ def _shaped(x: object) -> ShapedArray:
 
 
 def in_and_out(ctx: mlir.LoweringRuleContext) -> tuple[list[Aval], list[Aval]]:
+    """Returns the avals of an equation's operands and the avals of its results."""
     return cast(tuple[list[Aval], list[Aval]], (list(ctx.avals_in), list(ctx.avals_out)))
 
 
@@ -35,7 +41,7 @@ def zeros_if_abstract(x: Aval) -> Array:
 
 
 def arithmetic_type(dtype: DTypeLike) -> np.dtype:
-    """The type that arithmetic on a floating `dtype` is done in."""
+    """Returns the dtype in which arithmetic on the floating `dtype` is done."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
@@ -44,32 +50,34 @@ def is_floating(x: Aval) -> bool:
 
 
 def spec_of(x: Aval) -> Spec:
-    """The Explicit mesh axes of each dimension."""
+    """Returns the Explicit mesh axes of each dimension of `x`."""
     spec = tuple(_shaped(x).sharding.spec.partitions)
     return spec + (None,) * (x.ndim - len(spec))
 
 
 def mesh_of(*arrays: object) -> AbstractMesh:
+    """Returns the first mesh that one of the arrays has, or else the current mesh."""
     meshes = (_shaped(x).sharding.mesh for x in arrays)
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def axes_in(axes: Axes) -> tuple[Hashable, ...]:
+    """Returns the axis names in one entry of a PartitionSpec."""
     return axes if isinstance(axes, tuple) else (axes,) if axes else ()
 
 
 def shard_count(mesh: AbstractMesh, axes: Axes) -> int:
-    """Into how many shards one entry of a PartitionSpec splits its dimension."""
+    """Returns the number of shards into which one entry of a PartitionSpec splits its dimension."""
     return math.prod(mesh.shape[name] for name in axes_in(axes))
 
 
 def free_devices(mesh: AbstractMesh) -> int:
-    """How many devices the Auto and Explicit axes have together."""
+    """Returns the number of devices along the Auto and Explicit axes together."""
     return shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes))
 
 
 def typed(x: Aval, shape: Sequence[int], spec: Spec, mesh: AbstractMesh | None = None) -> Aval:
-    """The aval of `x`, with another shape and sharding."""
+    """Returns the aval of `x` with another shape and sharding."""
     aval = _shaped(x)
     sharding = NamedSharding(aval.sharding.mesh if mesh is None else mesh, PartitionSpec(*spec))
     return aval.update(shape=tuple(shape), sharding=sharding, weak_type=False)
@@ -78,46 +86,51 @@ def typed(x: Aval, shape: Sequence[int], spec: Spec, mesh: AbstractMesh | None =
 def like(
     x: Aval, dtype: DTypeLike | None = None, dims: slice = slice(None), extra: Shape = ()
 ) -> Aval:
-    """A result with some `dims` of `x`, sharded as they are, and then whole `extra` ones."""
+    """Returns an aval with the dimensions `dims` of `x`, followed by the sizes `extra`.
+
+    The dimensions of `x` keep their sharding, and the extra ones are not sharded.
+    """
     out = typed(x, x.shape[dims] + extra, spec_of(x)[dims] + (None,) * len(extra))
     return out if dtype is None else _shaped(out).update(dtype=np.dtype(dtype))
 
 
 def wide(x: Aval, dims: slice = slice(None)) -> Aval:
-    """`like`, in the arithmetic type."""
+    """Returns the same aval as `like`, but in the arithmetic type of `x`."""
     return like(x, arithmetic_type(x.dtype), dims)
 
 
+# These values of `dims` select no dimension, all but the last, and only the last.
 SCALAR, ROWS, COLUMNS = slice(0), slice(-1), slice(-1, None)
 
 
-def spread(by_row: Array, other: Aval) -> Array:
-    """`by_row`, which has some leading dimensions of `other`, ready to broadcast with it."""
-    return jnp.expand_dims(by_row, range(by_row.ndim, other.ndim))
+def spread(x: Array, other: Aval) -> Array:
+    """Appends dimensions of size 1 to `x`, which has leading dimensions of `other`, to its rank."""
+    return jnp.expand_dims(x, range(x.ndim, other.ndim))
 
 
 def varying_together(*arrays: Array) -> list[Array]:
-    """Under shard_map, marks each array as varying over the mesh axes that any of them does.
+    """Under shard_map, marks each array as varying over every mesh axis that any of them does.
 
-    The transpose of this cast is the sum that a shared operand's gradient needs.
+    The transpose of this cast is the sum that the gradient of a replicated operand needs.
     """
-    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*own)
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
     return [
         x if axes == union else lax.pcast(x, tuple(sorted(union - axes)), to="varying")
-        for x, axes in zip(arrays, own, strict=True)
+        for x, axes in zip(arrays, varying, strict=True)
     ]
 
 
 def settled(x: Array) -> Array:
-    """`x` without `unreduced` or `reduced` mesh axes: its pending sums are done.
+    """Returns `x` without `unreduced` or `reduced` mesh axes, by completing its pending sums.
 
-    The rules here are for plain values. The transpose of this gives the gradient its proper type.
+    The operators' rules do not handle such axes. The transpose of this function gives the gradient
+    its proper type.
     """
     aval = jax.typeof(x)
     if aval.sharding.spec.unreduced or aval.sharding.spec.reduced:
-        plain = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec_of(aval)))
-        x = jax.sharding.reshard(x, plain)
+        sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec_of(aval)))
+        x = jax.sharding.reshard(x, sharding)
     if axes := aval.manual_axis_type.unreduced:
         x = lax.psum(x, tuple(sorted(axes)))
     if axes := aval.manual_axis_type.reduced:
@@ -126,6 +139,7 @@ def settled(x: Array) -> Array:
 
 
 def sharded_as(x: Array, aval: Aval) -> Array:
+    """Reshards `x` to the Explicit axes of `aval`."""
     if spec_of(x) == spec_of(aval):
         return x
     mesh = mesh_of(aval, x)
@@ -133,7 +147,7 @@ def sharded_as(x: Array, aval: Aval) -> Array:
 
 
 def following(x: Array, other: Array | None) -> Array:
-    """Splits a replicated `x` as `other` is split along their common leading dimensions."""
+    """Shards a replicated `x` as `other` is sharded along their common leading dimensions."""
     if other is None or any(spec_of(x)) or not any(spec_of(other)):
         return x
     spec = (spec_of(other) + (None,) * x.ndim)[: x.ndim]
@@ -141,24 +155,24 @@ def following(x: Array, other: Array | None) -> Array:
 
 
 def indexable(arrays: _In, leading: int) -> _In:
-    """The arrays, with Auto axes kept off all but their `leading` dimensions where that is needed.
+    """Keeps Auto axes off all but the `leading` dimensions of the arrays, where XLA needs that.
 
     Inside a shard_map over only some axes, XLA's partitioner aborts the process on a gather or a
-    scatter along a split dimension. So the operands and results of those go through here.
+    scatter along a sharded dimension. So their operands and results go through this function.
     """
 
     def constrained(x: Array) -> Array:
         mesh = mesh_of(x)
         if not mesh.manual_axes or shard_count(mesh, mesh.auto_axes) == 1:
             return x
-        free = (PartitionSpec.UNCONSTRAINED,) * min(leading, x.ndim)
-        return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*free)))
+        spec = (PartitionSpec.UNCONSTRAINED,) * min(leading, x.ndim)
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
     return jax.tree.map(constrained, arrays)
 
 
 def resized(x: Array, axis: int, size: int) -> Array:
-    """`x`, cut or padded with zeros at the end of `axis`."""
+    """Truncates `x`, or pads it with zeros, at the end of `axis`."""
     if x.shape[axis] == size:
         return x
     shape, spec, widths = [*x.shape], [*spec_of(x)], [(0, 0, 0)] * x.ndim
@@ -171,7 +185,10 @@ def resized(x: Array, axis: int, size: int) -> Array:
 
 
 def with_auto_axes(f: Callable[[_In], _Out], operands: _In, results: _Out) -> _Out:
-    """`f(operands)`, free of Explicit axes' type rules, and sharded as the avals `results` say."""
+    """Returns `f(operands)`, sharded like the avals `results`.
+
+    The Explicit axes are Auto inside `f`, so their type rules do not apply there.
+    """
     leaves, tree = jax.tree.flatten(results)
     mesh = mesh_of(*leaves)
     if not mesh.explicit_axes:
@@ -184,6 +201,6 @@ def with_auto_axes(f: Callable[[_In], _Out], operands: _In, results: _Out) -> _O
                 lambda xs: jax.tree.leaves(f(xs)), axes=mesh.explicit_axes, out_sharding=shardings
             )(operands)
 
-    # Values saved for a gradient could not leave a shard_map with Auto axes in their types.
+    # Residuals cannot leave a shard_map with Auto axes in their types, so none are saved.
     run = jax.checkpoint(wrapped) if mesh.manual_axes else wrapped
     return jax.tree.unflatten(tree, run(operands))

@@ -24,7 +24,7 @@ def _require_jaxlib(oldest: str) -> None:
 
 
 def _load(name: str) -> ModuleType | None:
-    """The extension module, or None if it was not built. One that is broken still raises."""
+    """Returns an extension module, or None if it was not built. A broken module still raises."""
     name = f"jax_ops.{name}"
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
@@ -44,23 +44,24 @@ def _load_cpu() -> ModuleType:
 cpu = _load_cpu()
 _require_jaxlib(cpu.jaxlib_version)
 cuda = _load("_cuda")
-# Those that every backend has, and so an exported program may hold.
+# Every backend has these targets, so an exported program may call them.
 TARGETS = tuple(sorted(cpu.targets))
 
 
 class Signature(NamedTuple):
-    """The names of a target's buffers, in order."""
+    """The names of an FFI target's buffers, in order."""
 
     operands: list[str]
     results: list[str]
-    shorter_counts: list[int]  # A call may also end its operands after this many.
+    shorter_counts: list[int]  # A call may also end its operands after any of these counts.
 
 
 def _register(module: ModuleType, platform: str) -> dict[str, Signature]:
+    """Registers the module's handlers for `platform`, and returns their targets' signatures."""
     signatures = {}
     for name, (handler, *names) in module.targets.items():
         if platform == "CUDA":
-            # The initialize stage loads the kernels, before a collective of the program can run.
+            # The initialize stage loads the kernels before any collective of the program can run.
             handler = {"initialize": module.initialize, "execute": handler}
         try:
             jax.ffi.register_ffi_target(name, handler, platform=platform)
@@ -77,15 +78,16 @@ def _register(module: ModuleType, platform: str) -> dict[str, Signature]:
     return signatures
 
 
-# The CPU goes first. XLA checks its handlers at once, and a GPU's only when that backend starts.
+# The CPU goes first: XLA checks CPU handlers at once, but GPU handlers only when their backend
+# starts.
 SIGNATURES = _register(cpu, "cpu") | (_register(cuda, "CUDA") if cuda else {})
 for _name in SIGNATURES:
     jax.ffi.register_ffi_target_as_batch_partitionable(f"jax_ops_{_name}")
 
 
 def require_cuda() -> None:
-    """Stops a program for a GPU from being built when it would have no kernels to run."""
-    # Lowering for a GPU that is not here is how programs are exported.
+    """Raises if a program is lowered for a local GPU, but the CUDA kernels were not built."""
+    # Lowering for a GPU that the machine lacks is allowed, because `jax.export` does that.
     if cuda is None and jax.default_backend() == "gpu":
         raise RuntimeError(
             "This jax_ops was built for the CPU alone, but the computation is on an NVIDIA GPU. "
@@ -96,7 +98,7 @@ def require_cuda() -> None:
 
 @functools.cache
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
-    """The `disabled_checks` that let `jax.export.export` accept jax_ops' custom calls.
+    """Returns the `disabled_checks` that let `jax.export.export` accept jax_ops' custom calls.
 
     The calls keep their meaning in later releases. Import jax_ops before running the program.
 

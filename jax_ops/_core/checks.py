@@ -1,4 +1,7 @@
-"""Argument checks. Every error names the argument, what came and what was expected."""
+"""Argument checks. Every error names the argument, what was expected and what was given.
+
+A check that takes a `value` returns it converted, and a check that takes an array `x` only raises.
+"""
 
 import math
 import numbers
@@ -16,12 +19,13 @@ from jax_ops._core import avals
 from jax_ops._core.guards import or_nan
 
 ArrayLike = jax.typing.ArrayLike | Sequence[object]
-# A JAX array, or a NumPy one that has not gone to the device, so that no value has changed yet.
+# Values is a JAX array or a NumPy array. A NumPy array stays on the host, where its values can be
+# checked and where JAX has not narrowed them to 32 bits.
 Values: TypeAlias = Array
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
-_MAX_LENGTH = 2**31 - 2**20  # kMaxRangeLength in work.h
+_MAX_LENGTH = 2**31 - 2**20  # This is kMaxRangeLength in work.h.
 
 
 class Shaped(Protocol):
@@ -42,19 +46,19 @@ def is_float(dtype: np.dtype) -> bool:
     return isinstance(dtype, np.dtype) and dtype in FLOATS
 
 
-def _settled_if_traced(x: Values) -> Values:
+def _complete_reductions_if_jax(x: Values) -> Values:
     return avals.settled(x) if isinstance(x, jax.Array) else x
 
 
 def array(name: str, value: object) -> Values:
-    """A JAX array as a JAX array, and anything else as a NumPy array."""
+    """Converts `value` to a JAX array if it is or contains one, and otherwise to a NumPy array."""
     if isinstance(value, jax.Array):
         return avals.settled(value)
     try:
         try:
             x = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
-            return jnp.asarray(jax.tree.map(_settled_if_traced, value))
+            return jnp.asarray(jax.tree.map(_complete_reductions_if_jax, value))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if x.dtype.kind == "O" and hasattr(value, "__jax_array__"):
@@ -65,6 +69,7 @@ def array(name: str, value: object) -> Values:
 
 
 def real(name: str, value: object) -> Values:
+    """Accepts an array of booleans, integers or floats."""
     x = array(name, value)
     if not (is_float(x.dtype) or is_integer(x.dtype) or x.dtype == bool):
         raise TypeError(f"{name} must be boolean, integer, {_FLOAT_NAMES}, got dtype {x.dtype}")
@@ -77,6 +82,7 @@ def on_device(x: Values) -> Array:
 
 
 def floating(name: str, value: object) -> Array:
+    """Accepts an array of floats, and converts Python integers and lists of them to floats."""
     x = real(name, value)
     if isinstance(value, int | list | tuple) and is_integer(x.dtype):
         x = x.astype(float)
@@ -86,6 +92,7 @@ def floating(name: str, value: object) -> Array:
 
 
 def integers(name: str, value: object) -> Values:
+    """Accepts an array of integers, or an empty list."""
     x = real(name, value)
     if isinstance(value, list | tuple) and x.size == 0:
         x = x.astype(int)
@@ -95,19 +102,20 @@ def integers(name: str, value: object) -> Values:
 
 
 def saturated(x: Values, dtype: type[np.integer] = np.int32) -> Values:
-    """Integers as `dtype`. Those that do not fit become its limits rather than wrap."""
-    own, new = np.iinfo(x.dtype), np.iinfo(dtype)
-    if own.min < new.min or own.max > new.max:
-        x = x.clip(x.dtype.type(max(own.min, new.min)), x.dtype.type(min(own.max, new.max)))
+    """Casts integers to `dtype`. Values that do not fit are clamped instead of wrapping."""
+    old, new = np.iinfo(x.dtype), np.iinfo(dtype)
+    if old.min < new.min or old.max > new.max:
+        x = x.clip(x.dtype.type(max(old.min, new.min)), x.dtype.type(min(old.max, new.max)))
     return x.astype(dtype)
 
 
-def where(condition: Values, yes: Values | float, no: Values | float) -> Values:
-    """NumPy's `where` for a NumPy condition, and JAX's for a JAX one."""
-    return (jnp if isinstance(condition, jax.Array) else np).where(condition, yes, no)
+def where(condition: Values, if_true: Values | float, if_false: Values | float) -> Values:
+    """Calls NumPy's `where` for a NumPy condition, and JAX's for a JAX condition."""
+    return (jnp if isinstance(condition, jax.Array) else np).where(condition, if_true, if_false)
 
 
 def representable(value: int, dtype: np.dtype) -> bool:
+    """Returns whether `dtype` can hold `value` exactly."""
     if dtype.kind == "b":
         return value in (0, 1)
     if is_integer(dtype):
@@ -117,7 +125,7 @@ def representable(value: int, dtype: np.dtype) -> bool:
 
 
 def equal_to(x: Values, value: int | None) -> Values:
-    """`x == value`, exactly: a value that x's dtype cannot hold equals nothing."""
+    """Returns `x == value` exactly: a value that the dtype of `x` cannot hold equals nothing."""
     if value is None or not representable(value, x.dtype):
         return (jnp if isinstance(x, jax.Array) else np).zeros_like(x, bool)
     return x == x.dtype.type(value)
@@ -131,7 +139,7 @@ def scalar(name: str, value: object) -> Values:
 
 
 def fraction(name: str, value: object, dtype: DTypeLike) -> Values:
-    """A scalar in [0, 1]. A JAX array cannot be checked, and becomes NaN if it is outside."""
+    """Accepts a scalar in [0, 1]. A JAX array cannot be checked, and becomes NaN if outside."""
     x = scalar(name, value)
     if isinstance(x, jax.Array):
         return x.astype(dtype) + or_nan((x >= 0) & (x <= 1), 0, dtype)
@@ -141,7 +149,7 @@ def fraction(name: str, value: object, dtype: DTypeLike) -> Values:
 
 
 def not_negative(name: str, value: object, dtype: DTypeLike) -> Values:
-    """A finite scalar of at least 0. A JAX array that is none becomes NaN."""
+    """Accepts a finite scalar of at least 0. An invalid JAX array becomes NaN."""
     x = scalar(name, value)
     if isinstance(x, jax.Array):
         return x.astype(dtype) + or_nan((x >= 0) & jnp.isfinite(x), 0, dtype)
@@ -150,26 +158,27 @@ def not_negative(name: str, value: object, dtype: DTypeLike) -> Values:
 
 
 def reciprocal(name: str, value: object, dtype: DTypeLike, target: Sequence[int] = ()) -> Values:
-    """The reciprocals of positive numbers that broadcast to `target`. One number gives a scalar.
+    """Accepts positive numbers that broadcast to `target`, and returns their reciprocals.
 
-    Both a number and its reciprocal must be finite. In a JAX array, any other gives NaN.
+    A single number gives a scalar. Both a number and its reciprocal must be finite, and in a JAX
+    array any other number gives NaN.
     """
-    x, least = _broadcasting(name, value, target), float(np.finfo(dtype).tiny)
+    x, tiny = _broadcasting(name, value, target), float(np.finfo(dtype).tiny)
     x = x.reshape(()) if x.size == 1 else x
     if x.dtype == bool:
         raise TypeError(f"{name} must be a number, got a boolean")
     if isinstance(x, jax.Array):
         x = x.astype(dtype)
-        good = (x >= least) & (x <= 1 / least)
-        return 1 / jnp.where(good, x, 1) + or_nan(good, 0, dtype)
-    wide = x.astype(float)
-    if (bad := x[~((wide >= least) & (wide <= 1 / least))]).size:
-        raise ValueError(f"{name} must be in [{least:.1e}, {1 / least:.1e}], got {bad[0]}")
+        is_valid = (x >= tiny) & (x <= 1 / tiny)
+        return 1 / jnp.where(is_valid, x, 1) + or_nan(is_valid, 0, dtype)
+    as_float64 = x.astype(float)
+    if (invalid := x[~((as_float64 >= tiny) & (as_float64 <= 1 / tiny))]).size:
+        raise ValueError(f"{name} must be in [{tiny:.1e}, {1 / tiny:.1e}], got {invalid[0]}")
     return 1 / x.astype(dtype)
 
 
 def float_type(name: str, value: object) -> np.dtype:
-    """One of FLOATS, as JAX's arrays have it: float64 needs `jax_enable_x64`."""
+    """Accepts a dtype in FLOATS. As in JAX, float64 becomes float32 without `jax_enable_x64`."""
     try:
         dtype = np.dtype(value)  # type: ignore[call-overload]
     except (TypeError, ValueError):
@@ -180,10 +189,12 @@ def float_type(name: str, value: object) -> np.dtype:
 
 
 def is_known(x: Values, value: float) -> bool:
+    """Returns whether `x` is known, while tracing, to equal `value` everywhere."""
     return not isinstance(x, jax.Array) and bool((x == value).all())
 
 
 def static_float(name: str, value: object, *, positive: bool = False) -> float:
+    """Accepts a finite Python number that is at least 0, or with `positive` greater than 0."""
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
     if not math.isfinite(value) or value < 0 or (positive and value == 0):
@@ -223,18 +234,18 @@ def shape(name: str, x: Shaped, expected: Sequence[int], why: str) -> None:
         raise ValueError(f"{name} must have shape {tuple(expected)}, {why}, got {x.shape}")
 
 
-def rank(name: str, x: Shaped, least: int, most: int | None, layout: str) -> None:
-    if x.ndim < least or (most is not None and x.ndim > most):
+def rank(name: str, x: Shaped, min_rank: int, max_rank: int | None, layout: str) -> None:
+    if x.ndim < min_rank or (max_rank is not None and x.ndim > max_rank):
         raise ValueError(f"{name} must have shape {layout}, got {x.shape}")
 
 
 def short_enough(name: str, x: Shaped, dim: int, what: str) -> None:
-    """For a dimension that kernels index with 32 bits."""
+    """Checks the size of a dimension that the kernels index with 32 bits."""
     if isinstance(x.shape[dim], int) and x.shape[dim] > _MAX_LENGTH:
         raise ValueError(f"{name} must have at most {_MAX_LENGTH} {what}, got shape {x.shape}")
 
 
-def _factors(x: Values) -> Array:
+def _weights_on_device(x: Values) -> Array:
     # JAX would wrap 64-bit integers on their way to the device.
     return on_device(x if isinstance(x, jax.Array) or not is_integer(x.dtype) else x.astype(float))
 
@@ -242,18 +253,20 @@ def _factors(x: Values) -> Array:
 def _broadcasting(name: str, value: object, target: Sequence[int]) -> Values:
     x = real(name, value)
     sizes = zip(x.shape[::-1], target[::-1], strict=False)
-    if x.ndim > len(target) or any(own != 1 and own != full for own, full in sizes):
+    if x.ndim > len(target) or any(
+        size != 1 and size != target_size for size, target_size in sizes
+    ):
         raise ValueError(f"{name} must broadcast to shape {tuple(target)}, got {x.shape}")
     return x
 
 
 def weights(name: str, value: object, target: Sequence[int]) -> Array:
-    """An array of any real dtype that broadcasts to `target`."""
-    return _factors(_broadcasting(name, value, target))
+    """Accepts an array of any real dtype that broadcasts to `target`."""
+    return _weights_on_device(_broadcasting(name, value, target))
 
 
 def mask(name: str, value: object, target: Sequence[int]) -> Array:
-    """Booleans that broadcast to `target`."""
+    """Accepts booleans that broadcast to `target`."""
     x = weights(name, value, target)
     if x.dtype != bool:
         got = real(name, value).dtype
@@ -262,8 +275,8 @@ def mask(name: str, value: object, target: Sequence[int]) -> Array:
 
 
 def by_class(name: str, value: object, classes: int) -> Array:
-    """A [K] or [1, K] array, as [K]."""
+    """Accepts a `[K]` or `[1, K]` array, and returns it as `[K]`."""
     x = real(name, value)
     if x.shape not in ((classes,), (1, classes)):
         raise ValueError(f"{name} must have shape ({classes},) or (1, {classes}), got {x.shape}")
-    return _factors(x[0] if x.ndim == 2 else x)
+    return _weights_on_device(x[0] if x.ndim == 2 else x)

@@ -1,15 +1,16 @@
-"""The XLA custom call, with what XLA's partitioner and the handler need to know about its shards.
+"""Emits the XLA custom call, with what XLA's partitioner and the handler need to shard it.
 
-The partitioner may split dimension i of every array into any number of shards that divides
-`pieces[i]`, and in no other way. Shardy's rule gives such a layout to the origin, the last operand,
-but leaves the others as their producers split them. So the origin alone must decide:
+layout.py explains pieces and the origin. The partitioner may split dimension i of every array into
+any number of shards that divides `pieces[i]`, and in no other way. Shardy's rule gives such a
+sharding to the origin, which is the last operand, but leaves the other operands as their producers
+sharded them. So the origin alone must decide the sharding:
 
-- Before jax 0.12.1 it does, because it alone has more dimensions than `num_batch_dims`.
-- Since then the operands' layouts are merged in order, and the first operand decides if that fails.
-  It fails where a whole operand follows a split one. So two guides go first: the origin again, and
-  a scalar. The handler skips them.
+- Before jax 0.12.1 it does, because no other operand has more dimensions than `num_batch_dims`.
+- From jax 0.12.1 on, the operands' shardings are merged in order, and the first operand decides if
+  the merge fails. The merge fails where a replicated operand follows a sharded one. So two extra
+  operands, the guides, go first: the origin again, and a scalar. The handler skips them.
 
-None of this is documented, so the handler also refuses shards that do not fit the pieces.
+XLA documents none of this, so the handler also refuses shards that do not fit the pieces.
 """
 
 import math
@@ -34,37 +35,42 @@ class _Call(NamedTuple):
     target: str
     results: tuple[Result, ...]
     pieces: Shape
-    guides: int
-    in_place: tuple[tuple[int, int], ...]
+    guides: int  # This many leading operands are only for the partitioner.
+    in_place: tuple[tuple[int, int], ...]  # Each pair is an operand and the result that aliases it.
     attributes: tuple[tuple[str, Attribute], ...]
 
 
 def _sharding_rule(operands: Sequence[Aval], results: Sequence[Aval], pieces: Shape) -> str:
-    """Dimension i of every array shares a factor of size pieces[i]. Other factors stay whole."""
+    """Returns Shardy's rule, in which dimension i of every array shares a factor `pieces[i]`.
+
+    Every other factor belongs to one array and must stay replicated.
+    """
     shared = {dim: factor for factor, dim in enumerate(d for d, n in enumerate(pieces) if n > 1)}
     sizes = [pieces[dim] for dim in shared]
 
     def name(factor: int) -> str:
         return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
 
-    def own_factor(size: int) -> str:
+    def new_factor(size: int) -> str:
         sizes.append(size)
         return name(len(sizes) - 1)
 
     def factors(dim: int, size: int) -> str:
         if dim not in shared:
-            return own_factor(size)
-        return name(shared[dim]) + (own_factor(size // pieces[dim]) if size > pieces[dim] else "")
+            return new_factor(size)
+        return name(shared[dim]) + (new_factor(size // pieces[dim]) if size > pieces[dim] else "")
 
-    def side(arrays: Sequence[Aval]) -> str:
+    def mappings(arrays: Sequence[Aval]) -> str:
         return ", ".join(
             f"[{', '.join(factors(*dim) for dim in enumerate(x.shape))}]" for x in arrays
         )
 
-    mapping = f"({side(operands)})->({side(results)})"
+    mapping = f"({mappings(operands)})->({mappings(results)})"
     listed = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
-    whole = ", ".join(map(name, range(len(shared), len(sizes))))
-    return f"#sdy.op_sharding_rule<{mapping} {{{listed}}} need_replication={{{whole}}}, custom>"
+    replicated = ", ".join(map(name, range(len(shared), len(sizes))))
+    return (
+        f"#sdy.op_sharding_rule<{mapping} {{{listed}}} need_replication={{{replicated}}}, custom>"
+    )
 
 
 def _attribute(value: Attribute) -> np.ndarray | np.generic:
@@ -74,14 +80,15 @@ def _attribute(value: Attribute) -> np.ndarray | np.generic:
 
 
 def _abstract_eval(*operands: Aval, call: _Call) -> list[Aval]:
-    main = operands[call.guides]
-    return [avals.like(main, dtype, avals.SCALAR, shape) for shape, dtype in call.results]
+    first = operands[call.guides]
+    return [avals.like(first, dtype, avals.SCALAR, shape) for shape, dtype in call.results]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.Value, call: _Call) -> Sequence:
     target, _, pieces, guides, in_place, _ = call
     attributes, partitioning = dict(call.attributes), None
     avals_in, avals_out = avals.in_and_out(ctx)
+    # The handler compares its shards with these sizes of the unsharded arrays.
     sizes = tuple(size for x in (*avals_in[guides:], *avals_out) for size in x.shape)
     if not any(map(jax.export.is_symbolic_dim, sizes)):
         attributes["whole_sizes"] = sizes
@@ -99,7 +106,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.Value, call: _Call) ->
     return lowering(ctx, *operands, **{name: _attribute(x) for name, x in attributes.items()})
 
 
-# Lives only inside lowerings, so it needs no transformation rules.
+# This primitive is bound only inside lowering rules, so it needs no transformation rules.
 _primitive = Primitive("jax_ops_custom_call")
 _primitive.multiple_results = True
 _primitive.def_abstract_eval(_abstract_eval)
@@ -114,6 +121,11 @@ def custom_call(
     in_place: Mapping[int, int],
     attributes: Mapping[str, Attribute],
 ) -> list[Array]:
+    """Calls the FFI target `jax_ops_<target>`.
+
+    The last operand is the origin. `in_place` maps an operand's index to the index of the result
+    that aliases it.
+    """
     guides = [operands[-1], np.uint32(0)] if math.prod(pieces) > 1 else []
     call = _Call(
         f"jax_ops_{target}",

@@ -1,4 +1,4 @@
-"""Stock derivatives. Each serves forward mode as well as reverse mode."""
+"""Reusable derivative rules, each of which serves both forward mode and reverse mode."""
 
 import functools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Saved = TypeVar("Saved")
 
 
 class SelfAdjoint(Operator[Array]):
-    """An operator that is linear and diagonal in its operand `x`."""
+    """An operator that is linear and diagonal in its operand `x`, and so is its own transpose."""
 
     jvp_fields = ("x",)
 
@@ -34,16 +34,17 @@ class SelfAdjoint(Operator[Array]):
 class WithPullback(Operator[Results], Generic[Results, Saved]):
     """An operator that has a backward kernel.
 
-    Its JVP binds a primitive that is linear in the tangents, and whose lowering is the formula's
-    JVP. Reverse mode never lowers that primitive, only its transpose, which is `pullback`.
+    The operator's JVP binds `_Tangent`, a primitive that is linear in the tangents and lowers to
+    the JVP of the formula. Reverse mode never lowers that primitive, only its transpose, which is
+    `pullback`. Unlike `jax.custom_vjp`, this keeps forward mode working.
     """
 
     def forward(self, wrt: Sequence[str]) -> tuple[Results, Saved]:
-        """The results, and what to save for `pullback`. By default, the results again."""
+        """Returns the results and the residuals for `pullback`. By default those are the same."""
         return (self.bind(),) * 2  # type: ignore[return-value]
 
     def pullback(self, saved: Saved, cotangents: Results, wrt: Sequence[str]) -> Named:
-        """A cotangent for each of the operands `moving`, which are among `wrt`."""
+        """Returns a cotangent for each of the operands `wrt`, which are among `jvp_fields`."""
         raise NotImplementedError
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
@@ -52,29 +53,31 @@ class WithPullback(Operator[Results], Generic[Results, Saved]):
 
 
 class _Tangent(Operator[Results]):
-    of: WithPullback
+    """The linear map from the tangents of an operator's operands to the tangents of its results."""
+
+    primal: WithPullback
     saved: object
     tangents: Named
 
     def formula(self) -> Results:
-        return Operator.jvp(self.of, self.tangents)[1]
+        return Operator.jvp(self.primal, self.tangents)[1]
 
     def results(self) -> Results:
-        return jax.tree.map(lambda x: x if avals.is_floating(x) else None, self.of.results())
+        return jax.tree.map(lambda x: x if avals.is_floating(x) else None, self.primal.results())
 
     def shared_cotangents(self) -> list[str]:
-        return [f"tangents.{name}" for name in self.of.shared_cotangents()]
+        return [f"tangents.{name}" for name in self.primal.shared_cotangents()]
 
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
         wrt = [name.removeprefix("tangents.") for name in unknown]
-        return records.prefixed("tangents", self.of.pullback(self.saved, cotangents, wrt))
+        return records.prefixed("tangents", self.primal.pullback(self.saved, cotangents, wrt))
 
 
 class ZeroWins(SelfAdjoint):
-    """`x * factor`, where a tangent or cotangent `x` of 0 wins over a NaN or infinite factor."""
+    """Computes `x * factor`, but 0 where the (co)tangent `x` is 0, even for a non-finite factor."""
 
     x: Array
-    factor: Array  # It broadcasts to x.
+    factor: Array  # The factor broadcasts to x.
 
     def formula(self) -> Array:
         return guards.times_or_zero(self.x, self.factor).astype(self.x.dtype)
@@ -82,7 +85,10 @@ class ZeroWins(SelfAdjoint):
 
 @jax.custom_jvp
 def product(a: Array, b: Array) -> Array:
-    """`a * b` for arrays of one shape. A cotangent of 0 gives both of them 0, even beside NaN."""
+    """Returns `a * b` for arrays of one shape.
+
+    Where the cotangent is 0, both gradients are 0, even if the other factor is NaN or infinite.
+    """
     return a * b
 
 
@@ -96,7 +102,7 @@ def _product_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[A
 
 @jax.custom_jvp
 def stand_in(x: Array, where: Array) -> Array:
-    """`x` with the value 1 at `where`. Its derivative is that of `x` everywhere."""
+    """Returns `x` with the placeholder 1 at `where`. The derivative is the identity everywhere."""
     return jnp.where(where, jnp.ones_like(x), x)
 
 
@@ -105,7 +111,7 @@ stand_in.defjvps(lambda dx, *_: dx, None)
 
 @jax.custom_jvp
 def scale_derivative(x: Array, factor: Array) -> Array:
-    """`x`, with its derivative multiplied by `factor`."""
+    """Returns `x` unchanged, but multiplies its derivative by `factor`."""
     return x
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic that keeps NaN out of masked values and their derivatives, and puts it in bad ones."""
+"""Arithmetic that keeps NaN out of masked values and their derivatives, and marks invalid ones."""
 
 from collections.abc import Sequence
 
@@ -12,42 +12,52 @@ from jax_ops._core.promotion import standard_promotion
 
 
 def masked_by(weight: Array, x: Array) -> Array:
-    """`x`, with 0 for an inf or NaN whose weight is 0. Finite values stay, for d/dweight."""
+    """Replaces inf and NaN in `x` by 0 where `weight` is 0.
+
+    Finite values stay, because they are the derivative with respect to the weight.
+    """
     return jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
 
 
 def times_or_zero(a: Array, b: Array) -> Array:
-    """`a * b`, where an `a` of 0 wins over an infinite or NaN `b`."""
+    """Returns `a * b`, but 0 where `a` is 0, even if `b` is infinite or NaN."""
     return a * masked_by(a, b)
 
 
 def times(a: Array, b: Array) -> Array:
-    """`a * b`. Where `b` is not finite `a` counts as a constant, lest a masked row give it NaN."""
-    usable = jnp.isfinite(b)
-    return jnp.where(usable, a * jnp.where(usable, b, 0), lax.stop_gradient(a) * b)
+    """Returns `a * b`, with no derivative for `a` where `b` is not finite.
+
+    Otherwise the zero cotangent of a masked row would make the gradient of `a` NaN.
+    """
+    is_finite = jnp.isfinite(b)
+    return jnp.where(is_finite, a * jnp.where(is_finite, b, 0), lax.stop_gradient(a) * b)
 
 
 def not_negative(x: Array) -> Array:
-    """For what only rounding can take below 0. The derivative stays that of `x`."""
+    """Clamps at 0 a value that only rounding can make negative, and leaves its derivative alone."""
     return x - lax.stop_gradient(jnp.minimum(x, 0))
 
 
 def finite(maximum: Array) -> Array:
-    """A constant to take from a row's scores, such that those of -inf add 0 and not NaN."""
+    """Clamps a row's maximum to the finite range, and stops its gradient.
+
+    Subtracting the result from a score of -inf gives -inf and not NaN, even if the whole row is
+    -inf.
+    """
     limit = jnp.finfo(maximum.dtype).max
     return lax.stop_gradient(maximum).clip(-limit, limit)
 
 
 @jax.custom_jvp
 def ratio_or_zero(a: Array, b: Array) -> Array:
-    """`a / b`, or 0 with gradient 0 where `b` is 0. A `b` that has overflowed gives NaN."""
+    """Returns `a / b`, or 0 with gradient 0 where `b` is 0. A `b` that has overflowed gives NaN."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b + or_nan(jnp.isfinite(b), 0, b.dtype)))
 
 
 @ratio_or_zero.defjvp
 @standard_promotion
 def _ratio_or_zero_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    # JAX's rule squares b, which leaves the range long before the derivative does.
+    # JAX's rule squares b, which overflows or underflows long before the derivative does.
     ratio = ratio_or_zero(*primals)
     b = primals[1]
     return ratio, jnp.where(
@@ -56,20 +66,22 @@ def _ratio_or_zero_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> t
 
 
 def mean_divisor(total: Array, has_weight: Array) -> Array:
-    """The weights' `total`, or NaN where weights that are not all 0 cancel."""
+    """Returns the weights' `total`, or NaN where weights that are not all 0 cancel."""
     return total + or_nan((total != 0) | ~has_weight, 0, total.dtype)
 
 
-# These hold no NaN or infinite constant, which would set off jax.debug_nans or jax.debug_infs.
+# The functions below put no NaN or infinite constant in the program, because such a constant would
+# set off jax.debug_nans or jax.debug_infs.
 
 
-def or_nan(good: Array, value: float, dtype: DTypeLike) -> Array:
-    """`value` where `good`, and NaN elsewhere."""
-    return either(good, value, np.nan, dtype)
+def or_nan(is_valid: Array, value: float, dtype: DTypeLike) -> Array:
+    """Returns `value` where `is_valid`, and NaN elsewhere."""
+    return either(is_valid, value, np.nan, dtype)
 
 
-def either(condition: Array, yes: float, no: float, dtype: DTypeLike) -> Array:
-    bits = np.array([yes, no], dtype).view(f"u{np.dtype(dtype).itemsize}")
+def either(condition: Array, if_true: float, if_false: float, dtype: DTypeLike) -> Array:
+    """Selects between two constants by their bit patterns, so that they may be NaN or infinite."""
+    bits = np.array([if_true, if_false], dtype).view(f"u{np.dtype(dtype).itemsize}")
     return lax.bitcast_convert_type(jnp.where(condition, bits[0], bits[1]), dtype)
 
 

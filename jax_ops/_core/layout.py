@@ -1,11 +1,14 @@
-"""Lays out a kernel's operands so that XLA can split its call over devices without gathering them.
+"""Lays out a kernel's operands so that XLA can shard its call without gathering them.
 
-XLA's batch partitioner splits every operand of the call in the same way. So a dimension is thought
-of as equal pieces, where every shard count that it could get divides their number:
+The number of shards along an Auto axis is not known when a call is lowered. So each dimension is
+divided into equal *pieces*, whose number is a multiple of every shard count that the dimension
+could get. A shard is then always a whole number of pieces. XLA's batch partitioner splits every
+operand and result of the call in the same way, so:
 
-- An operand that is shared along the dimension is repeated once a piece. A handler reads copy 0.
-- A sum along the dimension leaves as at least one partial a piece, for jax.numpy to add up.
-- A last operand, the origin, tells each piece where it starts.
+- An operand that is broadcast along a dimension is repeated once per piece. A handler reads copy 0.
+- A sum along a dimension is returned as at least one partial sum per piece, which jax.numpy adds.
+- A last operand, the *origin*, holds the index in the unsharded array at which each piece starts.
+  It is sharded with the data, so its first entry tells a handler where its own shard starts.
 """
 
 import math
@@ -25,11 +28,12 @@ from jax_ops._core.records import Named
 
 
 def or_large(size: int) -> int:
-    """A size to tune by. One that `jax.export` leaves symbolic counts as large."""
+    """Returns a size for tuning decisions. A size that `jax.export` leaves symbolic is large."""
     return size if isinstance(size, int) else 2**20
 
 
-def _in_order(target: str, operands: Named) -> list[Array]:
+def _ordered_operands(target: str, operands: Named) -> list[Array]:
+    """Returns the operands in the target's order, without the optional ones that are not given."""
     names, _, shorter_counts = backend.SIGNATURES[target]
     ends = (count for count in shorter_counts if operands.keys().isdisjoint(names[count:]))
     wanted = names[: next(ends, None)]
@@ -43,8 +47,9 @@ def _aliases(target: str, in_place: tuple[str, str] | None) -> dict[int, int]:
     return {operands.index(in_place[0]): results.index(in_place[1])} if in_place else {}
 
 
-def _whole_origin(rank: int) -> Array:
-    # With the spare word XLA keeps it as a constant. It would launch a kernel to write plain zeros.
+def _unsharded_origin(rank: int) -> Array:
+    # The origin is a low and a high word. A third, nonzero word makes XLA keep it as a constant,
+    # where XLA would launch a kernel to write an array of zeros.
     return jnp.asarray(np.array([0, 0, 1], np.uint32).reshape((1,) * rank + (3,)))
 
 
@@ -56,49 +61,56 @@ def call_whole(
     /,
     **attributes: Attribute,
 ) -> Named:
-    """`Layout.call`, for arrays of any shapes that no partitioner will see."""
-    names, origin = backend.SIGNATURES[target].results, _whole_origin(0)
-    arrays, types = [*_in_order(target, operands), origin], [results[name] for name in names]
+    """Calls a target like `Layout.call`, for arrays of any shapes that no partitioner will see."""
+    names, origin = backend.SIGNATURES[target].results, _unsharded_origin(0)
+    arrays, types = (
+        [*_ordered_operands(target, operands), origin],
+        [results[name] for name in names],
+    )
     out = custom_call(target, arrays, types, (), _aliases(target, in_place), attributes)
     return dict(zip(names, out, strict=True))
 
 
 class Layout(NamedTuple):
-    vmaps: int
+    """The index space of a kernel's call, and how that space may be sharded."""
+
+    vmaps: int  # This many leading dimensions were added by vmap.
     shape: Shape
-    pieces: Shape
-    auto_pieces: Shape
-    spec: Spec
+    pieces: Shape  # This is the number of pieces along each dimension.
+    auto_pieces: Shape  # This is the number of those pieces within one shard of the Explicit axes.
+    spec: Spec  # These are the Explicit axes of each dimension.
     explicit_axes: tuple[str, ...]
-    own: Named  # The operator's arrays.
-    # The origin is the dot product of these and the last indices of a piece's first element.
+    own: Named  # These are the operator's arrays, by the last components of their names.
+    # A piece's origin is the dot product of these strides and the trailing indices of its first
+    # element.
     origin_strides: Shape = ()
-    attributes: tuple[tuple[str, Attribute], ...] = ()  # For every call.
+    attributes: tuple[tuple[str, Attribute], ...] = ()  # These are added to every call.
 
     def dense(self, x: Array) -> Array:
-        """`x` with the full shape, as a handler needs what it streams."""
+        """Broadcasts `x` to the layout's shape, which an array that a kernel streams must have."""
         return jnp.broadcast_to(x, self.shape)
 
     def dense_or_absent(self, x: Array) -> Array:
-        """`dense`, for an array whose absence a scalar marks."""
+        """Acts like `dense`, but returns a scalar 0 for a scalar, which marks an absent array."""
         return x.dtype.type(0) if x.ndim == self.vmaps else self.dense(x)
 
     def by_piece(self, x: Array) -> Array:
-        """`x`, with a few values for each row, and a copy of those for each piece of the row."""
+        """Repeats the few values per row in `x` once for each piece of the row."""
         copies = jnp.tile(x, (1,) * (x.ndim - 1) + self.pieces[-1:])
         return jnp.broadcast_to(copies, self.shape[:-1] + copies.shape[-1:])
 
     def partials(self, kept: int) -> Shape:
-        """The shape of a result that is summed over all but the `kept` first dimensions."""
+        """Returns the shape of the partial sums over all but the first `kept` dimensions."""
         return self.shape[:kept] + self.pieces[kept:]
 
     def piece_size(self, dims: slice) -> int:
+        """Returns the number of elements of one piece along the dimensions `dims`."""
         return math.prod(self.shape[dims]) // math.prod(self.pieces[dims])
 
     def parts(self, row_rank: int) -> int:
-        """Into how many parts a piece of a row is best cut, when each part leaves a partial sum.
+        """Returns the best number of segments for one piece of a row, with a partial sum for each.
 
-        Long parts cost least, and short ones let a few wide rows fill the machine.
+        Long segments cost least, and short ones let a few wide rows fill the device.
         """
         rows = or_large(self.piece_size(slice(row_rank)))
         width = or_large(self.piece_size(slice(row_rank, None)))
@@ -113,20 +125,20 @@ class Layout(NamedTuple):
         /,
         **attributes: Attribute,
     ) -> Named:
-        """Calls the FFI target `jax_ops_<target>`. Buffers go by the names in its `Target`.
+        """Calls the FFI target `jax_ops_<target>`. Buffers have the names in its C++ `Target`.
 
         Args:
-          operands: NumPy scalars, or arrays that start with the dimensions vmap added and whose
-            own dimensions line up with the layout's last ones. One that is left out is the
-            operator's own array of that name.
-          results: shapes and dtypes. A shape starts with a multiple of `pieces`. Optional results
-            that are left out are not computed.
+          operands: NumPy scalars, or arrays that start with the dimensions that vmap added and
+            whose other dimensions line up with the layout's last ones. An operand that is left out
+            is taken from `own`.
+          results: the shape and dtype of each result. A shape starts with a multiple of `pieces`.
+            Optional results that are left out are not computed.
           in_place: an operand, and the result that may overwrite it.
         """
         signature, operands = backend.SIGNATURES[target], self.own | operands
-        arrays = [*map(self._aligned, _in_order(target, operands)), self._origin()]
+        arrays = [*map(self._aligned, _ordered_operands(target, operands)), self._origin()]
         names = [name for name in signature.results if name in results]
-        types = [(self._local(results[name][0]), results[name][1]) for name in names]
+        types = [(self._local_shape(results[name][0]), results[name][1]) for name in names]
         aliases, attributes = _aliases(target, in_place), attributes | dict(self.attributes)
 
         def local(*arrays: Array) -> Named:
@@ -145,11 +157,13 @@ class Layout(NamedTuple):
             check_vma=False,
         )(*arrays)
 
-    def _local(self, shape: Shape) -> Shape:
+    def _local_shape(self, shape: Shape) -> Shape:
+        """Returns the shape of one shard along the Explicit axes."""
         shards = [p // a for p, a in zip(self.pieces, self.auto_pieces, strict=True)]
         return tuple(n // s for n, s in zip(shape, shards, strict=False)) + shape[len(shards) :]
 
     def _aligned(self, x: Array) -> Array:
+        """Gives `x` the layout's rank, and one copy per piece along its dimensions of size 1."""
         if isinstance(x, np.generic):
             return x
         if x.ndim == self.vmaps < len(self.shape) and x.size == 1:
@@ -159,16 +173,17 @@ class Layout(NamedTuple):
         return jnp.broadcast_to(x, copies)
 
     def _origin(self) -> Array:
+        """Returns each piece's starting index as two uint32 words, in a last dimension."""
         if math.prod(self.pieces) == 1:
-            return _whole_origin(len(self.pieces))
+            return _unsharded_origin(len(self.pieces))
         steps = [0] * (len(self.shape) - len(self.origin_strides)) + list(self.origin_strides)
         steps = [
             step * (n // p) if step and p > 1 else 0
             for step, n, p in zip(steps, self.shape, self.pieces, strict=True)
         ]
         origin = jnp.stack(words.strided_index(self.pieces, steps), axis=-1)
-        # Shardy lets an uneven split pass between dimensions that are one factor each, so the
-        # origin gets two entries a piece where a piece has one element.
+        # Shardy propagates an uneven sharding between dimensions that are a single factor each. To
+        # prevent that, the origin gets two entries per piece where a piece has one element.
         for dim, size in enumerate(self.shape):
             if self.auto_pieces[dim] > 1 and size == self.pieces[dim]:
                 origin = jnp.repeat(origin, 2, dim)

@@ -12,12 +12,13 @@ from jax_ops._core.avals import Shape
 from jax_ops._core.layout import Layout
 from jax_ops._core.vmaps import mapped_dims
 
-# Copies multiply across dimensions, so only the first may have a piece for every device.
+# The copies of a broadcast operand multiply across dimensions, so only the first dimension that is
+# split may have a piece for every device.
 _MAX_INNER_PIECES = 64
 
 
 def auto_pieces(shape: Sequence[int], devices: int) -> Shape:
-    """For each dimension, the most equal shards that `devices` could cut it into."""
+    """Returns, for each dimension, the most equal shards that `devices` devices could give it."""
     pieces: list[int] = []
     for size in shape:
         count = math.gcd(size, devices) if isinstance(size, int) else devices
@@ -28,20 +29,25 @@ def auto_pieces(shape: Sequence[int], devices: int) -> Shape:
 
 
 class Lowering(NamedTuple):
-    platform: str | None
+    """The context that `Operator.lower` gets."""
+
+    platform: str | None  # This is "cpu", "cuda", or None for a platform without kernels.
     ctx: mlir.LoweringRuleContext
-    vmaps: int
+    vmaps: int  # This many leading dimensions were added by vmap.
     operands: records.Named
 
     def can_call(self) -> bool:
-        """Handlers take no empty arrays, and a call can be split only if its sizes are known."""
+        """Returns whether a kernel can be called.
+
+        Handlers take no empty arrays, and a call can be sharded only if its sizes are known.
+        """
         operands, results = avals.in_and_out(self.ctx)
         sizes = [aval.size for aval in operands + results]
-        split = self.auto_devices() > 1 or bool(avals.mesh_of(*results).explicit_axes)
-        return 0 not in sizes and not (split and any(map(jax.export.is_symbolic_dim, sizes)))
+        is_sharded = self.auto_devices() > 1 or bool(avals.mesh_of(*results).explicit_axes)
+        return 0 not in sizes and not (is_sharded and any(map(jax.export.is_symbolic_dim, sizes)))
 
     def auto_devices(self) -> int:
-        """Over how many devices XLA's partitioner may split the call."""
+        """Returns the number of devices over which XLA's partitioner may shard the call."""
         mesh = avals.mesh_of(*self.ctx.avals_out)
         if mesh.empty:
             return getattr(self.ctx.module_context.axis_context, "num_devices", 1)
@@ -59,14 +65,18 @@ class Lowering(NamedTuple):
         return self.ctx.module_context.lowering_parameters.for_export
 
     def aval(self, name: str) -> avals.Aval:
-        """That of the operand whose name ends so. Unlike the operand, it has its Explicit axes."""
-        own = zip(self.operands, avals.in_and_out(self.ctx)[0], strict=True)
-        return next(aval for full_name, aval in own if full_name.endswith(name))
+        """Returns the aval of the operand whose name ends with `name`.
+
+        The aval has the Explicit axes, which the operand lacks while it is lowered.
+        """
+        pairs = zip(self.operands, avals.in_and_out(self.ctx)[0], strict=True)
+        return next(aval for full_name, aval in pairs if full_name.endswith(name))
 
     def layout(self, *, of_result: bool = False, whole: int = 0, extra: Shape = ()) -> Layout:
-        """The index space of the first operand or result, followed by `extra` dimensions.
+        """Returns the layout of the first operand or result, followed by `extra` dimensions.
 
-        The kernel needs the `whole` last dimensions on one device, and `extra` ones too.
+        The last `whole` dimensions and the `extra` ones are not sharded, because the kernel needs
+        them on one device.
         """
         operands, results = avals.in_and_out(self.ctx)
         main = (results if of_result else operands)[0]
@@ -78,7 +88,6 @@ class Lowering(NamedTuple):
         local = [n // e for n, e in zip(shape, explicit, strict=False)]
         auto = auto_pieces(local, self.auto_devices())
         padding, names = whole + len(extra), records.last_names(self.operands)
-        own = zip(names, self.operands.values(), strict=True)
         return Layout(
             self.vmaps,
             shape + extra,
@@ -86,5 +95,9 @@ class Lowering(NamedTuple):
             auto + (1,) * padding,
             spec + (None,) * padding,
             mesh.explicit_axes,
-            {name: x for name, x in own if names.count(name) == 1},
+            {
+                name: x
+                for name, x in zip(names, self.operands.values(), strict=True)
+                if names.count(name) == 1
+            },
         )

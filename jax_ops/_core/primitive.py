@@ -27,29 +27,35 @@ _kernels_enabled = True
 _LEAST_ELEMENTS_TO_LOOP = 2**24
 
 
-class _Form(NamedTuple):
+class _StaticPart(NamedTuple):
+    """The static part of an operator, which is a parameter of its primitive."""
+
     tree: _Tree
-    options: tuple  # The tree has these too, but neither hashes them nor prints their names.
-    x64: bool  # Whether the caller had `jax.enable_x64` on.
+    # The tree holds the options too, but neither hashes them nor prints their names.
+    options: tuple
+    x64: bool  # This says whether the caller had `jax.enable_x64` on.
 
     def __repr__(self) -> str:
         return f"({', '.join(f'{name}={value}' for name, value in self.options)})"
 
 
-def _as_when_bound(rule: Callable[..., Results]) -> Callable[..., Results]:
-    """A rule may run after the caller has left a context such as `jax.enable_x64`."""
+def _in_binding_context(rule: Callable[..., Results]) -> Callable[..., Results]:
+    """Runs a rule with standard promotion, and with x64 as it was when the primitive was bound.
+
+    JAX may run a rule after the caller has left a context such as `jax.enable_x64`.
+    """
 
     @functools.wraps(rule)
-    def wrapped(*args: object, form: _Form, vmaps: int) -> Results:
-        with jax.enable_x64(form.x64):
-            return rule(*args, form=form, vmaps=vmaps)
+    def wrapped(*args: object, static: _StaticPart, vmaps: int) -> Results:
+        with jax.enable_x64(static.x64):
+            return rule(*args, static=static, vmaps=vmaps)
 
     return standard_promotion(wrapped)
 
 
 @contextlib.contextmanager
 def formulas_only() -> Iterator[None]:
-    """Lowers every operator as a platform without kernels would. For checks, in one thread."""
+    """Lowers every operator to its formula, for tests and self-checks. This is not thread-safe."""
     global _kernels_enabled
     jax.clear_caches()
     _kernels_enabled = False
@@ -61,13 +67,14 @@ def formulas_only() -> Iterator[None]:
 
 
 class Operator(Record, Generic[Results]):
-    """Each subclass gets a primitive, and `bind` applies it to the fields.
+    """A record whose arrays are a primitive's operands, and whose Static fields are its options.
 
-    The methods are written for one instance, as if there were no vmap. Only `lower` sees the
-    dimensions that vmap added. A record of tangents or cotangents has None where they are zero.
+    Each subclass gets a primitive, and `bind` applies it to the fields. The methods are written for
+    one instance, as if there were no vmap. Only `lower` sees the dimensions that vmap added. A
+    record of tangents or cotangents has None in place of zeros.
     """
 
-    # The fields that `jvp` covers. Tangents of the others go through the formula.
+    # `jvp` handles the tangents of these fields. Other tangents go through the formula.
     jvp_fields: ClassVar[tuple[str, ...]] = ()
     _primitive: ClassVar[Primitive]
 
@@ -86,59 +93,70 @@ class Operator(Record, Generic[Results]):
             mlir.register_lowering(p, functools.partial(_lower, platform), platform=platform)
 
     def bind(self) -> Results:
+        """Applies the primitive to the fields, and returns its results."""
         leaves, tree = jax.tree.flatten(self)
-        form = _Form(tree, self.options(), jax.enable_x64.value)
-        results = self._primitive.bind(*avals.varying_together(*leaves), form=form, vmaps=0)
-        return jax.tree.unflatten(_result_tree(form, *map(jax.typeof, leaves)), results)
+        static = _StaticPart(tree, self.options(), jax.enable_x64.value)
+        results = self._primitive.bind(*avals.varying_together(*leaves), static=static, vmaps=0)
+        return jax.tree.unflatten(_result_tree(static, *map(jax.typeof, leaves)), results)
 
     def formula(self) -> Results:
-        """In jax.numpy or other operators: the lowering and the derivatives that have no rule."""
+        """Computes the results with jax.numpy or other operators.
+
+        The formula is the lowering where no kernel applies, and gives every derivative that has no
+        rule.
+        """
         raise NotImplementedError
 
     def results(self) -> Results:
-        """The same on avals. By default, one array like the first operand."""
+        """Returns the results' avals from the operands'. The default is like the first operand."""
         return avals.like(jax.tree.leaves(self)[0])  # type: ignore[return-value]
 
     def lower(self, lowering: Lowering) -> Results | None:
-        """Calls the kernels, on CUDA and the CPU. None leaves a case to the formula."""
+        """Calls the kernels, on CUDA and the CPU. Returning None leaves the call to the formula."""
         return None
 
     def by_row(self) -> Sequence[str]:
-        """Operands for which a vmap is just more rows, if it maps the first and no other operand.
+        """Returns the names of the operands for which a vmap only adds rows.
 
-        The operator is then bound again, as `with_outer_rows` and with one more dimension of rows.
+        If a vmap maps the first of them, and no operand outside them, the batching rule binds
+        `with_outer_rows()` on operands that have one more dimension of rows.
         """
         return ()
 
     def with_outer_rows(self) -> Self:
+        """Returns the operator to bind once a vmap has become a leading dimension of rows."""
         return self
 
     def shared_cotangents(self) -> Sequence[str]:
-        """Operands whose cotangent is too large to hold for each instance of a vmap.
+        """Returns the names of the operands whose cotangent is too large to hold per instance.
 
-        If the instances share one of them, the transpose loops over them and keeps only the sum.
+        If the instances of a vmap share such an operand, the transpose loops over the instances and
+        keeps only the sum.
         """
         return ()
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
-        """The results and their tangents. By default, both come from the formula."""
-        wrt = records.named(records.chosen(self, tangents))
-        results, out = jax.jvp(self._formula_with, [wrt], [tangents])
+        """Returns the results and their tangents. By default, both come from the formula."""
+        primals = records.named(records.chosen(self, tangents))
+        results, out = jax.jvp(self._formula_with, [primals], [tangents])
         return results, jax.tree.map(lambda r, t: t if avals.is_floating(r) else None, results, out)
 
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
-        """The cotangents of the operands `unknown`. Their fields may hold avals."""
+        """Returns the cotangents of the linear operands `unknown`, whose fields may hold avals."""
         given = records.named(cotangents)
 
-        def used(wrt: Named) -> Named:
-            results = records.named(self._formula_with(wrt))
+        def results_with_cotangents(primals: Named) -> Named:
+            results = records.named(self._formula_with(primals))
             return {name: results[name] for name in given}
 
-        wrt = records.named(records.chosen(self, unknown))
-        results, pullback = jax.vjp(used, jax.tree.map(avals.zeros_if_abstract, wrt))
-        return pullback(jax.tree.map(_fit, given, results))[0]
+        primals = records.named(records.chosen(self, unknown))
+        results, pullback = jax.vjp(
+            results_with_cotangents, jax.tree.map(avals.zeros_if_abstract, primals)
+        )
+        return pullback(jax.tree.map(_unbroadcast, given, results))[0]
 
     def _formula_with(self, leaves: Named) -> Results:
+        """Evaluates the formula with some operands replaced, and with the results' shardings."""
         op = records.replaced(self, leaves)
         results: Results = jax.tree.map(jax.typeof, op).results()
         mesh = avals.mesh_of(*jax.tree.leaves((op, results)))
@@ -147,127 +165,155 @@ class Operator(Record, Generic[Results]):
 
 
 @functools.lru_cache(1024)
-def _result_tree(form: _Form, *operands: Aval) -> _Tree:
-    return jax.tree.structure(jax.tree.unflatten(form.tree, operands).results())
+def _result_tree(static: _StaticPart, *operands: Aval) -> _Tree:
+    return jax.tree.structure(jax.tree.unflatten(static.tree, operands).results())
 
 
-@_as_when_bound
-def _abstract_eval(*operands: Aval, form: _Form, vmaps: int) -> list[Aval]:
+@_in_binding_context
+def _abstract_eval(*operands: Aval, static: _StaticPart, vmaps: int) -> list[Aval]:
     shape, spec = mapped_dims(operands, vmaps)
-    op = jax.tree.unflatten(form.tree, [instance_of(x, vmaps) for x in operands])
+    op = jax.tree.unflatten(static.tree, [instance_of(x, vmaps) for x in operands])
     results = jax.tree.leaves(op.results())
     mesh = avals.mesh_of(*operands, *results)
     return [avals.typed(r, shape + r.shape, spec + avals.spec_of(r), mesh) for r in results]
 
 
-@_as_when_bound
+@_in_binding_context
 def _batch(
-    p: Primitive, _: object, operands: _Arrays, dims: Sequence[int | None], form: _Form, vmaps: int
+    p: Primitive,
+    _: object,
+    operands: _Arrays,
+    dims: Sequence[int | None],
+    static: _StaticPart,
+    vmaps: int,
 ) -> tuple[_Arrays, Sequence[int | None]]:
     if all(dim is None for dim in dims):
-        results = p.bind(*operands, form=form, vmaps=vmaps)
+        results = p.bind(*operands, static=static, vmaps=vmaps)
         return results, [None] * len(results)
-    leaves = dict(zip(records.names_in(form.tree), operands, strict=True))
+    leaves = dict(zip(records.names_in(static.tree), operands, strict=True))
     mapped = {
         name: jnp.moveaxis(leaves[name], dim, 0)
         for name, dim in zip(leaves, dims, strict=True)
         if dim is not None
     }
     instances = {name: instance_of(x, 1) for name, x in mapped.items()}
-    op = jax.tree.unflatten(form.tree, (leaves | instances).values())
-    by_row = () if vmaps else op.by_row()
-    if by_row and by_row[0] in mapped and mapped.keys() <= {*by_row}:
+    op = jax.tree.unflatten(static.tree, (leaves | instances).values())
+    row_names = () if vmaps else op.by_row()
+    if row_names and row_names[0] in mapped and mapped.keys() <= {*row_names}:
         rows = {
-            name: repeated(leaves[name], mapped[by_row[0]]) for name in by_row if name not in mapped
+            name: repeated(leaves[name], mapped[row_names[0]])
+            for name in row_names
+            if name not in mapped
         }
         results = jax.tree.leaves(records.replaced(op, rows | mapped).with_outer_rows().bind())
     else:
         operands = [mapped[n] if n in mapped else jnp.expand_dims(x, 0) for n, x in leaves.items()]
-        results = p.bind(*operands, form=form, vmaps=vmaps + 1)
+        results = p.bind(*operands, static=static, vmaps=vmaps + 1)
     return results, [0] * len(results)
 
 
-@_as_when_bound
-def _jvp(operands: _Arrays, tangents: _Arrays, form: _Form, vmaps: int) -> tuple[object, object]:
-    def instance(op: Operator, wrt: Named) -> tuple[object, Named]:
+@_in_binding_context
+def _jvp(
+    operands: _Arrays, tangents: _Arrays, static: _StaticPart, vmaps: int
+) -> tuple[object, object]:
+    def instance(op: Operator, tangents: Named) -> tuple[object, Named]:
+        """Adds the tangents from the operator's own rule to those from its formula."""
         jvp_fields = tuple(f"{field}." for field in op.jvp_fields)
-        ruled = {name: wrt.pop(name) for name in [*wrt] if f"{name}.".startswith(jvp_fields)}
-        results, out = op.jvp(ruled) if ruled else (op.bind(), None)
+        with_rule = {
+            name: tangents.pop(name) for name in [*tangents] if f"{name}.".startswith(jvp_fields)
+        }
+        results, out = op.jvp(with_rule) if with_rule else (op.bind(), None)
         total = records.named(out)
-        for name, t in records.named(Operator.jvp(op, wrt)[1] if wrt else None).items():
+        for name, t in records.named(Operator.jvp(op, tangents)[1] if tangents else None).items():
             total[name] = total[name] + t if name in total else t
         return results, total
 
     # jax.jvp passes Python scalars through as they are.
     op = jax.tree.unflatten(
-        form.tree, [x if hasattr(x, "astype") else on_device(x) for x in operands]
+        static.tree, [x if hasattr(x, "astype") else on_device(x) for x in operands]
     )
-    wrt = {
+    nonzero = {
         name: on_device(t)
         for (name, x), t in zip(records.named(op).items(), tangents, strict=True)
         if avals.is_floating(x) and not isinstance(t, ad.Zero)
     }
-    results, out = map_instances(instance, vmaps, op, wrt)
+    results, out = map_instances(instance, vmaps, op, nonzero)
     zeros = {n: ad.Zero(jax.typeof(r).to_tangent_aval()) for n, r in records.named(results).items()}
     return jax.tree.leaves(results), list((zeros | out).values())
 
 
-@_as_when_bound
-def _transpose(cotangents: _Arrays, *operands: Array, form: _Form, vmaps: int) -> object:
+@_in_binding_context
+def _transpose(cotangents: _Arrays, *operands: Array, static: _StaticPart, vmaps: int) -> object:
     if all(isinstance(c, ad.Zero) for c in cotangents):
         return [None] * len(operands)
-    leaves = dict(zip(records.names_in(form.tree), operands, strict=True))
+    leaves = dict(zip(records.names_in(static.tree), operands, strict=True))
     unknown = {name: x.aval for name, x in leaves.items() if ad.is_undefined_primal(x)}
     known = {name: x for name, x in leaves.items() if name not in unknown}
     types = {name: jax.typeof(x) for name, x in known.items()} | unknown
-    own = {name: instance_of(types[name], vmaps) for name in leaves}
+    instance_types = {name: instance_of(types[name], vmaps) for name in leaves}
 
     def instance(given: object, known: Named) -> Named:
-        out = jax.tree.unflatten(form.tree, (own | known).values()).transpose(given, list(unknown))
-        return {name: _fit(out[name], own[name]) for name in unknown}
+        out = jax.tree.unflatten(static.tree, (instance_types | known).values()).transpose(
+            given, list(unknown)
+        )
+        return {name: _unbroadcast(out[name], instance_types[name]) for name in unknown}
 
     given = [None if isinstance(c, ad.Zero) else on_device(c) for c in cotangents]
-    given = jax.tree.unflatten(_result_tree(form, *own.values()), given)
-    large = jax.tree.unflatten(form.tree, own.values()).shared_cotangents() if vmaps else ()
+    given = jax.tree.unflatten(_result_tree(static, *instance_types.values()), given)
+    large = (
+        jax.tree.unflatten(static.tree, instance_types.values()).shared_cotangents()
+        if vmaps
+        else ()
+    )
     shared = {name: x for name, x in unknown.items() if vmaps and x.shape[0] == 1}
     if any(_is_worth_a_loop(shared[name], types, vmaps) for name in large if name in shared):
-        solved = _summed_in_a_loop(instance, vmaps, (given, known), shared)
+        gradients = _summed_in_a_loop(instance, vmaps, (given, known), shared)
     else:
-        solved = map_instances(instance, vmaps, given, known)
-    return [_fit(solved[name], unknown[name]) if name in unknown else None for name in leaves]
+        gradients = map_instances(instance, vmaps, given, known)
+    return [
+        _unbroadcast(gradients[name], unknown[name]) if name in unknown else None for name in leaves
+    ]
 
 
 def _is_worth_a_loop(shared: Aval, operands: Named, vmaps: int) -> bool:
-    """Devices that split the instances hold only their own, and a loop would gather them."""
+    """Returns whether a cotangent per instance for the operand `shared` takes too much memory.
+
+    On a mesh the answer is no: each device holds only its own instances, and a loop would gather
+    them all.
+    """
     count, mesh = mapped_dims([*operands.values()], vmaps)[0][0], avals.mesh_of(*operands.values())
     copies = (count - 1) * shared.size
-    is_local = avals.free_devices(mesh) == 1
-    return is_local and isinstance(copies, int) and copies >= _LEAST_ELEMENTS_TO_LOOP
+    is_one_device = avals.free_devices(mesh) == 1
+    return is_one_device and isinstance(copies, int) and copies >= _LEAST_ELEMENTS_TO_LOOP
 
 
 def _summed_in_a_loop(f: Callable[..., Named], vmaps: int, args: tuple, shared: Named) -> Named:
-    """`map_instances`, with the results that have the types `shared` summed over the outer vmap."""
+    """Acts like `map_instances`, but scans the outer vmap and sums the results in `shared`."""
     leaves, tree = jax.tree.flatten(args)
 
     def step(sums: Named, mapped: list[Array | None]) -> tuple[Named, Named]:
-        one = [x[0] if y is None else y for x, y in zip(leaves, mapped, strict=True)]
-        out = map_instances(f, vmaps - 1, *jax.tree.unflatten(tree, one))
-        return {name: x + _fit(out.pop(name)[None], x) for name, x in sums.items()}, out
+        instance = [x[0] if y is None else y for x, y in zip(leaves, mapped, strict=True)]
+        out = map_instances(f, vmaps - 1, *jax.tree.unflatten(tree, instance))
+        return {name: x + _unbroadcast(out.pop(name)[None], x) for name, x in sums.items()}, out
 
     zeros = {name: avals.zeros_if_abstract(avals.wide(x)) for name, x in shared.items()}
     sums, others = lax.scan(step, zeros, [x if len(x) > 1 else None for x in leaves])
     return sums | others
 
 
-@_as_when_bound
+@_in_binding_context
 def _lower(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *operands: object, form: _Form, vmaps: int
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    *operands: object,
+    static: _StaticPart,
+    vmaps: int,
 ) -> Sequence[mlir.Value]:
     if platform == "cuda":
         backend.require_cuda()
 
     def lowered(leaves: _Arrays) -> list[Array]:
-        op = jax.tree.unflatten(form.tree, leaves)
+        op = jax.tree.unflatten(static.tree, leaves)
         lowering = Lowering(platform, ctx, vmaps, records.named(op))
         out = op.lower(lowering) if platform and _kernels_enabled and lowering.can_call() else None
         return jax.tree.leaves(map_instances(type(op).formula, vmaps, op) if out is None else out)
@@ -276,8 +322,8 @@ def _lower(
     return rule(ctx, *operands)
 
 
-def _fit(cotangent: Array, aval: Aval) -> Array:
-    """Sums over the dimensions that the operand was broadcast along, and takes on its type."""
+def _unbroadcast(cotangent: Array, aval: Aval) -> Array:
+    """Sums a cotangent over the dimensions that were broadcast, and gives it the type `aval`."""
     if cotangent.ndim > aval.ndim:
         cotangent = cotangent.sum(range(cotangent.ndim - aval.ndim))
     if axes := [i for i, size in enumerate(aval.shape) if size != cotangent.shape[i]]:

@@ -1,4 +1,7 @@
-"""Records: pytrees of arrays whose leaves have dotted names, such as `draw.rate`."""
+"""Records: pytrees of arrays whose leaves have dotted names, such as `mask.rate`.
+
+The functions here take any pytree with named leaves: a `Record`, a NamedTuple or a dict.
+"""
 
 import dataclasses
 import functools
@@ -9,14 +12,15 @@ import jax
 from jax import Array
 
 _T = TypeVar("_T")
+# Named holds arrays by name, which for the leaves of a record is the dotted name.
 Named = dict[str, Array]
-# A field that is no array, but a hashable value known when tracing.
+# A Static field holds a hashable value that is known while tracing, and not an array.
 Static = Annotated[_T, "static"]
 
 
 @dataclass_transform(frozen_default=True)
 class Record:
-    """A subclass is a frozen dataclass and a pytree."""
+    """A base class that makes each subclass a frozen dataclass and a pytree."""
 
     _static: ClassVar[list[str]]
 
@@ -29,7 +33,7 @@ class Record:
         jax.tree_util.register_dataclass(cls, arrays, static)
 
     def options(self) -> tuple[tuple[str, Hashable], ...]:
-        """The Static fields, with those of the records in it."""
+        """Returns the names and values of the Static fields, with those of nested records."""
         inner = [pair for x in vars(self).values() if isinstance(x, Record) for pair in x.options()]
         return *((name, getattr(self, name)) for name in self._static), *inner
 
@@ -39,31 +43,37 @@ class Record:
 
 @functools.lru_cache(1024)
 def names_in(tree: "jax.tree_util.PyTreeDef") -> list[str]:
+    """Returns the dotted name of each leaf of `tree`, in order."""
     paths = jax.tree.leaves_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
     return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
 
 
 def named(record: object) -> Named:
+    """Returns the record's leaves by their dotted names."""
     leaves, tree = jax.tree.flatten(record)
     return dict(zip(names_in(tree), leaves, strict=True))
 
 
 def only(record: _T, leaves: Named) -> _T:
-    """A record of the same kind that holds `leaves`, and None elsewhere."""
+    """Returns a record of the same structure that holds `leaves`, and None elsewhere."""
     return jax.tree.unflatten(jax.tree.structure(record), map(leaves.get, named(record)))
 
 
 def chosen(record: _T, names: Container[str]) -> _T:
+    """Returns the record with None in place of each leaf that is not among `names`."""
     return only(record, {name: x for name, x in named(record).items() if name in names})
 
 
 def replaced(record: _T, leaves: Named) -> _T:
+    """Returns the record with `leaves` in place of its leaves of the same names."""
     return only(record, named(record) | leaves)
 
 
 def prefixed(field: str, leaves: Named) -> Named:
+    """Returns the leaves under the names that they have inside the field `field`."""
     return {f"{field}.{name}": x for name, x in leaves.items()}
 
 
 def last_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Returns the last component of each dotted name."""
     return tuple(name.rpartition(".")[2] for name in names)

@@ -10,13 +10,13 @@ from jax import Array, lax
 def _split(value: int) -> tuple[np.uint32, np.uint32] | tuple[Array, Array]:
     if isinstance(value, int):
         return np.uint32(value % 2**32), np.uint32(value // 2**32 % 2**32)
-    # A symbolic size, which has 64 bits only with jax_enable_x64.
+    # The value is a symbolic size, which has 64 bits only with jax_enable_x64.
     size = jnp.asarray(value)
     return size.astype(np.uint32), (size >> 16 >> 16).astype(np.uint32)
 
 
 def wide_product(x: Array, factor: int) -> tuple[Array, Array]:
-    """The low and high words of `x * factor`, modulo 2^64."""
+    """Returns the low and high words of `x * factor`, modulo 2^64."""
     low_word, high_word = _split(factor)
     x_low, x_high = x & 0xFFFF, x >> 16
     f_low, f_high = low_word & 0xFFFF, low_word >> 16
@@ -26,7 +26,7 @@ def wide_product(x: Array, factor: int) -> tuple[Array, Array]:
 
 
 def strided_index(shape: Sequence[int], strides: Sequence[int]) -> tuple[Array, Array]:
-    """The low and high words of `sum(index * strides)`, for every index in `shape`."""
+    """Returns the low and high words of `sum(index * strides)`, for every index in `shape`."""
     low = high = jnp.zeros(shape, np.uint32)
     for dim, stride in enumerate(strides):
         if stride != 0:
