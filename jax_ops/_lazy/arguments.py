@@ -14,10 +14,10 @@ import jax
 def substituted(
     arguments: Any, is_leaf: Callable[[Any], bool], substitute: Callable[[Any], Any]
 ) -> Iterator[Any]:
-    """As `jax.tree.map`, but a dict keeps its order, and only a container that changes is copied.
+    """Acts like `jax.tree.map`, but keeps a dict's order and copies only containers that change.
 
-    Leaving the context raises a ValueError if a dict or a list got an update that cannot last: one
-    to such a copy, or one that holds a tracer.
+    Leaving the context raises a ValueError if a dict or a list got an update that cannot last,
+    because the update went to a copy or holds a tracer.
     """
     containers: list[tuple[Any, list[Any], bool]] = []
 
@@ -44,7 +44,7 @@ def substituted(
 
 
 def _children(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """A container's entries, and the function that makes such a container from other entries."""
+    """Returns a container's entries, and a function that rebuilds it from other entries."""
     if isinstance(node, dict):
 
         def rebuild(values: list[Any]) -> dict:

@@ -1,4 +1,7 @@
-"""How an operator takes logits that may be lazy."""
+"""Helpers for operators whose logits may be lazy.
+
+An operator's linear form, such as `linear_cross_entropy`, takes the projection in place of logits.
+"""
 
 import math
 import warnings
@@ -21,7 +24,7 @@ _LARGE = 2**26
 
 
 class Resolved(NamedTuple):
-    """A source of logits, and the operator's options with the model's own folded in."""
+    """A source of logits, and the operator's options combined with the model's own."""
 
     source: LogitsSource
     softcap: Any
@@ -36,6 +39,7 @@ def warn_if_large(shape: avals.Shape, cause: str) -> None:
 
 
 def materialized(logits: _Dense | LazyLogits, cause: str) -> _Dense | Array:
+    """Returns the logits as an array. If they are lazy and large, warns with the given `cause`."""
     if not isinstance(logits, LazyLogits):
         return logits
     warn_if_large(logits.shape, cause)
@@ -43,15 +47,17 @@ def materialized(logits: _Dense | LazyLogits, cause: str) -> _Dense | Array:
 
 
 def without_linear_form(logits: _Dense | LazyLogits, operator: str) -> _Dense | Array:
+    """Materializes lazy logits for an operator that has no linear form."""
     return materialized(logits, f"{operator} has no linear form")
 
 
 def checked(name: str, logits: object) -> Array | LazyLogits:
+    """Checks the argument `name`, and leaves lazy logits lazy."""
     return logits if isinstance(logits, LazyLogits) else Logits.checked(logits, name).logits
 
 
 def obstacle(logits: object, softcap: object, has_temperature: bool = True) -> str | None:
-    """Why these logits have no linear form under the operator's `softcap`, if they are lazy."""
+    """Returns why lazy logits cannot be fused under the operator's `softcap`, or else None."""
     if not isinstance(logits, LazyLogits):
         return None
     expression = expression_of(logits)
@@ -69,7 +75,12 @@ def resolved(
     has_temperature: bool = True,
     prefix: str = "",
 ) -> Resolved:
-    """With `allows_padding`, the source may have more columns than the logits have classes."""
+    """Returns a `Projection` for lazy logits that can be fused, and otherwise dense `Logits`.
+
+    With `allows_padding`, the source may have more columns than the logits have classes. With
+    `has_temperature`, the operator accepts a `logits_scale`. `prefix` starts the name of the soft
+    cap's argument in errors.
+    """
     if cause := obstacle(logits, softcap, has_temperature):
         logits = materialized(logits, cause)
     if not isinstance(logits, LazyLogits):
@@ -89,7 +100,7 @@ def resolved(
 
 
 def _keeps_padding(logits: Expression, num_classes: object) -> bool:
-    """A few columns of padding cost less than the copy of the kernel that would remove them."""
+    """Returns whether the padding costs less than a trimmed copy of the kernel would."""
     if num_classes is not None and checks.static_int("num_classes", num_classes) > logits.classes:
         return False  # The operator's error then names the right K.
     return logits.classes != logits.columns and 16 * logits.classes >= 15 * logits.columns

@@ -1,4 +1,4 @@
-"""The normal form of unevaluated logits, and the operations that keep that form:
+"""The normal form of unevaluated logits, and the operations that preserve that form:
 
     u = sum of scale * (hidden @ kernel) over the terms, plus bias
     logits = u                        without a soft cap
@@ -19,14 +19,14 @@ from jax import Array, lax
 
 from jax_ops._core import Record, Static, avals
 
-# A factor can become a temperature or a cap if its magnitude is within this ratio of 1.
+# A factor can become a temperature or a soft cap if its magnitude is within this ratio of 1.
 FACTOR_RANGE = 2.0**40
 # A bias of this size saturates tanh, and stays finite when a factor in that range scales it.
 _SATURATING_BIAS = 2.0**64
 
 
 class Factor(Record):
-    """A scalar, as the product of a nonzero number that is known when tracing and an array."""
+    """A scalar, as a nonzero number that is known while tracing times an optional array."""
 
     known: Static[float] = 1.0
     traced: Array | None = None
@@ -52,11 +52,11 @@ class Factor(Record):
         return sign if self.traced is None else sign * jnp.sign(lax.stop_gradient(self.traced))
 
     def is_one(self, dtype: np.dtype) -> bool:
-        """Whether it is 1 to the rounding of `dtype`, as `(1 / 30) * 30` is."""
+        """Returns whether the factor is 1 up to the rounding of `dtype`, as `(1 / 30) * 30` is."""
         return self.traced is None and abs(self.known - 1) <= 2 * np.finfo(dtype).eps
 
     def applied_to(self, x: Array, dtype: np.dtype) -> Array:
-        """`x` times this factor, as `dtype`. An `x` that is not finite makes no derivative NaN."""
+        """Returns `x` times this factor, as `dtype`. A non-finite `x` makes no derivative NaN."""
         x = x.astype(dtype)
         if self.is_one(dtype):
             return x
@@ -67,15 +67,16 @@ class Factor(Record):
 
 
 class Term(Record):
-    """`scale * (hidden @ kernel)`."""
+    """One summand of the logits: `scale * (hidden @ kernel)`."""
 
     hidden: Array
     kernel: Array
     scale: Factor
-    transposed: Static[bool]  # The kernel is [K, H].
-    compute_dtype: Static[np.dtype]  # Both operands are cast to it.
-    result_dtype: Static[np.dtype]  # The model rounds the matmul to it. Only `evaluated` does too.
-    precision: Static[Any]  # As `lax.dot_general` takes it.
+    transposed: Static[bool]  # This says whether the kernel is [K, H].
+    compute_dtype: Static[np.dtype]  # Both operands are cast to this dtype.
+    # The model rounds the matmul to this dtype. `evaluated` does too, but the losses do not.
+    result_dtype: Static[np.dtype]
+    precision: Static[Any]  # This is the `precision` argument of `lax.dot_general`.
 
     @property
     def class_axis(self) -> int:
@@ -97,7 +98,8 @@ class Term(Record):
             ).astype(self.result_dtype)
 
         rows, classes = avals.spec_of(self.hidden)[:-1], avals.spec_of(self.kernel)[self.class_axis]
-        # An Explicit axis that splits both the rows and the kernel is that of FSDP.
+        # An Explicit axis that shards both the rows and the kernel is an FSDP axis, so it does not
+        # shard the classes of the result.
         if {*avals.axes_in(classes)} & {axis for axes in rows for axis in avals.axes_in(axes)}:
             classes = None
         shape = (*self.hidden.shape[:-1], self.kernel.shape[self.class_axis])
@@ -107,12 +109,15 @@ class Term(Record):
 
 
 class Expression(Record):
+    """Unevaluated logits, in the normal form that the top of this file gives."""
+
     terms: tuple[Term, ...]
     classes: Static[int]
-    dtype: Static[np.dtype]  # That of the array which the model would return.
+    dtype: Static[np.dtype]  # This is the dtype of the array that the model would return.
     bias: Array | None = None
     cap: Factor | None = None
-    # 0 or -inf for each class. A later factor that is not positive leaves +inf or NaN here.
+    # The mask is 0 or -inf for each class. A later factor that is not positive leaves +inf or NaN
+    # in it.
     mask: Array | None = None
     # These options are those of `linear_cross_entropy`.
     logits_dtype: Static[np.dtype | None] = None
@@ -133,7 +138,7 @@ class Expression(Record):
 
     @property
     def is_stacked(self) -> bool:
-        """Whether it came out of a `vmap` or a `scan`, which stacks the kernels too."""
+        """Whether the expression came out of a `vmap` or a `scan`, which stacks the kernels too."""
         return self.terms[0].kernel.ndim > 2
 
     def map_terms(self, f: Callable[[Term], Term]) -> Self:
@@ -144,7 +149,7 @@ class Expression(Record):
         return self.map_terms(lambda term: term.replace(hidden=f(term.hidden)))
 
     def trimmed(self) -> Self:
-        """Without the columns that are no classes."""
+        """Drops the padding columns, which come after the last class."""
 
         def trim(x: Array, axis: int = -1) -> Array:
             return avals.resized(x, axis, self.classes)
@@ -164,33 +169,33 @@ class Expression(Record):
         return terms.replace(bias=bias)
 
     def shifted(self, vector: Array) -> Self:
-        """Adds a value for each class. After a cap, each must be 0 or -inf."""
+        """Adds one value per class. After a soft cap, each value must be 0 or -inf."""
         name, dtype = "bias" if self.cap is None else "mask", self.arithmetic_dtype
-        vector, own = self._for_each_column(vector), getattr(self, name)
-        total = vector if own is None else own.astype(dtype) + vector.astype(dtype)
+        vector, current = self._for_each_column(vector), getattr(self, name)
+        total = vector if current is None else current.astype(dtype) + vector.astype(dtype)
         return self.replace(**{name: total})
 
     def masked(self, keep: Array) -> Self:
-        """`where(keep, logits, -inf)`. Unlike `filled`, it copies no kernel."""
+        """Returns `where(keep, logits, -inf)`. Unlike `filled`, this copies no kernel."""
         name = "bias" if self.cap is None else "mask"
-        own = getattr(self, name)
-        own = self.arithmetic_dtype.type(0) if own is None else own
-        return self.replace(**{name: jnp.where(self._for_each_column(keep), own, -np.inf)})
+        current = getattr(self, name)
+        current = self.arithmetic_dtype.type(0) if current is None else current
+        return self.replace(**{name: jnp.where(self._for_each_column(keep), current, -np.inf)})
 
     def filled(self, keep: Array, values: Array) -> Self:
-        """`where(keep, logits, values)`, before any cap."""
+        """Returns `where(keep, logits, values)`. The expression must have no soft cap."""
         keep, dtype = self._for_each_column(keep), self.arithmetic_dtype
 
-        def mask_padding(term: Term) -> Term:
+        def zero_filled_columns(term: Term) -> Term:
             is_kept = keep[:, None] if term.transposed else keep[None]
             return term.replace(kernel=jnp.where(is_kept, term.kernel, 0))
 
-        own = dtype.type(0) if self.bias is None else self.bias.astype(dtype)
-        bias = jnp.where(keep, own, self._for_each_column(values).astype(dtype))
-        return self.map_terms(mask_padding).replace(bias=bias)
+        current = dtype.type(0) if self.bias is None else self.bias.astype(dtype)
+        bias = jnp.where(keep, current, self._for_each_column(values).astype(dtype))
+        return self.map_terms(zero_filled_columns).replace(bias=bias)
 
     def plus(self, other: Self) -> Self:
-        """Neither may have a cap."""
+        """Adds two expressions, neither of which may have a soft cap."""
         if self.columns != other.columns:
             return self.trimmed().plus(other.trimmed())
         axes = self.vocabulary_axes or other.vocabulary_axes
@@ -198,27 +203,31 @@ class Expression(Record):
         return total if other.bias is None else total.shifted(other.bias)
 
     def tanh(self, keeps_masks: bool = False) -> Self:
-        """`jnp.tanh` takes -inf to -1. An operator's `softcap` leaves it, as the kernels do."""
+        """Applies tanh, which starts a soft cap.
+
+        `jnp.tanh` takes -inf to -1. With `keeps_masks`, -inf stays -inf, as it does under an
+        operator's `softcap`.
+        """
         bias = self.bias
         if bias is not None:
-            finite = bias.astype(self.arithmetic_dtype).clip(-_SATURATING_BIAS, _SATURATING_BIAS)
-            bias = jnp.where(keeps_masks & (bias == -np.inf), -np.inf, finite)
+            clamped = bias.astype(self.arithmetic_dtype).clip(-_SATURATING_BIAS, _SATURATING_BIAS)
+            bias = jnp.where(keeps_masks & (bias == -np.inf), -np.inf, clamped)
         return self.replace(bias=bias, cap=Factor())
 
     def evaluated(self) -> Array:
         if self.is_stacked:
             return jax.vmap(Expression.evaluated)(self)
-        own, dtype = self.trimmed(), self.arithmetic_dtype
-        first, *others = (term.scale.applied_to(term.matmul(), dtype) for term in own.terms)
+        trimmed, dtype = self.trimmed(), self.arithmetic_dtype
+        first, *others = (term.scale.applied_to(term.matmul(), dtype) for term in trimmed.terms)
 
         def added(x: Array, y: Array | None) -> Array:
             if y is None:
                 return x
             return x + avals.sharded_as(jnp.broadcast_to(y.astype(dtype), x.shape), x)
 
-        x = functools.reduce(added, [*others, own.bias], first)
-        if own.cap is not None:
-            x = added(own.cap.applied_to(jnp.tanh(x), dtype), own.mask)
+        x = functools.reduce(added, [*others, trimmed.bias], first)
+        if trimmed.cap is not None:
+            x = added(trimmed.cap.applied_to(jnp.tanh(x), dtype), trimmed.mask)
         return x.astype(self.dtype)
 
     def _for_each_column(self, vector: Array) -> Array:

@@ -2,8 +2,8 @@
 
     softcap * tanh((hidden @ kernel + bias) / softcap) * inverse_temperature
 
-A factor that multiplies `hidden` would round its 16 bits once more. So `hidden` takes only signs
-and powers of two where it can, and the rest goes into the cap and the temperature.
+Multiplying 16-bit hidden states by a factor would round them once more. So where possible `hidden`
+absorbs only signs and powers of two, and the rest goes into the soft cap and the temperature.
 """
 
 import functools
@@ -29,7 +29,7 @@ class FusedHead(NamedTuple):
 
 
 def obstacle(logits: Expression, has_temperature: bool) -> str | None:
-    """Why `fused` cannot serve these logits, if it cannot."""
+    """Returns why `fused` cannot take these logits, or None if it can."""
     if logits.is_stacked:
         return (
             "a vmap or a scan stacked their kernel. Call the loss inside that transform, or put "
@@ -43,7 +43,7 @@ def obstacle(logits: Expression, has_temperature: bool) -> str | None:
 
 
 def fused(logits: Expression, has_temperature: bool) -> FusedHead:
-    """Without `has_temperature`, the result has none."""
+    """Returns the operator's arguments. They include a temperature only with `has_temperature`."""
     dtype, widest = logits.arithmetic_dtype, max(logits.terms, key=lambda term: term.features)
     if logits.cap is None:
         softcap, outer = None, _magnitude(widest.scale) if has_temperature else Factor()
@@ -53,10 +53,10 @@ def fused(logits: Expression, has_temperature: bool) -> FusedHead:
     linear = logits.replace(cap=None).scaled(inner)
     bias = linear.bias
     if logits.mask is not None:
-        # The cap would hide a +inf, which makes the dense loss NaN.
+        # The soft cap would hide a +inf, which makes the dense loss NaN.
         masked = jnp.where(logits.mask > 0, np.nan, logits.mask).astype(dtype)
         bias = masked if bias is None else bias.astype(dtype) + masked
-    term = _joined(linear.terms, dtype)
+    term = _concatenated_terms(linear.terms, dtype)
     mesh = avals.mesh_of(term.hidden, term.kernel)
     projection = Projection.checked(
         term.hidden,
@@ -73,14 +73,17 @@ def fused(logits: Expression, has_temperature: bool) -> FusedHead:
 
 
 def _magnitude(factor: Factor) -> Factor:
-    """A positive constant, by which `factor` divides to 1 or -1 unless it is tiny or huge.
+    """Returns the absolute value of `factor`, or 1 for a traced factor that is tiny or huge.
 
-    It has no derivative, so that of a learned factor comes from the fast gradient of `hidden`.
+    The result has no derivative, so a learned factor gets its derivative through the gradient of
+    `hidden`, which is fast.
     """
     if factor.traced is None:
         return Factor(abs(factor.known))
-    size = abs(factor.known * lax.stop_gradient(factor.traced))
-    return Factor(1.0, jnp.where((size >= 1 / FACTOR_RANGE) & (size <= FACTOR_RANGE), size, 1))
+    magnitude = abs(factor.known * lax.stop_gradient(factor.traced))
+    return Factor(
+        1.0, jnp.where((magnitude >= 1 / FACTOR_RANGE) & (magnitude <= FACTOR_RANGE), magnitude, 1)
+    )
 
 
 def _split_cap(
@@ -98,14 +101,14 @@ def _split_cap(
     if cap.traced is None:
         return softcap, inner, outer
     sign = jnp.where(cap.traced < 0, -1, 1).astype(cap.traced.dtype)
-    size = sign * cap.traced
+    magnitude = sign * cap.traced
     # A temperature cannot be infinite, so 0 becomes a tiny factor with the same derivative.
-    size += lax.stop_gradient(jnp.maximum(size, 1 / FACTOR_RANGE) - size)
-    return softcap, inner.replace(traced=sign), outer.replace(traced=size)
+    magnitude += lax.stop_gradient(jnp.maximum(magnitude, 1 / FACTOR_RANGE) - magnitude)
+    return softcap, inner.replace(traced=sign), outer.replace(traced=magnitude)
 
 
 def _common_precision(terms: tuple[Term, ...]) -> Any:
-    """One that is at least as high as each term's, or None."""
+    """Returns a precision that is at least as high as each term's, or None if there is none."""
     given = {term.precision for term in terms}
     if len(given) == 1:
         return given.pop()
@@ -114,10 +117,10 @@ def _common_precision(terms: tuple[Term, ...]) -> Any:
     return max((precision for pair in given for precision in pair), key=_PRECISIONS.index)
 
 
-def _joined(terms: tuple[Term, ...], dtype: np.dtype) -> Term:
-    """One term of scale 1 that equals the sum: the terms are concatenated along H."""
+def _concatenated_terms(terms: tuple[Term, ...], dtype: np.dtype) -> Term:
+    """Returns one term of scale 1 that equals the sum, by concatenating the terms along H."""
     widest = max(terms, key=lambda term: term.features)
-    parts = [part for term in terms for part in _parts(term, widest, dtype)]
+    parts = [part for term in terms for part in _unit_scale_terms(term, widest, dtype)]
     if len(parts) == 1:
         return parts[0]
     compute = np.dtype(functools.reduce(jnp.promote_types, [x.compute_dtype for x in parts]))
@@ -144,15 +147,18 @@ def _joined(terms: tuple[Term, ...], dtype: np.dtype) -> Term:
     return widest.replace(hidden=hidden, kernel=kernel, compute_dtype=compute, precision=precision)
 
 
-def _parts(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Term]:
-    """Terms of scale 1 whose sum is `term`."""
+def _unit_scale_terms(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Term]:
+    """Yields terms of scale 1 whose sum is `term`."""
     if not term.scale.is_one(dtype):
         if term.compute_dtype == np.float16:
             # Scaled hidden states, or their gradient, could leave the narrow range of float16.
             hidden, kernel = (x.astype(np.float16) for x in (term.hidden, term.kernel))
             term = term.replace(hidden=hidden, kernel=kernel, compute_dtype=dtype)
-        hidden, wide = term.hidden.astype(term.compute_dtype), jnp.result_type(term.hidden, dtype)
-        hidden = term.scale.applied_to(hidden, np.dtype(wide)).astype(term.compute_dtype)
+        hidden, scaling_dtype = (
+            term.hidden.astype(term.compute_dtype),
+            jnp.result_type(term.hidden, dtype),
+        )
+        hidden = term.scale.applied_to(hidden, np.dtype(scaling_dtype)).astype(term.compute_dtype)
         term = term.replace(hidden=hidden, scale=Factor())
     is_float32_adapter = (
         (term.compute_dtype, widest.compute_dtype) == (np.float32, jnp.bfloat16)
@@ -164,13 +170,16 @@ def _parts(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Term]:
         return
     # Promotion would take the whole head off the bfloat16 tensor cores. Three narrow bfloat16
     # matmuls are more precise than the TensorFloat-32 that a GPU gives this one.
-    (hidden, hidden_rest), (kernel, kernel_rest) = _halves(term.hidden), _halves(term.kernel)
+    (hidden, hidden_rest), (kernel, kernel_rest) = (
+        _split_bfloat16(term.hidden),
+        _split_bfloat16(term.kernel),
+    )
     for x, y in (hidden, kernel), (hidden_rest, kernel), (hidden, kernel_rest):
         yield term.replace(hidden=x, kernel=y, compute_dtype=widest.compute_dtype)
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
-    """The leading bfloat16 bits of `x`, which carry the derivative, and the rest."""
+def _split_bfloat16(x: Array) -> tuple[Array, Array]:
+    """Returns the leading bfloat16 bits of `x`, which carry the derivative, and the remainder."""
     x = x.astype(np.float32)
     # XLA may drop a pair of casts, but it keeps `reduce_precision`.
     rest = lax.stop_gradient(x - lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))

@@ -1,4 +1,4 @@
-"""A jaxpr as a dataflow graph that looks into `jit` and `checkpoint`, and what its values hold."""
+"""A jaxpr as a dataflow graph that looks into `jit` and `checkpoint`, and facts about values."""
 
 import dataclasses
 import functools
@@ -15,18 +15,26 @@ from jax_ops._core import avals
 
 CHECKPOINT = "remat2"
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_COMMON_PRIMITIVES = {"add", "sub", "mul", "div", "neg", "square", "integer_pow", "sqrt", "rsqrt"}
-_COMMON_PRIMITIVES |= {"exp", "tanh", "logistic", "reduce_sum", "reduce_max", "dot_general"}
-_COMMON_PRIMITIVES |= {"convert_element_type", "broadcast_in_dim", "reshape", "transpose"}
-_COMMON_PRIMITIVES |= {"slice", "split", "concatenate"}
+# These frequent primitives are bound through `_jitted`.
+_JITTED_PRIMITIVES = {
+    *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "sqrt", "rsqrt"),
+    *("exp", "tanh", "logistic", "reduce_sum", "reduce_max", "dot_general"),
+    *("convert_element_type", "broadcast_in_dim", "reshape", "transpose"),
+    *("slice", "split", "concatenate"),
+}
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    aval: Any  # A ShapedArray, unless the value is a token or a reference.
+    """A variable or a literal of the jaxpr."""
+
+    aval: Any  # This is a ShapedArray, unless the value is a token or a reference.
     producer: "Step | None" = None
-    constant: Any = None  # The array or literal, if it has no producer. It may be an outer tracer.
-    follows_matmul: bool = False  # Only operations that have a rule lie between a matmul and it.
+    # A value without a producer has this array or literal, which may be an outer tracer.
+    constant: Any = None
+    # These are the names of the primitives that led to the value. The search goes back through
+    # primitives that have a rule, and ends at a matmul.
+    upstream: frozenset[str] = frozenset()
 
     @property
     def shape(self) -> avals.Shape:
@@ -46,24 +54,26 @@ class Step:
     body: list["Step"] = dataclasses.field(default_factory=list)
 
     def callers(self) -> Iterator["Step"]:
+        """Yields the `jit` and `checkpoint` steps around this step, from the innermost outwards."""
         step = self.parent
         while step is not None:
             yield step
             step = step.parent
 
     def bind(self, *arguments: Array) -> Sequence[Array]:
+        # A step whose name differs from its equation's is a constraint that `_constrained` added.
         if self.name != self.eqn.primitive.name:
             return [jax.jit(_identity, out_shardings=self.params["sharding"])(*arguments)]
         primitive = self.eqn.primitive
-        if self.name in _COMMON_PRIMITIVES:
+        if self.name in _JITTED_PRIMITIVES:
             results = _jitted(primitive, **self.params)(*arguments)
         else:
             results = primitive.bind(*arguments, **primitive.get_bind_params(self.params))
         return results if primitive.multiple_results else [results]
 
     def describe(self) -> str:
-        """Names the operation and the user's line."""
-        # JAX caches the jaxpr of its own functions, so the lines in one may be another caller's.
+        """Returns the operation's name and the user's source line, for an error message."""
+        # JAX caches the jaxprs of its own functions, so their source lines may be another caller's.
         library = [call for call in self.callers() if _is_jax_function(call)]
         step = library[-1] if library else self
         function = step.params.get("name")
@@ -75,9 +85,9 @@ class Step:
 
 @functools.lru_cache(maxsize=4096)
 def _jitted(primitive: core.Primitive, **params: Any) -> Callable[..., Any]:
-    """JAX caches the derivative of a `jit`, so that a model's equal layers share that work.
+    """Wraps a primitive in a `jit`, whose derivative JAX caches for a model's identical layers.
 
-    The functions of `jax.numpy` gain from this too, but their `jit` is inlined in a jaxpr.
+    The functions of `jax.numpy` have such a `jit` too, but it is inlined in a jaxpr.
     """
     return jax.jit(functools.partial(primitive.bind, **params), inline=True)
 
@@ -93,7 +103,7 @@ def _is_jax_function(call: Step) -> bool:
 def build(
     jaxpr: Any, arguments: list[Value], transparent: Container[str], parent: Step | None = None
 ) -> tuple[list[Step], list[Value]]:
-    """The steps and the outputs of a jaxpr. `transparent` has the primitives that have a rule."""
+    """Returns the steps and outputs of a jaxpr. `transparent` names the primitives with a rule."""
     constants = zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True)
     values = {var: Value(var.aval, None, x) for var, x in constants}
     values.update(zip(jaxpr.invars, arguments, strict=True))
@@ -113,9 +123,9 @@ def build(
             step.body += body
             step.outputs = _constrained(step, outputs, eqn.params["out_shardings"], eqn.outvars)
         else:
-            follows = step.name in transparent and any(x.follows_matmul for x in step.inputs)
-            follows |= step.name == "dot_general"
-            step.outputs = [Value(var.aval, step, None, follows) for var in eqn.outvars]
+            sources = step.inputs if step.name in transparent and step.name != "dot_general" else []
+            upstream = frozenset([step.name]).union(*(x.upstream for x in sources))
+            step.outputs = [Value(var.aval, step, None, upstream) for var in eqn.outvars]
         values.update(zip(eqn.outvars, step.outputs, strict=True))
         steps.append(step)
     return steps, [*map(read, jaxpr.outvars)]
@@ -129,7 +139,7 @@ def _constrained(
     for value, sharding, var in zip(values, shardings, variables, strict=True):
         if isinstance(sharding, jax.sharding.Sharding):
             step = Step("sharding_constraint", {"sharding": sharding}, [value], call.eqn, call)
-            value = Value(var.aval, step, None, value.follows_matmul)
+            value = Value(var.aval, step, None, value.upstream)
             step.outputs = [value]
             call.body.append(step)
         results.append(value)
@@ -137,10 +147,10 @@ def _constrained(
 
 
 class Broadcast(NamedTuple):
-    """A value as the smaller array from which it was broadcast and cast."""
+    """Describes a value by the smaller array from which it was broadcast and cast."""
 
     source: Value
-    axes: tuple[int, ...]  # The value's axis for each of the source's.
+    axes: tuple[int, ...]  # This is the value's axis for each axis of the source.
     casts: tuple[np.dtype, ...]
 
     @staticmethod
@@ -158,7 +168,7 @@ class Broadcast(NamedTuple):
         return {axis for axis, size in zip(self.axes, self.source.shape, strict=True) if size != 1}
 
     def cast(self, x: Any) -> Array:
-        """Takes the array of `source`."""
+        """Applies the casts to `x`, which is the array of `source`."""
         x = jax.numpy.asarray(x, self.source.aval.dtype)
         for dtype in self.casts:
             x = x.astype(dtype)
@@ -166,7 +176,7 @@ class Broadcast(NamedTuple):
 
 
 _BROADCASTS = "broadcast_in_dim", "convert_element_type", "pvary"
-# The entries of these primitives' results are among those of the inputs that the slice picks.
+# Every entry of these primitives' results is an entry of one of the inputs that the slice picks.
 _COPIES = dict.fromkeys([*_BROADCASTS, "reshape", "squeeze", "reshard", "copy"], slice(1))
 _COPIES |= {"scatter": slice(0, 3, 2), "select_n": slice(1, None), "concatenate": slice(None)}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -179,9 +189,9 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 def possible_entries(value: Value, depth: int = 12) -> np.ndarray | None:
-    """All the numbers that `value` can hold, if they are known when tracing.
+    """Returns all the numbers that `value` can hold, or None if they are unknown while tracing.
 
-    Such a value has no derivative. The search goes back at most `depth` steps.
+    A value with known entries has no derivative. The search goes back at most `depth` steps.
     """
     step, dtype = value.producer, value.aval.dtype
     if step is None:
@@ -194,18 +204,18 @@ def possible_entries(value: Value, depth: int = 12) -> np.ndarray | None:
         inputs = [inputs[int(which)]]
     entries = []
     for x in inputs:
-        if (own := possible_entries(x, depth - 1)) is None:
+        if (input_entries := possible_entries(x, depth - 1)) is None:
             return None
-        entries.append(own)
+        entries.append(input_entries)
     with np.errstate(all="ignore"):
         if step.name in _COPIES:
             return np.unique(np.concatenate(entries).astype(dtype))
-        if any(own.size != 1 for own in entries):
+        if any(input_entries.size != 1 for input_entries in entries):
             return None
         return _ARITHMETIC[step.name](*entries).astype(dtype)
 
 
 def known_scalar(value: Value, depth: int = 12) -> float | None:
-    """The number that fills `value`, if it is known when tracing."""
+    """Returns the one number that fills `value`, or None if that is not known while tracing."""
     entries = possible_entries(value, depth)
     return float(entries[0]) if entries is not None and entries.size == 1 else None

@@ -1,4 +1,4 @@
-"""Rules for the operations that move logits without changing them. They move the hidden states."""
+"""Rules for the operations that rearrange or reshard logits, which apply to the hidden states."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from jax_ops._lazy.requests import Request, Rewrite, Rule, unsupported
 _MOVES_CLASSES = "the classes must stay in order, and only the last ones may be dropped"
 
 
-def _with(entries: Sequence, position: int, entry: object) -> tuple:
+def _with_entry(entries: Sequence, position: int, entry: object) -> tuple:
     return (*entries[:position], entry, *entries[position + 1 :])
 
 
@@ -30,7 +30,7 @@ def _transpose(step: Step, request: Request) -> Rewrite:
 
 
 def _reshape(step: Step, request: Request) -> Rewrite:
-    """The class axes must be neighbours, and have as many entries before them on both sides."""
+    """Accepts adjacent class axes that have as many entries before them in both shapes."""
     old, new, first = step.inputs[0].shape, request.value.shape, request.classes[0]
     end = first + len(request.classes)
     wanted = math.prod(new[:first]), math.prod(new[first:end])
@@ -72,7 +72,10 @@ def _class_axis(step: Step, request: Request) -> int:
 
 
 def _indexing(step: Step, request: Request, axis: int, f: Callable[..., Array]) -> Rewrite:
-    """`f` does the step to hidden states that have their features on the input's class `axis`."""
+    """Rewrites a step that indexes the rows, and may drop trailing classes.
+
+    `f` applies the step to hidden states whose features are on `axis`, the input's class axis.
+    """
     classes = request.value.shape[request.classes[0]]
 
     def apply(logits: Expression, *indices: Array) -> Expression:
@@ -93,7 +96,7 @@ def _slice(step: Step, request: Request) -> Rewrite:
         step,
         request,
         axis,
-        lambda x: lax.slice(x, starts, _with(limits, axis, x.shape[axis]), strides),
+        lambda x: lax.slice(x, starts, _with_entry(limits, axis, x.shape[axis]), strides),
     )
 
 
@@ -103,8 +106,8 @@ def _dynamic_slice(step: Step, request: Request) -> Rewrite:
         raise unsupported(step, _MOVES_CLASSES)
 
     def sliced(x: Array, *starts: Array) -> Array:
-        own = _with(sizes, axis, x.shape[axis])
-        return lax.dynamic_slice(x, starts, own, allow_negative_indices=False)
+        hidden_sizes = _with_entry(sizes, axis, x.shape[axis])
+        return lax.dynamic_slice(x, starts, hidden_sizes, allow_negative_indices=False)
 
     return _indexing(step, request, axis, sliced)
 
@@ -124,14 +127,14 @@ def _gather(step: Step, request: Request) -> Rewrite:
     def gathered(x: Array, indices: Array) -> Array:
         hints = {name: step.params[name] for name in ("unique_indices", "indices_are_sorted")}
         return lax.gather(
-            x, indices, numbers, _with(sizes, axis, x.shape[axis]), mode=mode, **hints
+            x, indices, numbers, _with_entry(sizes, axis, x.shape[axis]), mode=mode, **hints
         )
 
     return _indexing(step, request, axis, gathered)
 
 
 def _is_zero(indices: Value, column: int) -> bool:
-    """Whether this column of a gather's indices is known to be 0."""
+    """Returns whether this column of a gather's indices is known to be 0."""
     step = indices.producer
     if step and step.name == "concatenate" and step.params["dimension"] == len(indices.shape) - 1:
         indices = [part for part in step.inputs for _ in range(part.shape[-1])][column]
@@ -164,7 +167,7 @@ def _unstack(step: Step, request: Request) -> Rewrite:
 
 
 def _constraint(step: Step, request: Request) -> Rewrite:
-    """The rows' axes constrain the hidden states, and those of the classes split the vocabulary."""
+    """Constrains the rows of the hidden states. The class axes become `vocabulary_axes`."""
     sharding, source = step.params["sharding"], request.of(step.inputs[0])
     if not isinstance(sharding, NamedSharding):
         return Rewrite([source], lambda logits: logits)
@@ -175,8 +178,11 @@ def _constraint(step: Step, request: Request) -> Rewrite:
     def auto_axes(entry: avals.Axes) -> tuple:
         return tuple(axis for axis in avals.axes_in(entry) if axis in mesh.auto_axes)
 
-    free = PartitionSpec.UNCONSTRAINED
-    rows = [free if spec[i] is free else auto_axes(spec[i]) or None for i in request.rows]
+    unconstrained = PartitionSpec.UNCONSTRAINED
+    rows = [
+        unconstrained if spec[i] is unconstrained else auto_axes(spec[i]) or None
+        for i in request.rows
+    ]
     constraint = NamedSharding(mesh, PartitionSpec(*rows, None))
     axes = [axis for i in request.classes for axis in auto_axes(spec[i]) if mesh.shape[axis] > 1]
 
@@ -188,7 +194,7 @@ def _constraint(step: Step, request: Request) -> Rewrite:
 
 
 def _reshard(step: Step, request: Request) -> Rewrite:
-    """On Explicit axes, the type of the kernel says how a loss splits the classes."""
+    """Reshards the hidden states. On Explicit axes, a loss splits the classes as the kernel is."""
     mesh, spec = avals.mesh_of(request.value.aval), avals.spec_of(request.value.aval)
     classes = sum((avals.axes_in(spec[axis]) for axis in request.classes), ()) or None
 
@@ -200,11 +206,13 @@ def _reshard(step: Step, request: Request) -> Rewrite:
         return x if avals.mesh_of(x) == mesh else moved(x, *spec)
 
     def apply(logits: Expression) -> Expression:
-        by_class = classes if logits.classes == logits.columns else None
+        class_axes = classes if logits.classes == logits.columns else None
 
         def term_on_mesh(term: Term) -> Term:
             hidden = moved(term.hidden, *(spec[axis] for axis in request.rows), None)
-            kernel = on_mesh(term.kernel, *([by_class] if term.transposed else [None, by_class]))
+            kernel = on_mesh(
+                term.kernel, *([class_axes] if term.transposed else [None, class_axes])
+            )
             return term.replace(hidden=hidden, kernel=kernel)
 
         return jax.tree.map(on_mesh, logits.map_terms(term_on_mesh))
@@ -213,7 +221,7 @@ def _reshard(step: Step, request: Request) -> Rewrite:
 
 
 def _varying(step: Step, request: Request) -> Rewrite:
-    """Inside `shard_map`, this marks the logits as different on each device."""
+    """Marks the hidden states as varying over mesh axes of a `shard_map`, as the logits were."""
     return Rewrite(
         [request.of(step.inputs[0])],
         lambda x: x.map_hidden(lambda y: _pvary(y, step.params["axes"])),
@@ -221,8 +229,8 @@ def _varying(step: Step, request: Request) -> Rewrite:
 
 
 def _pvary(x: Array, axes: Sequence) -> Array:
-    own = jax.typeof(x).manual_axis_type.varying
-    return lax.pcast(x, tuple(axis for axis in axes if axis not in own), to="varying")
+    varying = jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(axis for axis in axes if axis not in varying), to="varying")
 
 
 RULES: dict[str, Rule] = {

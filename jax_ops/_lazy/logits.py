@@ -18,11 +18,12 @@ from jax_ops._linear.projection import Projection
 
 @jax.tree_util.register_pytree_node_class
 class LazyLogits:
-    """The logits `hidden @ kernel + bias`, not yet computed. `lazy_logits` makes one from a model.
+    """The logits `hidden @ kernel + bias`, not yet computed. `lazy_logits` makes them from a model.
 
-    The softmax losses take it in place of an array, and then run as their `linear_` forms do. It is
-    a pytree. Indexing or reshaping its rows, taking its leading classes, `astype`, and `*` or `/`
-    by a scalar give another one. For anything else, call `materialize`.
+    The softmax losses take a `LazyLogits` in place of an array, and then run as their `linear_`
+    forms do. A `LazyLogits` is a pytree. Indexing or reshaping its rows, taking its leading
+    classes, `astype`, and `*` or `/` by a scalar give another one. For anything else, call
+    `materialize`.
 
     Args:
       hidden: `[..., H]` floats.
@@ -37,7 +38,8 @@ class LazyLogits:
     """
 
     _expression: Expression
-    _kernel_shapes: tuple[avals.Shape, ...]  # As they were made, before any transform.
+    # These are the original shapes, which show whether a transform has split a kernel.
+    _kernel_shapes: tuple[avals.Shape, ...]
 
     @standard_promotion
     def __init__(
@@ -105,7 +107,7 @@ class LazyLogits:
         return expression_of(self).evaluated()
 
     def astype(self, dtype: DTypeLike) -> "LazyLogits":
-        """Sets the dtype that `materialize` gives. The losses round no logits to 16 bits."""
+        """Sets the dtype that `materialize` returns. The losses never round logits to 16 bits."""
         if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a float for LazyLogits, got {dtype}. {_ADVICE}")
         return wrapped(expression_of(self).replace(dtype=checks.float_type("dtype", dtype)))
@@ -196,6 +198,7 @@ def wrapped(expression: Expression) -> LazyLogits:
 
 
 def expression_of(logits: LazyLogits) -> Expression:
+    """Returns the logits' expression, after checking that no transform has split its kernels."""
     if _kernel_shapes(logits._expression) != logits._kernel_shapes:
         raise ValueError(
             "A vmap, scan, shard_map or tree map has split the kernel of this LazyLogits as if it "
@@ -209,6 +212,7 @@ def _kernel_shapes(expression: Expression) -> tuple[avals.Shape, ...]:
 
 
 def _indexed_dimensions(entry: Any) -> int:
+    """Returns the number of dimensions that one entry of an index consumes."""
     if entry is None or entry is ...:
         return 0
     is_mask = not isinstance(entry, slice) and checks.array("index", entry).dtype == bool

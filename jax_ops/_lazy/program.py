@@ -22,7 +22,7 @@ from jax_ops._lazy.graph import CHECKPOINT, Step, Value
 from jax_ops._lazy.requests import Request, UnsupportedHeadError, unsupported
 
 RULES = value_rules.RULES | layout_rules.RULES
-# A Value stands for its array, and a Request for its Expression.
+# The key of an array is its Value, and the key of an Expression is its Request.
 Key = Value | Request
 
 
@@ -35,7 +35,7 @@ class _Instruction:
 
 
 def run(steps: list[Step], outputs: Sequence[Key]) -> list[Any]:
-    """Raises UnsupportedHeadError before it runs anything."""
+    """Returns the outputs. An UnsupportedHeadError is raised before any step has run."""
     planner = _Planner()
     planner.need(outputs, None)
     instructions = planner.plan(steps)
@@ -50,9 +50,11 @@ class _Planner:
     def __init__(self) -> None:
         self.needed: set[Value] = set()
         self.requests: dict[Value, dict[Request, None]] = {}  # The inner dicts are ordered sets.
+        # These calls hold part of the head, so they run step by step.
         self.opened: set[Step] = set()
 
     def need(self, keys: Sequence[Key], consumer: Step | None) -> None:
+        """Records that `consumer`, or the caller if that is None, needs these keys."""
         for key in keys:
             if isinstance(key, Value):
                 self.needed.add(key)
@@ -70,9 +72,9 @@ class _Planner:
             if step in self.opened:
                 instructions.append(self._opened_call(step))
                 continue
-            own = [x for x in step.outputs if x.producer is step]
+            produced = [x for x in step.outputs if x.producer is step]
             instructions += [
-                self._rewritten(step, r) for x in own for r in self.requests.get(x, ())
+                self._rewritten(step, r) for x in produced for r in self.requests.get(x, ())
             ]
             if step.eqn.effects or any(
                 x in self.needed and _is_made_in(step, x) for x in step.outputs
@@ -103,6 +105,7 @@ class _Planner:
         return _Instruction(step, inputs, [request], function)
 
     def _opened_call(self, step: Step) -> _Instruction:
+        """Plans the body of a `jit` or a `checkpoint`. A checkpoint is rebuilt with its policy."""
         used_later = self.needed | {key for keys in self.requests.values() for key in keys}
         body = self.plan(step.body)
         made = dict.fromkeys(
@@ -126,7 +129,7 @@ class _Planner:
 
 
 def _is_made_in(step: Step, key: Key) -> bool:
-    """False for an input or a constant that a call returns as it is."""
+    """Returns whether `step` or its body computes `key`, and does not just pass it through."""
     producer = (key if isinstance(key, Value) else key.value).producer
     return producer is not None and (producer is step or step in producer.callers())
 

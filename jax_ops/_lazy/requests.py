@@ -1,4 +1,4 @@
-"""What a rule is asked for and what it answers, with the error for a head that has no rule."""
+"""A rule's input (`Request`) and output (`Rewrite`), and the error for an unsupported head."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,11 +19,11 @@ def unsupported(step: Step, reason: str) -> UnsupportedHeadError:
 
 
 class Request(NamedTuple):
-    """Asks for a value as an Expression, whose rows are the value's other axes in their order."""
+    """Asks for a value as an Expression, whose rows are the value's non-class axes, in order."""
 
     value: Value
-    classes: tuple[int, ...]  # The axes that number the classes, in row-major order.
-    uncapped_for: Step | None = None  # A later step that cannot follow a soft cap.
+    classes: tuple[int, ...]  # These axes number the classes, in row-major order.
+    uncapped_for: Step | None = None  # This later step, if any, cannot follow a soft cap.
 
     @property
     def rows(self) -> list[int]:
@@ -34,26 +34,29 @@ class Request(NamedTuple):
         return tuple(self.value.shape[axis] for axis in self.rows)
 
     def of(self, value: Value, classes: Sequence[int] | None = None) -> "Request":
-        """The request for an input, whose class axes are the same unless they are given."""
+        """Returns the request for an input, with the same class axes unless others are given."""
         return Request(
             value, self.classes if classes is None else tuple(classes), self.uncapped_for
         )
 
     def hidden_type(self, hidden: Array, features: int) -> avals.Aval:
-        """The type of hidden states that have this value's rows, split as those are."""
+        """Returns the aval of hidden states that have this value's rows and their sharding."""
         aval = self.value.aval
         spec = (*(avals.spec_of(aval)[axis] for axis in self.rows), None)
         return avals.typed(hidden, (*self.rows_shape, features), spec, avals.mesh_of(aval))
 
     def rearranged(self, logits: Expression, f: Callable[[Array], Array]) -> Expression:
-        """`f` takes the hidden states of an input to those of this value."""
+        """Applies `f`, which maps an input's hidden states to this value's hidden states."""
         return logits.map_hidden(
             lambda x: avals.with_auto_axes(f, x, self.hidden_type(x, x.shape[-1]))
         )
 
 
 class Rewrite(NamedTuple):
-    """`apply` takes an Expression for each Request in `inputs`, and an array for each Value."""
+    """A rule's answer: the inputs that it needs, and the function that makes the Expression.
+
+    `apply` takes an Expression for each Request in `inputs`, and an array for each Value.
+    """
 
     inputs: Sequence[Request | Value]
     apply: Callable[..., Expression]

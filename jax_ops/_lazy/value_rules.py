@@ -60,9 +60,10 @@ def _matmul(step: Step, request: Request) -> Rewrite:
 
 
 def _stored_weight(value: Value, compute_dtype: np.dtype) -> tuple[Value, list[int], bool]:
-    """Goes back through the transposes of a weight and its cast to `compute_dtype`, to save copies.
+    """Looks back through a weight's transposes and its cast to `compute_dtype`, to save copies.
 
-    Returns that array, its axis for each axis of `value`, and whether its gradient is stopped.
+    Returns the stored array, its axis for each axis of `value`, and whether its gradient is
+    stopped.
     """
     axes, stops_gradient = [*range(len(value.shape))], False
     while step := value.producer:
@@ -105,20 +106,21 @@ def _tanh(step: Step, request: Request) -> Rewrite:
 
 
 def _logits_first(request: Request, operands: list[Value]) -> list[int]:
-    """The positions of two operands, with that of the one which is most like the logits first."""
+    """Returns the positions of two operands, starting with the one that is most like logits."""
 
     def likeness(position: int) -> tuple[bool, ...]:
         varying = Broadcast.of(operands[position]).varying_axes
-        by_class, by_row = (bool(varying & {*axes}) for axes in (request.classes, request.rows))
-        return by_class and by_row, operands[position].follows_matmul and by_class, by_class
+        per_class, per_row = (bool(varying & {*axes}) for axes in (request.classes, request.rows))
+        follows_matmul = "dot_general" in operands[position].upstream
+        return per_class and per_row, follows_matmul and per_class, per_class, follows_matmul
 
-    return sorted((0, 1), key=lambda i: (*likeness(i), operands[i].follows_matmul), reverse=True)
+    return sorted((0, 1), key=likeness, reverse=True)
 
 
 def _broadcast_rows(
     step: Step, request: Request, operand: Value
 ) -> Callable[[Expression], Expression]:
-    """The operands of an elementwise primitive may have dimensions of size 1."""
+    """Returns a function that broadcasts an elementwise operand's rows to the result's."""
     shape = request.value.shape
     if operand.shape == shape:
         return lambda logits: logits
@@ -129,8 +131,8 @@ def _broadcast_rows(
     )
 
 
-def _by_class(request: Request, operand: Broadcast, source: Array) -> Array:
-    """An operand that does not vary along the rows, as a vector with a value for each class."""
+def _class_vector(request: Request, operand: Broadcast, source: Array) -> Array:
+    """Returns an operand that does not vary along the rows as a vector with one value per class."""
     shape = [
         size if axis in request.classes else 1 for axis, size in enumerate(request.value.shape)
     ]
@@ -140,7 +142,7 @@ def _by_class(request: Request, operand: Broadcast, source: Array) -> Array:
     return jnp.moveaxis(x, request.classes, range(len(request.classes))).reshape(-1)
 
 
-def _product(step: Step, request: Request) -> Rewrite:
+def _multiply_or_divide(step: Step, request: Request) -> Rewrite:
     first, second = _logits_first(request, step.inputs)
     scalar = Broadcast.of(step.inputs[second])
     if scalar.varying_axes or (step.name == "div" and first == 1):
@@ -154,7 +156,7 @@ def _product(step: Step, request: Request) -> Rewrite:
     return Rewrite([request.of(step.inputs[first]), *[scalar.source] * (known is None)], apply)
 
 
-def _sum(step: Step, request: Request) -> Rewrite:
+def _add_or_subtract(step: Step, request: Request) -> Rewrite:
     first, second = _logits_first(request, step.inputs)
     logits, other = step.inputs[first], step.inputs[second]
     signs = Factor(), Factor(-1.0 if step.name == "sub" else 1.0)
@@ -165,13 +167,18 @@ def _sum(step: Step, request: Request) -> Rewrite:
         return lambda x: broadcast(x).scaled(signs[position])
 
     if offset.varying_axes <= {*request.classes}:
-        entries, sign, own = possible_entries(other), signs[second].known, signed(first)
+        # Only a mask may follow a soft cap. Reading the entries copies a concrete bias to the
+        # host, so that is left out where no soft cap precedes the sum.
+        entries = possible_entries(other) if "tanh" in logits.upstream else None
+        sign, signed_logits = signs[second].known, signed(first)
         is_mask = entries is not None and {sign * float(x) for x in entries} <= {0, -np.inf}
         return Rewrite(
             [(request if is_mask else uncapped).of(logits), offset.source],
-            lambda x, source: own(x).shifted(sign * _by_class(request, offset, source)),
+            lambda x, source: signed_logits(x).shifted(
+                sign * _class_vector(request, offset, source)
+            ),
         )
-    if not (other.follows_matmul and offset.varying_axes & {*request.classes}):
+    if not ("dot_general" in other.upstream and offset.varying_axes & {*request.classes}):
         raise unsupported(step, "only a bias for each class, or another projection, may be added")
     left, right = signed(0), signed(1)
     return Rewrite([uncapped.of(x) for x in step.inputs], lambda x, y: left(x).plus(right(y)))
@@ -180,13 +187,13 @@ def _sum(step: Step, request: Request) -> Rewrite:
 def _replacement(
     step: Step, request: Request, logits: Value, fill: Value, selector: Value, keep: Callable
 ) -> Rewrite:
-    """`where(keep(selector), logits, fill)`, where `keep` gives a boolean for each class."""
+    """Rewrites `where(keep(selector), logits, fill)`. `keep` returns one boolean per class."""
     if known_scalar(fill) == -np.inf:
         return Rewrite([request.of(logits), selector], lambda x, which: x.masked(keep(which)))
     values = Broadcast.of(fill)
     return Rewrite(
         [request._replace(uncapped_for=step).of(logits), selector, values.source],
-        lambda x, which, source: x.filled(keep(which), _by_class(request, values, source)),
+        lambda x, which, source: x.filled(keep(which), _class_vector(request, values, source)),
     )
 
 
@@ -200,14 +207,14 @@ def _select(step: Step, request: Request) -> Rewrite:
         raise unsupported(step, "a mask and its fill value must be the same for every row")
 
     def keep(source: Array) -> Array:
-        is_second_case = _by_class(request, selector, source).astype(bool)
+        is_second_case = _class_vector(request, selector, source).astype(bool)
         return is_second_case if first == 1 else ~is_second_case
 
     return _replacement(step, request, cases[first], cases[second], selector.source, keep)
 
 
 def _scatter(step: Step, request: Request) -> Rewrite:
-    """This is `logits.at[..., ids].set(scalar)`, or `add(scalar)`."""
+    """Rewrites `logits.at[..., ids].set(scalar)` and `logits.at[..., ids].add(scalar)`."""
     (logits, indices, updates), numbers = step.inputs, step.params["dimension_numbers"]
     axes = (axis for axis in range(len(logits.shape)) if axis not in numbers.inserted_window_dims)
     window = dict(zip(axes, numbers.update_window_dims, strict=False))
@@ -223,7 +230,7 @@ def _scatter(step: Step, request: Request) -> Rewrite:
         return [1 if axis in rows else size for axis, size in enumerate(shape)]
 
     def counts(indices: Array) -> Array:
-        """How often each class is among the ids."""
+        """Returns how often each class is among the ids."""
         zeros = jnp.zeros(one_row(logits.shape, request.rows), np.int32)
         ones = jnp.ones(one_row(updates.shape, [window[i] for i in request.rows]), np.int32)
         sums = lax.scatter_add(zeros, indices, ones, numbers, mode=step.params["mode"])
@@ -234,8 +241,8 @@ def _scatter(step: Step, request: Request) -> Rewrite:
     scalar = Broadcast.of(updates)
 
     def added(x: Expression, indices: Array, source: Array) -> Expression:
-        times, value = counts(indices), scalar.cast(source).reshape(()).astype(x.arithmetic_dtype)
-        return x.shifted(jnp.where(times > 0, times * value, 0))
+        count, value = counts(indices), scalar.cast(source).reshape(()).astype(x.arithmetic_dtype)
+        return x.shifted(jnp.where(count > 0, count * value, 0))
 
     return Rewrite([request._replace(uncapped_for=step).of(logits), indices, scalar.source], added)
 
@@ -248,10 +255,10 @@ RULES: dict[str, Rule] = {
     "stop_gradient": _stop_gradient,
     "neg": _negation,
     "tanh": _tanh,
-    "mul": _product,
-    "div": _product,
-    "add": _sum,
-    "sub": _sum,
+    "mul": _multiply_or_divide,
+    "div": _multiply_or_divide,
+    "add": _add_or_subtract,
+    "sub": _add_or_subtract,
     "select_n": _select,
     "scatter": _scatter,
     "scatter-add": _scatter,
