@@ -1,4 +1,4 @@
-"""`factor * x + bias`: the one kernel that multiplies by a scalar, which many operators run."""
+"""The operator `factor * x + bias`, which scale, label_smooth, dropout and the losses all use."""
 
 import math
 from collections.abc import Sequence
@@ -12,20 +12,23 @@ from jax_ops._core import Lowering, Named, Operator, Static, avals, checks, guar
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, or_large
 
-_LARGE = 2**21
+_MIN_SIZE_FOR_XLA_BIAS = 2**21
 
 
 class Scale(WithPullback[Array, Array]):
+    """Computes `factor * x + bias`, or with `bias_first`, `factor * (x + bias)`."""
+
     x: Array
-    factor: Array  # In the arithmetic type, with some leading dimensions of x.
-    bias: Array  # Likewise, with trailing ones.
+    factor: Array  # The factor has the arithmetic type, and some leading dimensions of x.
+    bias: Array  # The bias has the arithmetic type, and some trailing dimensions of x.
     bias_first: Static[bool] = False
-    # x is a gradient that this package saved. It is overwritten, and a factor of 0 clears its NaN.
+    # With `in_place`, x is a gradient that this package saved. The kernel overwrites it, and a
+    # factor of 0 gives 0 even where x is NaN.
     in_place: Static[bool] = False
     jvp_fields = ("x", "factor")
 
     def formula(self) -> Array:
-        x, factor = self.x.astype(self.factor.dtype), _by_row(self.factor, self.x.ndim)
+        x, factor = self.x.astype(self.factor.dtype), _expand_to_rank(self.factor, self.x.ndim)
         x = guards.masked_by(factor, x) if self.in_place else x
         out = factor * (x + self.bias) if self.bias_first else factor * x + self.bias
         return out.astype(self.x.dtype)
@@ -33,16 +36,16 @@ class Scale(WithPullback[Array, Array]):
     def lower(self, lowering: Lowering) -> Array | None:
         layout, in_place = lowering.layout(), ("x", "out") if self.in_place else None
         bias_varies, size = self.bias.ndim > layout.vmaps, or_large(math.prod(layout.shape))
-        if lowering.platform == "cuda" and bias_varies and size >= _LARGE:
-            return None  # XLA knows the width when compiling, and reads such a bias faster.
-        operands, out = self.laid_out(layout), {"out": (layout.shape, self.x.dtype)}
+        if lowering.platform == "cuda" and bias_varies and size >= _MIN_SIZE_FOR_XLA_BIAS:
+            return None  # XLA knows the width at compile time, and so reads such a bias faster.
+        operands, out = self.kernel_operands(layout), {"out": (layout.shape, self.x.dtype)}
         attributes = {"row_rank": self.factor.ndim, "bias_first": self.bias_first}
         attributes |= {"zero_clears": True} if self.in_place else {}
         return layout.call("scale", operands, out, in_place, **attributes)["out"]
 
-    def laid_out(self, layout: Layout) -> Named:
+    def kernel_operands(self, layout: Layout) -> Named:
         rank = layout.vmaps if self.factor.ndim == layout.vmaps else len(layout.shape)
-        return {"x": layout.dense(self.x), "factor": _by_row(self.factor, rank)}
+        return {"x": layout.dense(self.x), "factor": _expand_to_rank(self.factor, rank)}
 
     def jvp(self, tangents: Named) -> tuple[Array, Array]:
         if "factor" in tangents:
@@ -55,44 +58,52 @@ class Scale(WithPullback[Array, Array]):
         return {"x": multiply(cotangents, self.factor)}
 
     def pullback(self, saved: Array, cotangents: Array, wrt: Sequence[str]) -> Named:
-        out = _ScaleBackward(_product(self.x, self.factor), cotangents).bind()
+        out = _ScaleBackward(_without_bias(self.x, self.factor), cotangents).bind()
         if self.bias_first:
             out["factor"] += self.bias * cotangents.sum(dtype=self.bias.dtype)
         return out
 
 
 class _ScaleBackward(Operator[Named]):
-    of: Scale
+    """Computes the cotangents of x and of the factor in one pass."""
+
+    primal: Scale
     cotangent: Array
 
     def formula(self) -> Named:
-        return self.of.transpose(self.cotangent, ["x", "factor"])
+        return self.primal.transpose(self.cotangent, ["x", "factor"])
 
     def results(self) -> Named:
-        x = self.of.x
-        return {"x": avals.like(x), "factor": avals.wide(x, slice(self.of.factor.ndim))}
+        x = self.primal.x
+        return {"x": avals.like(x), "factor": avals.wide(x, slice(self.primal.factor.ndim))}
 
     def lower(self, lowering: Lowering) -> Named:
-        layout, factor = lowering.layout(), self.of.factor
+        layout, factor = lowering.layout(), self.primal.factor
         partials = *layout.partials(factor.ndim), layout.parts(factor.ndim)
-        operands = self.of.laid_out(layout) | {"cotangent": layout.dense(self.cotangent)}
-        results = {"dx": (layout.shape, self.of.x.dtype), "dfactor": (partials, factor.dtype)}
+        operands = self.primal.kernel_operands(layout) | {"cotangent": layout.dense(self.cotangent)}
+        results = {"dx": (layout.shape, self.primal.x.dtype), "dfactor": (partials, factor.dtype)}
         out = layout.call("scale_backward", operands, results, row_rank=factor.ndim)
         return {"x": out["dx"], "factor": out["dfactor"].sum(range(factor.ndim, len(partials)))}
 
 
 def multiply(x: Array, factor: Array, *, in_place: bool = False) -> Array:
-    """`in_place` is for buffers that this package made. It costs nothing when the factor is 1."""
-    return _product(x, factor).replace(in_place=in_place).bind()
+    """Returns `x * factor`.
+
+    `in_place` is only for buffers that this package made. With it, a factor of 1 costs nothing.
+    """
+    return _without_bias(x, factor).replace(in_place=in_place).bind()
 
 
-def _product(x: Array, factor: Array) -> Scale:
+def _without_bias(x: Array, factor: Array) -> Scale:
     # Adding -0 changes no value, not even a zero's sign.
     return Scale(x, factor, checks.array("bias", -0.0).astype(factor.dtype))
 
 
 def coefficient(name: str, value: object, dtype: np.dtype) -> checks.Values:
-    """A scalar argument, in the type that arithmetic on `dtype` is done in."""
+    """Checks a scalar argument, and casts it to the type in which arithmetic on `dtype` is done.
+
+    For an integer dtype that type is unsigned, so that the arithmetic wraps.
+    """
     if checks.is_float(dtype):
         value = float(value) if type(value) is int else value
         return checks.scalar(name, value).astype(avals.arithmetic_type(dtype))
@@ -107,5 +118,5 @@ def coefficient(name: str, value: object, dtype: np.dtype) -> checks.Values:
     return word.type(int(number) % 2 ** (8 * word.itemsize))
 
 
-def _by_row(factor: Array, rank: int) -> Array:
+def _expand_to_rank(factor: Array, rank: int) -> Array:
     return jnp.expand_dims(factor, range(factor.ndim, rank))

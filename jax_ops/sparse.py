@@ -1,7 +1,5 @@
 """Scaling of `jax.experimental.sparse` matrices. Only the stored values change."""
 
-import functools
-from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
 import jax
@@ -23,11 +21,11 @@ _Matrix = TypeVar("_Matrix", "BCOO", "BCSR", "COO", "CSR")
 
 @standard_promotion
 def scale(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
-    """`matrix * scalar`.
+    """Returns `matrix * scalar`.
 
     Args:
       matrix: a `BCOO`, `BCSR`, `COO` or `CSR` matrix of floats or integers.
-      scalar: which may be traced. For integer values it must be a whole number.
+      scalar: the factor, which may be traced. For integer values it must be a whole number.
 
     Returns:
       A matrix with the same class, dtype, indices and flags.
@@ -44,11 +42,11 @@ def scale(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
 
 @standard_promotion
 def divide(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
-    """`matrix / scalar`. Dividing by 0 gives inf or NaN in the stored values alone.
+    """Returns `matrix / scalar`. Dividing by 0 gives inf or NaN in the stored values alone.
 
     Args:
       matrix: a `BCOO`, `BCSR`, `COO` or `CSR` matrix. Integer values become floats.
-      scalar: which may be traced.
+      scalar: the divisor, which may be traced.
 
     Returns:
       A matrix with the same class, indices and flags.
@@ -63,38 +61,36 @@ def divide(matrix: _Matrix, scalar: ArrayLike) -> _Matrix:
     dtype = avals.arithmetic_type(values.dtype)
     with np.errstate(divide="ignore", over="ignore"):
         divisor = coefficient("scalar", scalar, dtype)
-        unit = _unit(divisor)
-        return _scaled(matrix, values, dtype.type(1) / (divisor * unit), unit)
+        prescale = _prescale(divisor)
+        return _scaled(matrix, values, dtype.type(1) / (divisor * prescale), prescale)
 
 
-def _unit(divisor: checks.Values) -> checks.Values:
-    """The power of two, usually 1, that gives `divisor * unit` a normal reciprocal."""
+def _prescale(divisor: checks.Values) -> checks.Values:
+    """Returns the power of two, usually 1, that gives `divisor` a normal reciprocal once scaled."""
     limits, number = np.finfo(divisor.dtype), divisor.dtype.type
     small = checks.where(abs(divisor) < limits.tiny, 1 / limits.eps, number(1))
     return checks.where(abs(divisor) > 1 / limits.tiny, number(0.25), small)
 
 
-@functools.cache
-def _formats() -> ModuleType:
-    # It takes longer to import than the rest of this package.
+def _values(matrix: _Matrix) -> Array:
+    # The module is imported on first use, because that takes longer than importing jax_ops.
     from jax.experimental import sparse
 
-    return sparse
-
-
-def _values(matrix: _Matrix) -> Array:
-    formats = _formats()
-    if not isinstance(matrix, formats.BCOO | formats.BCSR | formats.COO | formats.CSR):
+    if not isinstance(matrix, sparse.BCOO | sparse.BCSR | sparse.COO | sparse.CSR):
         raise TypeError(f"matrix must be a BCOO, BCSR, COO or CSR, got {type(matrix).__name__}")
     return checks.on_device(checks.real("matrix", matrix.data))
 
 
 def _is_stored(matrix: _Matrix) -> Array | None:
-    """False for padding entries, shaped to broadcast against the values. COO cannot mark them."""
-    formats = _formats()
-    if isinstance(matrix, formats.COO):
+    """Returns a mask that is False at padding entries, and that broadcasts against the values.
+
+    The result is None for a COO matrix, which cannot mark its padding.
+    """
+    from jax.experimental import sparse
+
+    if isinstance(matrix, sparse.COO):
         return None
-    if isinstance(matrix, formats.BCOO):
+    if isinstance(matrix, sparse.BCOO):
         sizes = matrix.shape[matrix.n_batch : matrix.n_batch + matrix.n_sparse]
         stored = (matrix.indices < np.array(sizes, int)).all(-1)
     else:
@@ -102,15 +98,17 @@ def _is_stored(matrix: _Matrix) -> Array | None:
     return avals.spread(stored, matrix.data)
 
 
-def _scaled(matrix: _Matrix, values: Array, factor: Array, unit: Array | None = None) -> _Matrix:
-    # 0 * inf would turn padding into NaN.
-    risky = checks.is_float(values.dtype) and (
+def _scaled(
+    matrix: _Matrix, values: Array, factor: Array, prescale: Array | None = None
+) -> _Matrix:
+    # Padding must be reset to 0 if the factor may not be finite, because 0 * inf is NaN.
+    may_be_non_finite = checks.is_float(values.dtype) and (
         isinstance(factor, jax.Array) or not np.isfinite(factor)
     )
     scaled = multiply(values, factor)
-    if unit is not None and not checks.is_known(unit, 1):
-        scaled = multiply(scaled, unit, in_place=True)
-    if risky and (stored := _is_stored(matrix)) is not None:
+    if prescale is not None and not checks.is_known(prescale, 1):
+        scaled = multiply(scaled, prescale, in_place=True)
+    if may_be_non_finite and (stored := _is_stored(matrix)) is not None:
         scaled = jnp.where(stored, scaled, 0)
     (_, *indices), flags = matrix.tree_flatten()
     return type(matrix).tree_unflatten(flags, (scaled, *indices))

@@ -1,1 +1,1 @@
-"""One file an operator."""
+"""The public functions, each with the operators that only it uses."""

@@ -1,4 +1,4 @@
-"""ctc_greedy_decode. XLA's argmax reads the logits once, so there is no kernel."""
+"""ctc_greedy_decode, which has no kernel because XLA's argmax already reads the logits once."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax_ops._core.promotion import standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._speech.batch import Frames, within
-from jax_ops._speech.lattice import behind
+from jax_ops._speech.lattice import shift_right
 
 
 @standard_promotion
@@ -19,8 +19,8 @@ def ctc_greedy_decode(
 ) -> tuple[Array, Array]:
     """Takes each frame's best class, merges runs of one class, and drops the blanks.
 
-    Of equal logits the first class wins. A length out of range, or a NaN in a frame within the
-    length, gives that example a length of -1 and no labels.
+    If logits are equal, the first class wins. An example gets a length of -1 and no labels if its
+    length is out of range, or if a frame within its length holds a NaN.
 
     This is the best path decoding of Graves et al., "Connectionist Temporal Classification" (2006).
 
@@ -36,8 +36,8 @@ def ctc_greedy_decode(
     """
     x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_greedy_decode"))
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
-    fixed = avals.following(lax.stop_gradient(frames.batched(x)), frames.lengths)
-    return frames.as_given(_GreedyDecode(fixed, frames).bind())
+    constant_logits = avals.following(lax.stop_gradient(frames.batched(x)), frames.lengths)
+    return frames.unbatched(_GreedyDecode(constant_logits, frames).bind())
 
 
 class _GreedyDecode(Operator[tuple[Array, Array]]):
@@ -45,25 +45,29 @@ class _GreedyDecode(Operator[tuple[Array, Array]]):
     frames: Frames
 
     def formula(self) -> tuple[Array, Array]:
-        (lengths, bad), size = self.frames.in_range(), self.logits.shape[1]
+        (lengths, invalid), max_frames = self.frames.validated(), self.logits.shape[1]
         # On the CPU, XLA's argmax takes twice as long in 16 bits.
-        wide = self.logits.astype(avals.arithmetic_type(self.logits.dtype))
-        best, real = lax.argmax(wide, 2, np.int32), within(lengths, size)
-        # argmax finds a NaN if there is one.
-        top = jnp.take_along_axis(
+        logits = self.logits.astype(avals.arithmetic_type(self.logits.dtype))
+        best, is_frame = lax.argmax(logits, 2, np.int32), within(lengths, max_frames)
+        # argmax picks a NaN if there is one, so only the logit that it picked needs checking.
+        max_logit = jnp.take_along_axis(
             avals.indexable(self.logits, 2), best[..., None], 2, mode="promise_in_bounds"
         )
-        bad |= (real & jnp.isnan(top[..., 0])).any(1)
-        kept = real & ~bad[:, None] & (best != self.frames.blank) & (best != behind(best, -1))
-        places = jnp.where(kept, jnp.cumsum(kept, 1, np.int32) - 1, size)
+        invalid |= (is_frame & jnp.isnan(max_logit[..., 0])).any(1)
+        kept = (
+            is_frame
+            & ~invalid[:, None]
+            & (best != self.frames.blank)
+            & (best != shift_right(best, -1))
+        )
+        destinations = jnp.where(kept, jnp.cumsum(kept, 1, np.int32) - 1, max_frames)
 
-        def gathered(places: Array, best: Array) -> Array:
-            return jnp.full_like(best, -1).at[places].set(best, mode="drop")
+        def compacted(destinations: Array, best: Array) -> Array:
+            return jnp.full_like(best, -1).at[destinations].set(best, mode="drop")
 
-        labels = jax.vmap(gathered)(*avals.indexable((places, best), 1))
-        return avals.indexable(labels, 1), jnp.where(bad, -1, kept.sum(1, np.int32))
+        labels = jax.vmap(compacted)(*avals.indexable((destinations, best), 1))
+        return avals.indexable(labels, 1), jnp.where(invalid, -1, kept.sum(1, np.int32))
 
     def results(self) -> tuple[Array, Array]:
-        return avals.like(self.logits, np.int32, slice(2)), avals.like(
-            self.logits, np.int32, slice(1)
-        )
+        labels = avals.like(self.logits, np.int32, slice(2))
+        return labels, avals.like(labels, dims=slice(1))

@@ -15,7 +15,7 @@ from jax_ops._core.promotion import standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._speech.batch import Frames, Transcripts, finished, within
-from jax_ops._speech.lattice import as_loss, at_start, behind, by_example, log_add
+from jax_ops._speech.lattice import as_loss, initial_log_probs, log_add, per_example, shift_right
 
 _Pair = tuple[Array, Array]
 
@@ -32,24 +32,24 @@ def ctc_loss(
     norm_by_times: bool = False,
     reduction: str = "none",
 ) -> Array:
-    """Connectionist temporal classification, from raw scores.
+    """Computes the connectionist temporal classification (CTC) loss from logits.
 
     An example's loss is `-log(sum over alignments of prod_t softmax(logits[t])[alignment[t]])`.
     Whatever lies past a length has no effect and gets gradient 0. With no possible alignment the
     loss is +inf and the gradient 0. A length out of range, or a label that is `blank` or outside
     `[0, K)`, makes that example NaN.
 
-    From Graves et al., "Connectionist Temporal Classification: Labelling Unsegmented Sequence Data
-    with Recurrent Neural Networks" (2006).
+    The loss is from Graves et al., "Connectionist Temporal Classification: Labelling Unsegmented
+    Sequence Data with Recurrent Neural Networks" (2006).
 
     Args:
-      logits: `[B, T, K]` floats, not normalised. For one example, leave B out everywhere.
+      logits: `[B, T, K]` floats, not normalized. For one example, leave B out everywhere.
       logit_lengths: `[B]` integers in `[0, T]`.
       labels: `[B, L]` integers.
       label_lengths: `[B]` integers in `[0, L]`.
       blank: the class that stands for no label.
-      zero_infinity: turns an infinite loss into 0.
-      norm_by_times: divides the derivative, but not the loss, by `logit_lengths`.
+      zero_infinity: whether to turn an infinite loss into 0.
+      norm_by_times: whether to divide the derivative, but not the loss, by `logit_lengths`.
       reduction: `"none"`, `"sum"`, or `"mean"`, which is `mean(loss / max(label_lengths, 1))`.
 
     Returns:
@@ -81,9 +81,11 @@ def _ctc_loss(
     norm_by_times: bool,
     reduction: str,
 ) -> Array:
-    logits, blank = avals.following(logits, transcripts.examples()), transcripts.frames.blank
-    frames, counts, bad, labels = transcripts.split_as(logits).for_ctc()
-    losses = finished(_CtcLoss(logits, frames, labels, counts, blank).bind(), bad, zero_infinity)
+    logits, blank = avals.following(logits, transcripts.batch_aval()), transcripts.frames.blank
+    frames, counts, invalid, labels = transcripts.with_batch_sharding(logits).for_ctc()
+    losses = finished(
+        _CtcLoss(logits, frames, labels, counts, blank).bind(), invalid, zero_infinity
+    )
     if norm_by_times:
         losses = scale_derivative(losses, 1 / jnp.maximum(frames, 1).astype(losses.dtype))
     if reduction == "mean":
@@ -92,7 +94,7 @@ def _ctc_loss(
 
 
 class _Saved(NamedTuple):
-    """What the forward kernel leaves. See `Saved` in ctc_loss.cc."""
+    """The buffers that the forward kernel saves for the gradient. See `Saved` in ctc_loss.cc."""
 
     loss: Array
     normalisers: Array
@@ -101,46 +103,41 @@ class _Saved(NamedTuple):
     links: Array
 
 
-def _formula(logits: Array, frames: Array, labels: Array, counts: Array, blank: int) -> Array:
-    """The recurrence of cuda/shared/lattice.h, in logarithms."""
-    logits, labels = avals.indexable((logits, labels), 1)
-    real = within(frames, logits.shape[1])
-    x = jnp.where(real[..., None], logits.astype(avals.arithmetic_type(logits.dtype)), 0)
-    all_masked = (x == -np.inf).all(-1, keepdims=True)
-    log_p = jnp.where(all_masked, -np.inf, jax.nn.log_softmax(jnp.where(all_masked, 0, x)))
-    labels = jnp.pad(labels.clip(0, x.shape[2] - 1), [(0, 0), (0, 1)])
-    may_skip = labels != jnp.roll(labels, 1, axis=1)
-
-    def blank_arrival(blanks: Array, symbols: Array) -> Array:
-        return log_add(blanks, behind(symbols))
-
-    def step(state: _Pair, frame: _Pair) -> tuple[_Pair, None]:
-        (blanks, symbols), (scores, is_real) = state, frame
-        arrival = blank_arrival(blanks, symbols)
-        emitted = jnp.take_along_axis(scores, labels, axis=1)
-        new = (
-            arrival + scores[:, blank, None],
-            log_add(symbols, jnp.where(may_skip, arrival, blanks)) + emitted,
-        )
-        return jax.tree.map(functools.partial(jnp.where, is_real[:, None]), new, state), None
-
-    never = jnp.full_like(labels, -np.inf, x.dtype)
-    state, _ = lax.scan(step, (at_start(never), never), (log_p.swapaxes(0, 1), real.T))
-    return as_loss(jnp.take_along_axis(blank_arrival(*state), counts[:, None], axis=1)[:, 0])
-
-
 class _CtcLoss(WithPullback[Array, _Saved]):
     logits: Array
-    logit_lengths: Array  # In range, like label_lengths.
+    logit_lengths: Array  # Both arrays of lengths are in range.
     labels: Array
     label_lengths: Array
     blank: Static[int]
     jvp_fields = ("logits",)
 
     def formula(self) -> Array:
-        return _formula(
-            self.logits, self.logit_lengths, self.labels, self.label_lengths, self.blank
-        )
+        """Runs the recurrence of cuda/shared/lattice.h on log-probabilities."""
+        logits, labels = avals.indexable((self.logits, self.labels), 1)
+        is_frame = within(self.logit_lengths, logits.shape[1])
+        x = jnp.where(is_frame[..., None], logits.astype(avals.arithmetic_type(logits.dtype)), 0)
+        all_masked = (x == -np.inf).all(-1, keepdims=True)
+        log_p = jnp.where(all_masked, -np.inf, jax.nn.log_softmax(jnp.where(all_masked, 0, x)))
+        labels = jnp.pad(labels.clip(0, x.shape[2] - 1), [(0, 0), (0, 1)])
+        may_skip = labels != jnp.roll(labels, 1, axis=1)
+
+        def blank_arrival(on_blank: Array, on_label: Array) -> Array:
+            return log_add(on_blank, shift_right(on_label))
+
+        def step(state: _Pair, frame: _Pair) -> tuple[_Pair, None]:
+            (on_blank, on_label), (emissions, is_valid) = state, frame
+            arrival = blank_arrival(on_blank, on_label)
+            label_emissions = jnp.take_along_axis(emissions, labels, axis=1)
+            new = (
+                arrival + emissions[:, self.blank, None],
+                log_add(on_label, jnp.where(may_skip, arrival, on_blank)) + label_emissions,
+            )
+            return jax.tree.map(functools.partial(jnp.where, is_valid[:, None]), new, state), None
+
+        impossible = jnp.full_like(labels, -np.inf, x.dtype)
+        start = initial_log_probs(impossible), impossible
+        final = blank_arrival(*lax.scan(step, start, (log_p.swapaxes(0, 1), is_frame.T))[0])
+        return as_loss(jnp.take_along_axis(final, self.label_lengths[:, None], axis=1)[:, 0])
 
     def results(self) -> Array:
         return avals.wide(self.logits, slice(1))
@@ -149,16 +146,17 @@ class _CtcLoss(WithPullback[Array, _Saved]):
         return self.call(lowering, for_gradient=False).loss
 
     def forward(self, wrt: Sequence[str]) -> tuple[Array, _Saved]:
-        saved = _CtcSaving(self).bind()
+        saved = _CtcForward(self).bind()
         return saved.loss, saved
 
     def pullback(self, saved: _Saved, cotangents: Array, wrt: Sequence[str]) -> Named:
         return {"logits": _CtcGradient(self, saved, cotangents).bind()}
 
-    def saved_types(self, for_gradient: bool) -> dict[str, tuple[avals.Shape, np.dtype]]:
-        """The shapes are for one example."""
+    def result_types(self, for_gradient: bool) -> dict[str, tuple[avals.Shape, np.dtype]]:
+        """Returns the dtype of each result of the forward kernel, and its shape for one example."""
         dtype, frames = avals.arithmetic_type(self.logits.dtype), self.logits.shape[-2]
-        # As floats, -inf and unwritten entries would set off jax.debug_infs and jax.debug_nans.
+        # The saved floats are typed as integers, because their -inf and unwritten entries would set
+        # off jax.debug_infs and jax.debug_nans.
         bits, positions = np.dtype(f"u{dtype.itemsize}"), self.labels.shape[-1] + 1
         return {
             "loss": ((), dtype),
@@ -170,45 +168,49 @@ class _CtcLoss(WithPullback[Array, _Saved]):
         }
 
     def call(self, lowering: Lowering, for_gradient: bool) -> _Saved:
-        layout, types = lowering.layout(whole=2), self.saved_types(for_gradient).items()
+        layout, types = lowering.layout(whole=2), self.result_types(for_gradient).items()
         results = {
-            name: (layout.shape[:-2] + (own or (1, 1)), dtype) for name, (own, dtype) in types
+            name: (layout.shape[:-2] + (shape or (1, 1)), dtype) for name, (shape, dtype) in types
         }
         attributes = {"blank": self.blank, "for_gradient": for_gradient}
-        out = layout.call("ctc_loss", by_example(layout, layout.own, 2), results, **attributes)
+        out = layout.call("ctc_loss", per_example(layout, layout.own, 2), results, **attributes)
         return _Saved._make(map(out.get, _Saved._fields))._replace(loss=out["loss"][..., 0, 0])
 
 
-class _CtcSaving(Operator[_Saved]):
-    of: _CtcLoss
+class _CtcForward(Operator[_Saved]):
+    """Computes the loss, and saves what the gradient kernel needs."""
+
+    primal: _CtcLoss
 
     def formula(self) -> _Saved:
-        # The gradient's formula starts from the logits, so it needs none of the rest.
+        # The gradient's formula starts from the logits, so the other buffers can be zeros.
         zeros = [jnp.zeros(x.shape, x.dtype) for x in self.results()]
-        _, *unused = avals.varying_together(self.of.logits, *zeros)
-        return _Saved._make(unused)._replace(loss=self.of.formula())
+        _, *unused = avals.varying_together(self.primal.logits, *zeros)
+        return _Saved._make(unused)._replace(loss=self.primal.formula())
 
     def results(self) -> _Saved:
-        types = map(self.of.saved_types(True).__getitem__, _Saved._fields)
+        types = map(self.primal.result_types(True).__getitem__, _Saved._fields)
         return _Saved._make(
-            avals.like(self.of.logits, dtype, slice(1), own) for own, dtype in types
+            avals.like(self.primal.logits, dtype, slice(1), shape) for shape, dtype in types
         )
 
     def lower(self, lowering: Lowering) -> _Saved:
-        return self.of.call(lowering, for_gradient=True)
+        return self.primal.call(lowering, for_gradient=True)
 
 
 class _CtcGradient(Operator[Array]):
-    of: _CtcLoss
+    """Computes the cotangent of the logits from the saved buffers."""
+
+    primal: _CtcLoss
     saved: _Saved
     cotangent: Array
 
     def formula(self) -> Array:
-        gradient = self.of.transpose(self.cotangent, ["logits"])["logits"]
+        gradient = self.primal.transpose(self.cotangent, ["logits"])["logits"]
         return guards.masked_by(avals.spread(self.cotangent, gradient), gradient)
 
     def lower(self, lowering: Lowering) -> Array:
         layout = lowering.layout(whole=2)
-        out = {"gradient": (layout.shape, self.of.logits.dtype)}
-        operands = by_example(layout, layout.own, 2)
-        return layout.call("ctc_gradient", operands, out, blank=self.of.blank)["gradient"]
+        out = {"gradient": (layout.shape, self.primal.logits.dtype)}
+        operands = per_example(layout, layout.own, 2)
+        return layout.call("ctc_gradient", operands, out, blank=self.primal.blank)["gradient"]

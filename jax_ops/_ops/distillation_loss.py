@@ -34,31 +34,33 @@ def distillation_loss(
     reduction: str = "none",
     axis_name: Hashable | None = None,
 ) -> Array:
-    """A divergence between a student and a teacher, mixed with the student's loss on labels.
+    """Computes a student's divergence from a teacher, mixed with its cross entropy on labels.
 
     With `q` the student's softmax and `p` the teacher's, both at temperature `T`, a row's loss is
     `weights * ((1 - label_weight) * T**2 * D + label_weight * cross entropy at T = 1)`.
 
-    The mix is that of Hinton et al., "Distilling the Knowledge in a Neural Network" (2015), and the
-    JSD that of Agarwal et al., "On-Policy Distillation of Language Models" (2024).
+    The mix is from Hinton et al., "Distilling the Knowledge in a Neural Network" (2015), and the
+    JSD is from Agarwal et al., "On-Policy Distillation of Language Models" (2024).
 
     Args:
-      logits: `[..., K]` floats, the student's. If both sides are `LazyLogits`, they run as
+      logits: the student's `[..., K]` floats. If both sides are `LazyLogits`, the call runs as
         `linear_distillation_loss`.
-      teacher_logits: the same, in any float dtype. They are differentiable too, at the cost of
-        plain JAX. With `num_classes` they may have another K.
-      labels: `[...]` integers. One outside `[0, K)` makes its row NaN.
+      teacher_logits: the teacher's `[..., K]` floats, in any float dtype. They are differentiable
+        too, at the cost of plain JAX. With `num_classes` they may have another K.
+      labels: `[...]` integers. A label outside `[0, K)` makes its row NaN.
       divergence: `D`. `"forward_kl"` is `KL(p, q)`, `"reverse_kl"` is `KL(q, p)`, and `"jsd"` is
         `s * KL(p, m) + (1 - s) * KL(q, m)` with `m = s * p + (1 - s) * q`.
       teacher_share: `s`, strictly between 0 and 1.
       temperature: positive numbers that broadcast to `[...]`. They may be traced.
       label_weight: a scalar in [0, 1], which may be traced. Unless it is 0, `labels` are needed.
-      weights: broadcasts to `[...]`.
+      weights: the rows' weights, which broadcast to `[...]`.
       ignore_index: a label that drops its whole row. None ignores nothing.
-      softcap: bounds the student's logits, as `softcap * tanh(logits / softcap)`.
-      teacher_softcap: the same for the teacher's.
+      softcap: the soft cap of the student's logits, which become
+        `softcap * tanh(logits / softcap)`.
+      teacher_softcap: the soft cap of the teacher's logits.
       num_classes: the columns from this one on are padding on both sides, and are not read.
-      reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the kept rows' total of `weights`.
+      reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight of the rows that
+        are not ignored.
       axis_name: inside `shard_map`, the mesh axis that splits both sides' classes.
 
     Returns:
@@ -73,10 +75,10 @@ def distillation_loss(
     """
     x, y = consumers.checked("logits", logits), consumers.checked("teacher_logits", teacher_logits)
     checks.shape("teacher_logits", y, (*x.shape[:-1], y.shape[-1]), "with the rows of logits")
-    # The temperature is shared and also scales the loss, so it cannot carry a model's own factor.
-    obstacle = consumers.obstacle(x, softcap, False) or consumers.obstacle(
-        y, teacher_softcap, False
-    )
+    # Both sides are fused or neither is, so that is decided here, before either is resolved. The
+    # temperature is shared and also scales the loss, so it cannot absorb a model's own factor.
+    obstacle = consumers.obstacle(x, softcap, has_temperature=False)
+    obstacle = obstacle or consumers.obstacle(y, teacher_softcap, has_temperature=False)
     if isinstance(x, LazyLogits) != isinstance(y, LazyLogits):
         obstacle = "distillation has a linear form only if both sides are lazy"
     if obstacle:
@@ -132,19 +134,20 @@ def linear_distillation_loss(
     logits_dtype: DTypeLike | None = None,
     vocabulary_axes: str | Sequence[str] | None = None,
 ) -> Array:
-    """`distillation_loss` of two linear heads, in far less memory.
+    """Computes the `distillation_loss` of two linear heads, in far less memory.
 
     The logits are not rounded to 16 bits, and exist for one chunk of rows at a time. Rows that are
     ignored or have weight 0 are skipped. With a `reduction`, the loss and the student's gradients
-    take three matrix products of the student's and one of the teacher's.
+    take three matmuls for the student and one for the teacher.
 
     Args:
       hidden: `[..., H]` floats.
       kernel: `[H, K]` floats.
       teacher_hidden: `[..., G]` floats, where G need not be H.
       teacher_kernel: `[G, K]` floats.
-      teacher_bias: `[K]` floats. `bias` is the student's alone.
-      teacher_transpose_kernel: whether `teacher_kernel` is `[K, G]`. None is as for `kernel`.
+      teacher_bias: `[K]` floats. `bias` applies only to the student.
+      teacher_transpose_kernel: whether `teacher_kernel` is `[K, G]`. None follows
+        `transpose_kernel`.
       The arguments from `bias` on are those of `linear_cross_entropy`, and apply to both heads. The
       others are those of `distillation_loss`.
 
@@ -160,13 +163,14 @@ def linear_distillation_loss(
     source = Projection.checked(
         hidden, kernel, bias, chunk_size, transpose_kernel=transpose_kernel, **shared
     )
-    own = teacher_transpose_kernel
     teacher = Projection.checked(
         teacher_hidden,
         teacher_kernel,
         teacher_bias,
         None,
-        transpose_kernel=transpose_kernel if own is None else own,
+        transpose_kernel=(
+            transpose_kernel if teacher_transpose_kernel is None else teacher_transpose_kernel
+        ),
         prefix="teacher_",
         **shared,
     )

@@ -1,4 +1,7 @@
-"""dropout: `where(mask, x / (1 - rate), 0)`. It is its own derivative, so no mask is stored."""
+"""dropout: `where(mask, x / (1 - rate), 0)`.
+
+The derivative is the same dropout, which regenerates the mask from the key, so no mask is stored.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +15,14 @@ from jax_ops._affine import multiply
 from jax_ops._core import ArrayLike, Lowering, Static, avals, checks
 from jax_ops._core.derivatives import SelfAdjoint
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._random.mask import Draw, checked_dims, drop, kept, key_words, numbered
+from jax_ops._random.mask import (
+    MaskSpec,
+    apply_dropout,
+    checked_broadcast_dims,
+    keep_mask,
+    key_words,
+    with_mask_strides,
+)
 
 
 @standard_promotion
@@ -32,15 +42,15 @@ def dropout(
     | `"upscale_in_train"`   | `where(mask, x / (1 - rate), 0)` | `x`              |
     | `"downscale_in_infer"` | `where(mask, x, 0)`              | `(1 - rate) * x` |
 
-    From Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting"
-    (2014).
+    Dropout is from Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from
+    Overfitting" (2014).
 
     Args:
       key: one JAX key, typed or raw. It may be None when `deterministic`, or at a Python rate of 0.
       x: a float or complex array of any shape. Both parts of a complex number share its mask.
-      rate: a scalar in [0, 1]. A traced one outside that range gives NaN.
+      rate: a scalar in [0, 1]. A traced rate outside that range gives NaN.
       deterministic: whether this is inference.
-      mode: see the table.
+      mode: one of the two modes in the table.
       broadcast_dims: dimensions along which the mask is shared.
 
     Returns:
@@ -51,38 +61,39 @@ def dropout(
     """
     if jnp.iscomplexobj(z := checks.array("x", x)):
         if key is not None and not checks.flag("deterministic", deterministic):
-            # Raw, so that using it twice is no reuse.
+            # The key is passed on as raw data, so that jax.debug_key_reuse allows using it twice.
             key = jnp.stack(key_words(key))
         f = functools.partial(dropout, key, rate=rate, deterministic=deterministic, mode=mode)
         return jax.lax.complex(*(f(y, broadcast_dims=broadcast_dims) for y in (z.real, z.imag)))
     x = checks.floating("x", x)
-    share = checks.fraction("rate", rate, avals.arithmetic_type(x.dtype))
+    probability = checks.fraction("rate", rate, avals.arithmetic_type(x.dtype))
     upscale = checks.one_of("mode", mode, _MODES) == "upscale_in_train"
-    dims = checked_dims(broadcast_dims, x.shape)
+    dims = checked_broadcast_dims(broadcast_dims, x.shape)
     if not checks.flag("deterministic", deterministic):
-        draw = Draw.checked(key, share, x.ndim, dims)
-        return x if draw.is_idle else Dropout(x, draw, upscale).bind()
+        mask = MaskSpec.checked(key, probability, x.ndim, dims)
+        return x if mask.rate_is_zero else Dropout(x, mask, upscale).bind()
     if not upscale:
-        return multiply(x, share.dtype.type(1) - share)
-    return multiply(x, 1 + 0 * share) if isinstance(share, jax.Array) else x
+        return multiply(x, probability.dtype.type(1) - probability)
+    # Multiplying by 1 + 0 * rate still gives NaN for an invalid traced rate.
+    return multiply(x, 1 + 0 * probability) if isinstance(probability, jax.Array) else x
 
 
 @standard_promotion
 def dropout_mask(
     key: Array, shape: Sequence[int], rate: ArrayLike = 0.5, *, broadcast_dims: Sequence[int] = ()
 ) -> Array:
-    """The mask that `dropout` uses: True where an element is kept.
+    """Returns the mask that `dropout` uses, which is True where an element is kept.
 
-    It depends only on the key, the shape and the rate: not on the backend, the dtype, the sharding
-    or the release. docs/api.md defines it.
+    The mask depends only on the key, the shape and the rate: not on the backend, the dtype, the
+    sharding or the release. docs/api.md defines it.
 
-    Its generator is Philox, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3"
+    The generator is Philox, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3"
     (2011).
 
     Args:
       key: one JAX key, typed or raw.
-      shape: of the mask.
-      rate: a scalar in [0, 1]. A traced one outside that range keeps nothing.
+      shape: the shape of the mask.
+      rate: a scalar in [0, 1]. A traced rate outside that range keeps nothing.
       broadcast_dims: dimensions along which the mask is shared.
 
     Returns:
@@ -97,9 +108,9 @@ def dropout_mask(
     )
     if any(size < 0 for size in sizes):
         raise ValueError(f"shape must have no negative sizes, got {sizes}")
-    dims = checked_dims(broadcast_dims, sizes)
-    share = checks.fraction("rate", rate, np.float32)
-    return jnp.broadcast_to(kept(Draw(*key_words(key), share, dims), sizes), sizes)
+    dims = checked_broadcast_dims(broadcast_dims, sizes)
+    probability = checks.fraction("rate", rate, np.float32)
+    return jnp.broadcast_to(keep_mask(MaskSpec(*key_words(key), probability, dims), sizes), sizes)
 
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
@@ -107,21 +118,22 @@ _MODES = ("upscale_in_train", "downscale_in_infer")
 
 class Dropout(SelfAdjoint):
     x: Array
-    draw: Draw
+    mask: MaskSpec
     upscale: Static[bool] = True
 
     def formula(self) -> Array:
-        return drop(self.x, self.draw, self.upscale).astype(self.x.dtype)
+        return apply_dropout(self.x, self.mask, self.upscale).astype(self.x.dtype)
 
     def lower(self, lowering: Lowering) -> Array | None:
-        if self.draw.shared:
-            return None  # The formula draws each entry of the mask once.
-        return call_dropout(lowering, self.x, self.draw, self.x.dtype, self.upscale)
+        if self.mask.broadcast_dims:
+            return None  # The formula generates each entry of the smaller mask only once.
+        return call_dropout(lowering, self.x, self.mask, self.x.dtype, self.upscale)
 
 
 def call_dropout(
-    lowering: Lowering, x: Array, draw: Draw, dtype: np.dtype, upscale: bool = True
+    lowering: Lowering, x: Array, mask: MaskSpec, dtype: np.dtype, upscale: bool = True
 ) -> Array:
-    layout = numbered(lowering.layout(), draw)
+    """Calls the dropout kernel, with a result of type `dtype`."""
+    layout = with_mask_strides(lowering.layout(), mask)
     operands, out = {"x": layout.dense(x)}, {"out": (layout.shape, dtype)}
     return layout.call("dropout", operands, out, row_rank=layout.vmaps, upscale=upscale)["out"]

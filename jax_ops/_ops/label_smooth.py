@@ -12,16 +12,17 @@ from jax_ops._core.promotion import standard_promotion
 def label_smooth(
     labels: ArrayLike, epsilon: ArrayLike = 0.1, *, prior: ArrayLike | None = None
 ) -> Array:
-    """`(1 - epsilon) * labels + epsilon * prior`.
+    """Returns `(1 - epsilon) * labels + epsilon * prior`.
 
     The losses' `label_smoothing` option does the same without building this array.
 
-    From Szegedy et al., "Rethinking the Inception Architecture for Computer Vision" (2016).
+    Label smoothing is from Szegedy et al., "Rethinking the Inception Architecture for Computer
+    Vision" (2016).
 
     Args:
       labels: `[..., K]` one-hot or soft labels.
       epsilon: a scalar in [0, 1], which may be traced.
-      prior: `[K]` or `[1, K]`. The default is uniform, `1 / K`.
+      prior: the `[K]` or `[1, K]` distribution to smooth towards. The default is uniform, `1 / K`.
 
     Returns:
       An array with the shape of `labels`, and its dtype (float32 for integers and booleans).
@@ -33,9 +34,9 @@ def label_smooth(
     checks.rank("labels", labels, 1, None, "[..., K]")
     x = checks.on_device(labels if checks.is_float(labels.dtype) else labels.astype(jnp.float32))
     dtype, classes = avals.arithmetic_type(x.dtype), x.shape[-1]
-    share = checks.fraction("epsilon", epsilon, dtype)
+    smoothing = checks.fraction("epsilon", epsilon, dtype)
     if prior is None:
-        bias = share / dtype.type(max(classes, 1))
+        bias = smoothing / dtype.type(max(classes, 1))
     else:
-        bias = share * checks.by_class("prior", prior, classes).astype(dtype)
-    return Scale(x, dtype.type(1) - share, bias).bind()
+        bias = smoothing * checks.by_class("prior", prior, classes).astype(dtype)
+    return Scale(x, dtype.type(1) - smoothing, bias).bind()

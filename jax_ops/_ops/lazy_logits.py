@@ -13,29 +13,30 @@ from jax_ops._lazy.arguments import substituted
 from jax_ops._lazy.logits import wrapped
 from jax_ops._lazy.requests import Request
 
-_TRACED = object()  # It stands for a traced leaf of `aux`, which must not outlive the trace.
+_TRACED = object()  # This replaces a traced leaf of `aux`, which must not outlive the trace.
 
 
 def lazy_logits(
     f: Callable[..., Any], *args: Any, has_aux: bool = False, **kwargs: Any
-) -> Any:  # A union would make typed callers test what `has_aux` has settled.
-    """`f(*args, **kwargs)`, with its last projection left for the loss to compute.
+) -> Any:  # A union type would force typed callers to test what `has_aux` has already decided.
+    """Calls `f(*args, **kwargs)`, but leaves its last projection for the loss to compute.
 
-    It traces `f` once, reads the projection from the jaxpr, and runs everything before it. After
-    the matmul, `f` may cast, scale and soft-cap the logits, add a bias, a class mask or another
-    projection, and rearrange the rows. docs/lazy-logits.md has the whole list.
+    This function traces `f` once, reads the projection from the jaxpr, and runs everything before
+    it. After the matmul, `f` may cast, scale and soft-cap the logits, add a bias, a class mask or
+    another projection, and rearrange the rows. docs/lazy-logits.md has the whole list.
 
     Args:
-      f: returns `[..., K]` logits. If it updates a Flax NNX module, call
+      f: a function that returns `[..., K]` logits. If it updates a Flax NNX module, call
         `jax_ops.compat.nnx.lazy_logits`.
-      args, kwargs: are passed to `f`, and need not be arrays.
+      args, kwargs: the arguments of `f`, which need not be arrays.
       has_aux: whether `f` returns a pair of the logits and anything else.
 
     Returns:
       A `LazyLogits`, or `(LazyLogits, aux)`.
 
     Raises:
-      ValueError: if `f` does anything else to its logits. It names the operation and its line.
+      ValueError: if `f` does anything else to its logits. The message names the operation and its
+        line.
 
     >>> def model(table, tokens):
     ...     return 30 * jnp.tanh(table[tokens] @ table.T / 30)
@@ -55,34 +56,34 @@ def lazy_logits(
     def traced() -> tuple[jax.Array, list[jax.Array]]:
         with substituted((args, kwargs), _is_opaque, _with_jax_matrix) as (positional, keywords):
             logits, aux = logits_and_aux(f(*positional, **keywords), with_aux)
-        own, tree = jax.tree.flatten(aux)
-        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in own)
+        aux_leaves, tree = jax.tree.flatten(aux)
+        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in aux_leaves)
         trees.append(tree)
-        return logits, [x for x in own if isinstance(x, jax.core.Tracer)]
+        return logits, [x for x in aux_leaves if isinstance(x, jax.core.Tracer)]
 
     steps, (logits, *tracers) = graph.build(jax.make_jaxpr(traced)(), [], program.RULES)
     expression, *arrays = program.run(steps, [Request(logits, (len(logits.shape) - 1,)), *tracers])
     if not with_aux:
         return wrapped(expression)
-    # A tracer may stand for a literal, which is no JAX array.
+    # A tracer may stand for a literal, which comes back as a Python or NumPy value.
     remaining = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays)
     aux = [next(remaining) if x is _TRACED else x for x in leaves]
     return wrapped(expression), jax.tree.unflatten(trees[0], aux)
 
 
 def _is_opaque(x: object) -> bool:
-    """Other pytrees than these are not rebuilt, because f may update them."""
+    """Treats all but plain containers as leaves, because `f` may update other pytrees in place."""
     return type(x) not in (dict, list, tuple)
 
 
 def _with_jax_matrix(x: Any) -> Any:
-    """NumPy would multiply its own matrices at once, and the trace would not see that."""
+    """Converts a NumPy matrix to JAX, because NumPy's matmul would not appear in the trace."""
     is_matrix = isinstance(x, np.ndarray) and x.ndim > 1 and checks.is_float(x.dtype)
     return jnp.asarray(x) if is_matrix else x
 
 
 def logits_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
-    """Checks what `f` returned."""
+    """Checks the result of `f`, and returns its logits and its aux."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise TypeError(f"With has_aux, f must return a pair, got {type(result).__name__}")

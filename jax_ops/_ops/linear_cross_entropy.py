@@ -36,12 +36,12 @@ def linear_cross_entropy(
     compute_dtype: DTypeLike | None = None,
     logits_dtype: DTypeLike | None = None,
     vocabulary_axes: str | Sequence[str] | None = None,
-) -> Any:  # A union would make typed callers test what `return_aux` has settled.
-    """`softmax_cross_entropy(hidden @ kernel + bias, labels, ...)`, in far less memory.
+) -> Any:  # A union type would force typed callers to test what `return_aux` has already decided.
+    """Computes `softmax_cross_entropy(hidden @ kernel + bias, labels, ...)` in far less memory.
 
     The logits are not rounded to 16 bits, and exist for one chunk of rows at a time. Rows that are
     ignored or have weight 0 are skipped. With a `reduction`, the loss and its gradients take three
-    matrix products. Without one they take four, unless all rows fit in 4 GiB a device.
+    matmuls. Without one they take four, unless all rows fit in 4 GiB per device.
 
     Hsu et al. describe such chunks in "Liger Kernel: Efficient Triton Kernels for LLM Training"
     (2024).
@@ -54,12 +54,13 @@ def linear_cross_entropy(
       chunk_size: the most rows to hold logits for, on all devices together. None chooses from the
         shapes.
       transpose_kernel: whether `kernel` is `[K, H]`, as a tied embedding table is.
-      compute_dtype: what `hidden` and `kernel` are cast to for the products. None promotes them.
-        Gradients keep each argument's own dtype.
-      logits_dtype: what the logits are rounded to. None is float32, or float64 for float64.
-      vocabulary_axes: on an Auto mesh, the axes that split the classes, or `()`. The rows take the
-        others. None is `()` if only one axis is longer than 1. With more, it splits either the rows
-        or the classes over all of them, whichever moves fewer bytes.
+      compute_dtype: the dtype that `hidden` and `kernel` are cast to for the matmuls. None promotes
+        them. Gradients keep each argument's own dtype.
+      logits_dtype: the dtype that the logits are rounded to. None means float32, or float64 for
+        float64 inputs.
+      vocabulary_axes: on an Auto mesh, the axes that split the classes, or `()`. The other axes
+        split the rows. None means `()` if only one axis is longer than 1. With more such axes, None
+        splits either the rows or the classes over all of them, whichever moves fewer bytes.
       The other arguments are those of `softmax_cross_entropy`.
 
     Returns:

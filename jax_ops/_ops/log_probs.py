@@ -26,21 +26,22 @@ def log_probs(
     ignore_index: int | None = -100,
     return_entropy: bool = False,
     axis_name: Hashable | None = None,
-) -> Any:  # A union would make typed callers test what `return_entropy` has settled.
-    """`log_softmax(x)` at `ids`, where `x = softcap * tanh(logits / softcap) / temperature`.
+    # A union type would force typed callers to test what `return_entropy` has already decided.
+) -> Any:
+    """Returns `log_softmax(x)` at `ids`, for `x = softcap * tanh(logits / softcap) / temperature`.
 
-    The value reads the logits once, and the gradient once more, with or without the entropy's.
+    The value takes one pass over the logits and the gradient one more, with or without the entropy.
 
     These are the terms of policy losses such as those of Rafailov et al., "Direct Preference
     Optimization" (2023), and Shao et al., "DeepSeekMath" (2024).
 
     Args:
       logits: `[..., K]` floats. `LazyLogits` run as `linear_log_probs`.
-      ids: `[...]` integers, or `[..., n]` for several a row. They may repeat. One outside `[0, K)`
-        gives NaN, and one whose logit is -inf gives -inf.
+      ids: `[...]` integers, or `[..., n]` for several per row, which may repeat. An id outside
+        `[0, K)` gives NaN, and an id whose logit is -inf gives -inf.
       mask: booleans that broadcast to `[...]`. A row that is False is not read, and gives 0.
       temperature: positive numbers that broadcast to `[...]`. They may be traced.
-      softcap: bounds the logits. None leaves them as they are.
+      softcap: the soft cap of the logits. None leaves them as they are.
       num_classes: the columns from this one on are padding, and are not read.
       ignore_index: an id that gives 0. A row with no other id is masked. None ignores nothing.
       return_entropy: whether to return the `[...]` entropy of `softmax(x)` too, in nats.
@@ -48,26 +49,26 @@ def log_probs(
         then count all shards' columns.
 
     Returns:
-      An array with the shape of `ids`, in float32 (float64 for float64 logits); or that and the
-      entropy. Both are differentiable.
+      An array with the shape of `ids`, in float32 (float64 for float64 logits), or a pair of that
+      array and the entropy. Both are differentiable.
 
     >>> found, entropy = jax_ops.log_probs([0.0, 0.0, -jnp.inf], [1, 2], return_entropy=True)
     >>> print(found.round(3), entropy.round(3))
     [-0.693   -inf] 0.693
     """
     x = consumers.checked("logits", logits)
-    own = consumers.resolved(x, softcap, num_classes, allows_padding=axis_name is None)
+    resolved = consumers.resolved(x, softcap, num_classes, allows_padding=axis_name is None)
     driver = Driver.checked(
-        own.source,
+        resolved.source,
         NO_LABELS,
         None,
         ignore_index,
-        own.softcap,
+        resolved.softcap,
         "none",
         axis_name,
         temperature=temperature,
-        num_classes=own.num_classes,
-        logits_scale=own.logits_scale,
+        num_classes=resolved.num_classes,
+        logits_scale=resolved.logits_scale,
     )
     return log_probs_of(driver, ids, mask, return_entropy)
 
@@ -92,10 +93,10 @@ def linear_log_probs(
     logits_dtype: DTypeLike | None = None,
     vocabulary_axes: str | Sequence[str] | None = None,
 ) -> Any:
-    """`log_probs(hidden @ kernel + bias, ids, ...)`, in far less memory.
+    """Computes `log_probs(hidden @ kernel + bias, ids, ...)` in far less memory.
 
-    The logits are not rounded to 16 bits, and masked rows are skipped. The value takes one matrix
-    product. With the gradients it takes three if all rows fit in 4 GiB a device, and else four.
+    The logits are not rounded to 16 bits, and masked rows are skipped. The value takes one matmul.
+    With the gradients it takes three if all rows fit in 4 GiB per device, and otherwise four.
 
     Args:
       hidden: `[..., H]` floats.

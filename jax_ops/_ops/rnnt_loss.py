@@ -1,4 +1,4 @@
-"""rnnt_loss and linear_rnnt_loss: a lattice over two log-probabilities of each row of logits."""
+"""rnnt_loss and linear_rnnt_loss: a lattice over two log-probabilities per row of logits."""
 
 import functools
 from collections.abc import Sequence
@@ -36,22 +36,22 @@ def rnnt_loss(
     zero_infinity: bool = False,
     reduction: str = "none",
 ) -> Array:
-    """The transducer loss, from the joint network's raw scores.
+    """Computes the transducer (RNN-T) loss from the joint network's logits.
 
     In cell `(t, u)` a path emits label `u` and goes to `(t, u + 1)`, or emits the blank and goes to
     `(t + 1, u)`, with the probabilities `softmax(logits[t, u])`. An example's loss is minus the log
     of the total probability of the paths from `(0, 0)` that emit all its labels and end with a
     blank in its last frame.
 
-    Cells past the lengths are not read, and get gradient 0. With no frames, or no path of any
+    Cells past the lengths are not read, and get gradient 0. With no frames, or no path of nonzero
     probability, the loss is +inf and the gradient 0. A length out of range, or a label that is
     `blank` or outside `[0, K)`, makes that example NaN.
 
-    From Graves, "Sequence Transduction with Recurrent Neural Networks" (2012), and Yu et al.,
-    "FastEmit" (2021).
+    The loss is from Graves, "Sequence Transduction with Recurrent Neural Networks" (2012), and
+    `fastemit` is from Yu et al., "FastEmit" (2021).
 
     Args:
-      logits: `[B, T, L + 1, K]` floats, not normalised. For one example, leave B out everywhere.
+      logits: `[B, T, L + 1, K]` floats, not normalized. For one example, leave B out everywhere.
         `LazyLogits` run as `linear_rnnt_loss`.
       logit_lengths: `[B]` integers in `[0, T]`.
       labels: `[B, L]` integers.
@@ -59,7 +59,7 @@ def rnnt_loss(
       blank: the class that stands for no label.
       fastemit: a scalar of at least 0, which may be traced. The derivative through the labels'
         log-probabilities is multiplied by `1 + fastemit`, and the loss stays as it is.
-      zero_infinity: turns an infinite loss into 0.
+      zero_infinity: whether to turn an infinite loss into 0.
       reduction: `"none"`, `"sum"`, or `"mean"`, which is the plain mean over the batch.
 
     Returns:
@@ -70,15 +70,9 @@ def rnnt_loss(
     2.0000
     """
     x = logits if isinstance(logits, LazyLogits) else checks.floating("logits", logits)
-    if obstacle := consumers.obstacle(x, None):
-        x = consumers.materialized(x, obstacle)
     frames = Frames.checked("logits", x, "T, L + 1, K", logit_lengths, None, blank)
     transcripts = Transcripts.checked(frames, labels, label_lengths)
-    source, softcap, _, scale = consumers.resolved(
-        frames.batched(x), None, None, allows_padding=False
-    )
-    if isinstance(source, Projection):
-        source = source.replace(spares_memory=True)
+    source, softcap, _, scale = consumers.resolved(x, None, None, allows_padding=False)
     options = fastemit, zero_infinity, reduction
     return _checked_loss("logits", source, transcripts, *options, softcap, scale)
 
@@ -102,10 +96,10 @@ def linear_rnnt_loss(
     logits_dtype: DTypeLike | None = None,
     vocabulary_axes: str | Sequence[str] | None = None,
 ) -> Array:
-    """`rnnt_loss(hidden @ kernel + bias, ...)`, holding only a chunk of the logits at a time.
+    """Computes `rnnt_loss(hidden @ kernel + bias, ...)`, with one chunk of logits at a time.
 
     The logits are not rounded to 16 bits, and cells past the lengths are skipped. The value takes
-    one matrix product, and the gradients three more.
+    one matmul, and the gradients take three more.
 
     Args:
       hidden: `[B, T, L + 1, H]` floats, the joint network's last activations.
@@ -130,8 +124,7 @@ def linear_rnnt_loss(
     classes = head.logits_type()[1]
     frames = Frames.checked("hidden", head.hidden, "T, L + 1, H", logit_lengths, classes, blank)
     transcripts = Transcripts.checked(frames, labels, label_lengths)
-    source = head.replace(hidden=frames.batched(head.hidden), spares_memory=True)
-    return _checked_loss("hidden", source, transcripts, fastemit, zero_infinity, reduction)
+    return _checked_loss("hidden", head, transcripts, fastemit, zero_infinity, reduction)
 
 
 def _checked_loss(
@@ -144,18 +137,26 @@ def _checked_loss(
     softcap: float | None = None,
     logits_scale: Array | None = None,
 ) -> Array:
-    """The last two arguments are those of a model whose logits are lazy."""
+    """Checks the options that both functions share, and computes the loss.
+
+    `softcap` and `logits_scale` come from the model, if its logits are lazy.
+    """
+    batched = transcripts.frames.batched
+    if isinstance(source, Projection):
+        source = source.replace(hidden=batched(source.hidden), spares_memory=True)
+    else:
+        source = jax.tree.map(batched, source)
     positions, labels = source.rows.shape[-1], transcripts.labels.shape[-1]
     if positions != labels + 1:
         raise ValueError(
             f"{name} must have L + 1 = {labels + 1} positions before its last dimension, "
             f"because labels has L = {labels}, got {positions}"
         )
-    boost = checks.not_negative("fastemit", fastemit, source.rows.dtype)
+    checked_fastemit = checks.not_negative("fastemit", fastemit, source.rows.dtype)
     return _rnnt_loss(
         source,
         transcripts,
-        None if checks.is_known(boost, 0) else boost,
+        None if checks.is_known(checked_fastemit, 0) else checked_fastemit,
         logits_scale,
         softcap=softcap,
         zero_infinity=checks.flag("zero_infinity", zero_infinity),
@@ -174,15 +175,16 @@ def _rnnt_loss(
     zero_infinity: bool,
     reduction: str,
 ) -> Array:
-    source = source.following(transcripts.examples())
-    transcripts = transcripts.split_as(source.rows)
-    frames, counts, bad = transcripts.in_range()
-    _, size, positions = source.rows.shape
+    source = source.following(transcripts.batch_aval())
+    transcripts = transcripts.with_batch_sharding(source.rows)
+    frames, counts, invalid = transcripts.validated()
+    _, max_frames, positions = source.rows.shape
+    # A cell's two ids are the blank and the next label. Moves past the lengths are ignored.
     blanks = jnp.where(within(counts + 1, positions), transcripts.frames.blank, SKIP_ROW)
     labels = jnp.pad(transcripts.labels, [(0, 0), (0, 1)])
     moves = jnp.stack([blanks, jnp.where(within(counts, positions), labels, SKIP_ROW)], -1)
     ids = jnp.where(
-        within(frames, size)[..., None, None], moves[:, None].astype(np.int32), SKIP_ROW
+        within(frames, max_frames)[..., None, None], moves[:, None].astype(np.int32), SKIP_ROW
     )
 
     driver = Driver.checked(
@@ -190,8 +192,8 @@ def _rnnt_loss(
     )
     log_probs = cast(Array, log_probs_of(driver, ids, None, False))
     if fastemit is not None:
-        bad |= jnp.isnan(fastemit)
+        invalid |= jnp.isnan(fastemit)
         factors = 1 + fastemit * jnp.arange(2, dtype=fastemit.dtype).reshape(1, 1, 1, 2)
         log_probs = scale_derivative(log_probs, factors)
-    losses = finished(TransducerLoss(log_probs, frames, counts).bind(), bad, zero_infinity)
+    losses = finished(TransducerLoss(log_probs, frames, counts).bind(), invalid, zero_infinity)
     return transcripts.frames.reduced(losses, reduction)

@@ -11,12 +11,12 @@ from jax_ops._core.promotion import standard_promotion
 def scale(
     x: ArrayLike, scale: ArrayLike = 1.0, bias: ArrayLike = 0.0, *, bias_after_scale: bool = True
 ) -> Array:
-    """`scale * x + bias`, or `scale * (x + bias)`.
+    """Returns `scale * x + bias`, or `scale * (x + bias)`.
 
     Args:
       x: a float or integer array of any shape. Integers are exact, and wrap on overflow.
       scale: a scalar, which may be traced. For integer `x` it must be a whole number.
-      bias: likewise.
+      bias: a scalar, with the same rules as `scale`.
       bias_after_scale: whether to add the bias last.
 
     Returns:

@@ -1,4 +1,4 @@
-"""sequence_scale: spread each sequence's scale over its rows, then run the scale kernel."""
+"""sequence_scale: gives each row the scale of its sequence, and then runs the scale kernel."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, c
 from jax_ops._core.layout import or_large
 from jax_ops._core.promotion import standard_promotion
 
-_TILE = 256  # kTile in sequence_scale.cc
+_TILE = 256  # This is kTile in sequence_scale.cc.
 
 
 @standard_promotion
@@ -25,8 +25,8 @@ def sequence_scale(x: ArrayLike, offsets: ArrayLike, scales: ArrayLike) -> Array
     Args:
       x: `[rows, ...]` floats: sequences packed end to end.
       offsets: `[S + 1]` integers in `[0, rows]` that do not decrease. Python and NumPy values are
-        checked. A bad one in a JAX array affects only the sequences that it bounds.
-      scales: `[S]`.
+        checked. An invalid offset in a JAX array affects only the sequences that it bounds.
+      scales: `[S]` numbers, one per sequence.
 
     Returns:
       An array with the shape and dtype of `x`.
@@ -59,7 +59,7 @@ def _sequence_scale(x: Array, offsets: Array, scales: Array) -> Array:
 
 
 def _without_outliers(offsets: Array) -> Array:
-    """Moves an offset that is out of order next to a neighbour, so that it misleads no search."""
+    """Replaces each out-of-order offset by a neighbor, so that it misleads no binary search."""
 
     def shifted(x: Array, by: int, fill: int) -> Array:
         return jax.lax.pad(x, x.dtype.type(fill), [(by, -by, 0)])
@@ -71,7 +71,7 @@ def _without_outliers(offsets: Array) -> Array:
 
 
 def _sequence_of(offsets: Array, rows: int) -> Array:
-    """For each row, 1 + the number of its sequence: 0 and S + 1 are padding."""
+    """Returns 1 + the index of each row's sequence. Rows outside the offsets get 0 or S + 1."""
     index = jnp.arange(rows, dtype=offsets.dtype)
     return avals.indexable(jnp.searchsorted(avals.indexable(offsets, 0), index, side="right"), 0)
 
@@ -81,8 +81,8 @@ class _SequenceSpread(Operator[Array]):
 
     values: Array
     offsets: Array
-    rows: Static[avals.Aval]  # Has the shape and sharding of the result.
-    padding: Static[float]
+    rows: Static[avals.Aval]  # This aval has the shape and sharding of the result.
+    padding: Static[float]  # Rows outside every sequence get this value.
     jvp_fields = ("values",)
 
     def formula(self) -> Array:

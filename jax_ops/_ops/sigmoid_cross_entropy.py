@@ -23,7 +23,7 @@ def sigmoid_cross_entropy(
     normalize: bool = False,
     reduction: str = "none",
 ) -> Array:
-    """Binary cross entropy from logits.
+    """Computes the binary cross entropy from logits.
 
     With `y = (1 - label_smoothing) * labels + label_smoothing / 2`, an element's loss is
     `weights * (pos_weight * y * softplus(-logits) + (1 - y) * softplus(logits))`.
@@ -32,12 +32,13 @@ def sigmoid_cross_entropy(
     Args:
       logits: a float array of any shape.
       labels: floats, integers or booleans of the same shape.
-      pos_weight: weights the positive term. It broadcasts to the logits' shape.
-      weights: weights each element. It broadcasts to the logits' shape.
+      pos_weight: the weight of the positive term, which broadcasts to the logits' shape.
+      weights: the elements' weights, which broadcast to the logits' shape.
       label_smoothing: a scalar in [0, 1], which may be traced.
       ignore_index: a label with this value gives loss 0 and gradient 0. None ignores nothing.
-      normalize: divides every element by the number of labels that are not ignored.
-      reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total of the kept weights.
+      normalize: whether to divide every element by the number of labels that are not ignored.
+      reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the total weight of the elements
+        that are not ignored.
 
     Returns:
       The losses, or a scalar, in float32 (float64 for float64 logits).
@@ -47,10 +48,10 @@ def sigmoid_cross_entropy(
     """
     x = checks.floating("logits", consumers.without_linear_form(logits, "sigmoid_cross_entropy"))
     dtype = avals.arithmetic_type(x.dtype)
-    boost = dtype.type(1)
+    positive_weight = dtype.type(1)
     if pos_weight is not None:
-        boost = checks.weights("pos_weight", pos_weight, x.shape)
-    loss = _Sigmoid(boost, checks.fraction("label_smoothing", label_smoothing, dtype))
+        positive_weight = checks.weights("pos_weight", pos_weight, x.shape)
+    loss = _Sigmoid(positive_weight, checks.fraction("label_smoothing", label_smoothing, dtype))
     return loss.run(x, labels, weights, ignore_index, normalize, reduction)
 
 
@@ -63,7 +64,7 @@ class _Sigmoid(ElementLoss):
         y = (1 - self.smoothing) * labels + self.smoothing / 2
         positive, negative = self.pos_weight * y, 1 - y
         # Unlike abs and maximum, these selects have the right derivatives at 0.
-        size = jnp.where(x < 0, -x, x)
-        loss = (positive + negative) * jnp.log1p(jnp.exp(-size))
-        slope = jnp.where(x < 0, positive, negative)
-        return loss + product(slope, guards.masked_by(slope, size))
+        abs_x = jnp.where(x < 0, -x, x)
+        loss = (positive + negative) * jnp.log1p(jnp.exp(-abs_x))
+        linear_weight = jnp.where(x < 0, positive, negative)
+        return loss + product(linear_weight, guards.masked_by(linear_weight, abs_x))

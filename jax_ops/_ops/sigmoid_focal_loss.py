@@ -21,17 +21,17 @@ def sigmoid_focal_loss(
     ignore_index: int | None = -100,
     reduction: str = "none",
 ) -> Array:
-    """Binary cross entropy from logits, with less weight on the elements that are already right.
+    """Computes the focal loss: binary cross entropy with less weight on well-classified elements.
 
     With `p = sigmoid(logits)` and `y` the label, an element's loss is its `sigmoid_cross_entropy`
     times `weights * (alpha * y + (1 - alpha) * (1 - y)) * (y * (1 - p) + (1 - y) * p)**gamma`.
     With a `reduction`, the loss and its gradient take one pass over the inputs.
 
-    From Lin et al., "Focal Loss for Dense Object Detection" (2017).
+    The loss is from Lin et al., "Focal Loss for Dense Object Detection" (2017).
 
     Args:
       logits: a float array of any shape.
-      labels: floats, integers or booleans of the same shape. One more than 0.01 outside [0, 1]
+      labels: floats, integers or booleans of the same shape. A label more than 0.01 outside [0, 1]
         gives NaN, unless it is ignored.
       alpha: the positive labels' weight, a Python number in [0, 1]. None weights both kinds by 1.
       gamma: a Python number, at least 0.
@@ -66,14 +66,22 @@ class Focal(ElementLoss):
 
 
 def focused(x: Array, y: Array, gamma: Array | float, balance: Array | float = 1.0) -> Array:
-    """The formula in the kernel's terms. Here `gamma` may be traced."""
-    # Unlike abs and maximum, these selects have the right derivatives at 0.
-    size, against, agrees = (jnp.where(x < 0, *pair) for pair in ((-x, x), (y, 1 - y), (1 - y, y)))
-    decay = jnp.exp(-size)
-    decay = jnp.where(decay == 0, 0, decay)  # Its cotangent may be infinite there.
-    miss = abs((against + agrees * decay) / (1 + decay))
+    """Computes the focal loss as sigmoid_focal_loss.cc does, except that `gamma` may be traced.
+
+    Nothing in this form cancels for a confident logit.
+    """
+    # Unlike abs and maximum, these selects have the right derivatives at 0. The two masses are
+    # those of the label on the side that x disfavors, and on the side that it favors.
+    abs_x, opposing_mass, agreeing_mass = (
+        jnp.where(x < 0, *pair) for pair in ((-x, x), (y, 1 - y), (1 - y, y))
+    )
+    decay = jnp.exp(-abs_x)
+    decay = jnp.where(decay == 0, 0, decay)  # The cotangent of `decay` may be infinite at 0.
+    one_minus_pt = abs((opposing_mass + agreeing_mass * decay) / (1 + decay))
     tiny = jnp.finfo(x.dtype).tiny
-    weight = balance * jnp.exp(gamma * jnp.log(jnp.where(miss < tiny, tiny, miss)))
+    weight = balance * jnp.exp(gamma * jnp.log(jnp.where(one_minus_pt < tiny, tiny, one_minus_pt)))
     weight *= guards.or_nan(abs(y - 0.5) < 0.51, 1, x.dtype)
-    slope = weight * against
-    return weight * jnp.log1p(decay) + guards.times(slope, guards.masked_by(slope, size))
+    linear_weight = weight * opposing_mass
+    return weight * jnp.log1p(decay) + guards.times(
+        linear_weight, guards.masked_by(linear_weight, abs_x)
+    )

@@ -28,8 +28,8 @@ def softmax_cross_entropy(
     axis_name: Hashable | None = None,
     temperature: ArrayLike = 1.0,
     num_classes: int | None = None,
-) -> Any:  # A union would make typed callers test what `return_aux` has settled.
-    """Cross entropy from logits, for integer or soft labels.
+) -> Any:  # A union type would force typed callers to test what `return_aux` has already decided.
+    """Computes the cross entropy from logits, for integer or soft labels.
 
     With the scores `x = softcap * tanh(logits / softcap) / temperature` and the smoothed target
     `q = label_smooth(target, label_smoothing)`, a row's loss is
@@ -39,8 +39,8 @@ def softmax_cross_entropy(
     Pass `weights` and `reduction` rather than applying them yourself: then the loss and its
     gradient take one pass over the logits.
 
-    The z-loss is that of Chowdhery et al., "PaLM: Scaling Language Modeling with Pathways" (2022),
-    and the cap that of "Gemma 2: Improving Open Language Models at a Practical Size" (2024).
+    The z-loss is from Chowdhery et al., "PaLM: Scaling Language Modeling with Pathways" (2022), and
+    the soft cap is from "Gemma 2: Improving Open Language Models at a Practical Size" (2024).
 
     Args:
       logits: `[..., K]` floats. `LazyLogits` with integer labels run as `linear_cross_entropy`.
@@ -48,13 +48,13 @@ def softmax_cross_entropy(
         unless the row's weight is 0.
       label_smoothing: a scalar in [0, 1], which may be traced.
       prior: `[K]`, the distribution to smooth towards. The default is uniform.
-      class_weights: `[K]`.
-      weights: broadcasts to `[...]`.
+      class_weights: `[K]`, the weight of each class.
+      weights: the rows' weights, which broadcast to `[...]`.
       ignore_index: an integer label that gives loss 0 and gradient 0. None ignores nothing.
       z_loss: the weight of `logsumexp(x)**2`.
-      softcap: bounds the logits. None leaves them as they are.
-      reduction: `"none"`, `"sum"`, or `"mean"`. The mean divides by the kept rows' total of
-        `weights`, times `class_weights[label]` for integer labels.
+      softcap: the soft cap of the logits. None leaves them as they are.
+      reduction: `"none"`, `"sum"`, or `"mean"`. The mean divides by the total weight of the rows
+        that are not ignored. For integer labels, that weight is `weights * class_weights[label]`.
       return_aux: whether to return a `SoftmaxAux` too.
       axis_name: inside `shard_map`, the mesh axis that splits the classes. Integer labels and the
         prediction are then global, and every array with a class axis is this shard's slice.
@@ -78,17 +78,17 @@ def softmax_cross_entropy(
         checks.shape("labels", soft, shape, "that of the logits, when they are floats")
         x = consumers.materialized(x, "soft labels have no linear form")
     allows_padding = prior is None and class_weights is None and axis_name is None
-    own = consumers.resolved(x, softcap, num_classes, allows_padding=allows_padding)
+    resolved = consumers.resolved(x, softcap, num_classes, allows_padding=allows_padding)
     driver = Driver.checked(
-        own.source,
+        resolved.source,
         hard,
         weights,
         ignore_index,
-        own.softcap,
+        resolved.softcap,
         reduction,
         axis_name,
         temperature=temperature,
-        num_classes=own.num_classes,
-        logits_scale=own.logits_scale,
+        num_classes=resolved.num_classes,
+        logits_scale=resolved.logits_scale,
     )
     return cross_entropy(driver, soft, label_smoothing, prior, class_weights, z_loss, return_aux)

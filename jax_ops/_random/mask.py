@@ -1,4 +1,4 @@
-"""The dropout mask, which no release may change. cuda/shared/dropout_mask.h states it in full."""
+"""The dropout mask, which no release may change. cuda/shared/dropout_mask.h defines it."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -12,54 +12,57 @@ from jax_ops._core import Lowering, Operator, Record, Static, avals, checks, gua
 from jax_ops._core.layout import Layout
 from jax_ops._random.philox import philox
 
-_FROM_SHAPE = -1  # kFromShape in dropout_mask.h
+_FROM_SHAPE = -1  # This is kFromShape in dropout_mask.h, which stands for a symbolic stride.
 
 
-class Draw(Record):
+class MaskSpec(Record):
+    """The key and the rate that determine a dropout mask. The array names are FFI buffer names."""
+
     key0: Array
     key1: Array
     key2: Array
     key3: Array
-    rate: Array  # In [0, 1], or NaN.
-    shared: Static[tuple[int, ...]] = ()  # The dimensions along which the mask is.
-    is_idle: Static[bool] = False  # Whether the rate is known to be 0.
+    rate: Array  # The rate is in [0, 1], or NaN.
+    broadcast_dims: Static[tuple[int, ...]] = ()  # The mask is shared along these dimensions.
+    rate_is_zero: Static[bool] = False  # This says whether the rate is known to be 0.
 
     @staticmethod
-    def checked(key: object, rate: Array, rank: int, shared: tuple[int, ...]) -> "Draw":
-        """Checks the key, which may be None at a known rate of 0."""
+    def checked(key: object, rate: Array, rank: int, broadcast_dims: tuple[int, ...]) -> "MaskSpec":
+        """Checks the key, which may be None if the rate is known to be 0."""
         if not checks.is_known(rate, 0):
-            return Draw(*key_words(key), rate, shared)
+            return MaskSpec(*key_words(key), rate, broadcast_dims)
         if key is not None:
             key_words(key)
-        return Draw.keeping_all(rate, rank)
+        return MaskSpec.keeping_all(rate, rank)
 
     @staticmethod
-    def keeping_all(zero: Array, rank: int) -> "Draw":
-        """`zero` is the rate, which may be traced, and then NaN."""
+    def keeping_all(zero: Array, rank: int) -> "MaskSpec":
+        """Returns a mask that drops nothing. The rate `zero` is 0, or NaN if traced and invalid."""
         word = cast(Array, np.uint32(0))
-        return Draw(word, word, word, word, zero, tuple(range(rank)), checks.is_known(zero, 0))
+        return MaskSpec(word, word, word, word, zero, tuple(range(rank)), checks.is_known(zero, 0))
 
 
 def key_words(key: object) -> tuple[Array, Array, Array, Array]:
-    """Those of a typed or raw key, padded with zeros."""
+    """Returns the four uint32 words of a typed or raw key, padded with zeros."""
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, got {type(key).__name__}")
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         if key.ndim != 0:
             raise ValueError(f"key must be a single key, got shape {key.shape}; vmap over several")
         if jax.debug_key_reuse.value:
-            jax.random.bits(key, (0,))  # Marks the key as used, which reading its data does not.
+            # This marks the key as used, which reading its data does not.
+            jax.random.bits(key, (0,))
         key = jax.random.key_data(key)
     if key.dtype != np.uint32:
         raise TypeError(f"key must be a JAX random key or its uint32 data, got dtype {key.dtype}")
     if key.shape not in ((1,), (2,), (4,)):
         raise ValueError(f"key must be a single key of 1, 2 or 4 words, got shape {key.shape}")
-    own: list = [*jnp.unstack(avals.settled(cast(Array, key))), *[np.uint32(0)] * 3]
-    return own[0], own[1], own[2], own[3]
+    padded: list = [*jnp.unstack(avals.settled(cast(Array, key))), *[np.uint32(0)] * 3]
+    return padded[0], padded[1], padded[2], padded[3]
 
 
-def checked_dims(broadcast_dims: object, shape: Sequence[int]) -> tuple[int, ...]:
-    """Without those of size 1, which change no mask."""
+def checked_broadcast_dims(broadcast_dims: object, shape: Sequence[int]) -> tuple[int, ...]:
+    """Checks `broadcast_dims`, and drops the dimensions of size 1, which change no mask."""
     if not isinstance(broadcast_dims, Sequence | np.ndarray):
         raise TypeError(f"broadcast_dims must be a sequence of integers, got {broadcast_dims!r}")
     dims, rank = [checks.static_int("broadcast_dims", dim) for dim in broadcast_dims], len(shape)
@@ -68,63 +71,63 @@ def checked_dims(broadcast_dims: object, shape: Sequence[int]) -> tuple[int, ...
     return tuple(sorted({dim % rank for dim in dims if shape[dim] != 1}))
 
 
-def _strides(shape: Sequence[int], shared: Sequence[int] = ()) -> tuple[int, ...]:
+def _strides(shape: Sequence[int], broadcast_dims: Sequence[int] = ()) -> tuple[int, ...]:
+    """Returns the row-major strides of the mask, which are 0 along `broadcast_dims`."""
     strides, step = [], 1
     for dim in reversed(range(len(shape))):
-        strides.append(0 if dim in shared else step)
-        step *= 1 if dim in shared else shape[dim]
+        strides.append(0 if dim in broadcast_dims else step)
+        step *= 1 if dim in broadcast_dims else shape[dim]
     return tuple(reversed(strides))
 
 
-def numbered(layout: Layout, draw: Draw) -> Layout:
-    """For a kernel that numbers its elements as the mask does."""
-    strides = (0,) * layout.vmaps + _strides(layout.shape[layout.vmaps :], draw.shared)
+def with_mask_strides(layout: Layout, mask: MaskSpec) -> Layout:
+    """Adds the strides from which a kernel computes each element's index in the mask."""
+    strides = (0,) * layout.vmaps + _strides(layout.shape[layout.vmaps :], mask.broadcast_dims)
     known = [_FROM_SHAPE if jax.export.is_symbolic_dim(stride) else stride for stride in strides]
     # The extra 0 keeps the attribute from being empty for a scalar.
     return layout._replace(origin_strides=strides, attributes=(("mask_strides", (*known, 0)),))
 
 
 class _DropoutMask(Operator[Array]):
-    """A mask with an entry for each element."""
+    """Generates the mask as a boolean array."""
 
-    draw: Draw
+    mask: MaskSpec
     shape: Static[avals.Shape]
 
     def formula(self) -> Array:
-        draw = self.draw
+        mask = self.mask
         low, high = words.strided_index(self.shape, _strides(self.shape))
-        nothing = (
-            jnp.zeros_like(low) & draw.key0
-        )  # Gives the loop's state one type under shard_map.
-        counter = low >> 2 | high << 30, high >> 2, draw.key2, draw.key3
-        w0, w1, w2, w3 = philox([word | nothing for word in counter], [draw.key0, draw.key1])
+        # Mixing this into each word gives the loop's carry one type under shard_map.
+        zero = jnp.zeros_like(low) & mask.key0
+        counter = low >> 2 | high << 30, high >> 2, mask.key2, mask.key3
+        w0, w1, w2, w3 = philox([word | zero for word in counter], [mask.key0, mask.key1])
         odd = (low & 1) == 1
         word = jnp.where((low & 2) == 2, jnp.where(odd, w3, w2), jnp.where(odd, w1, w0))
-        return (word >= jnp.floor(draw.rate * 2.0**32).astype(np.uint32)) & (draw.rate < 1)
+        return (word >= jnp.floor(mask.rate * 2.0**32).astype(np.uint32)) & (mask.rate < 1)
 
     def results(self) -> Array:
-        return avals.like(self.draw.key0, bool, extra=self.shape)
+        return avals.like(self.mask.key0, bool, extra=self.shape)
 
     def lower(self, lowering: Lowering) -> Array:
-        layout = numbered(lowering.layout(of_result=True), self.draw)
+        layout = with_mask_strides(lowering.layout(of_result=True), self.mask)
         out = {"out": (layout.shape, bool)}
         return layout.call("dropout_mask", {}, out, row_rank=layout.vmaps)["out"]
 
 
-def kept(draw: Draw, shape: Sequence[int]) -> Array:
-    """The mask, with size 1 where it is shared."""
-    own_shape = tuple(1 if dim in draw.shared else size for dim, size in enumerate(shape))
-    rate = jax.lax.stop_gradient(draw.rate).astype(np.float32)
-    return _DropoutMask(draw.replace(rate=rate, shared=()), own_shape).bind()
+def keep_mask(mask: MaskSpec, shape: Sequence[int]) -> Array:
+    """Returns True where an element is kept, with size 1 along the broadcast dimensions."""
+    mask_shape = tuple(1 if dim in mask.broadcast_dims else size for dim, size in enumerate(shape))
+    rate = jax.lax.stop_gradient(mask.rate).astype(np.float32)
+    return _DropoutMask(mask.replace(rate=rate, broadcast_dims=()), mask_shape).bind()
 
 
-def drop(x: Array, draw: Draw, upscale: bool = True) -> Array:
-    """Dropout that XLA can fuse, in the rate's dtype."""
-    rate, x = draw.rate, x.astype(draw.rate.dtype)
-    if draw.is_idle:
+def apply_dropout(x: Array, mask: MaskSpec, upscale: bool = True) -> Array:
+    """Applies dropout with operations that XLA can fuse, and returns the rate's dtype."""
+    rate, x = mask.rate, x.astype(mask.rate.dtype)
+    if mask.rate_is_zero:
         return x
     # Selecting first keeps a dropped inf out of the rate's derivative.
-    x = jnp.where(kept(draw, x.shape), x, 0)
+    x = jnp.where(keep_mask(mask, x.shape), x, 0)
     if upscale:
         return x * (1 / jnp.where(rate == 1, 1, 1 - rate))
     return x * guards.or_nan(~jnp.isnan(rate), 1, rate.dtype)

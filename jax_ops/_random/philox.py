@@ -15,10 +15,10 @@ def philox(counter: Sequence[Array], key: Sequence[Array]) -> Sequence[Array]:
         c0, c1, c2, c3 = state
         low0, high0 = words.wide_product(c0, 0xD2511F53)
         low2, high2 = words.wide_product(c2, 0xCD9E8D57)
-        # Without jit, `step` is a NumPy scalar, whose own product would warn as it wraps.
+        # Without jit, `step` is a NumPy scalar, and NumPy's multiplication warns when it wraps.
         k0 = key[0] + jnp.multiply(step, np.uint32(0x9E3779B9))
         k1 = key[1] + jnp.multiply(step, np.uint32(0xBB67AE85))
         return [high2 ^ c1 ^ k0, low2, high0 ^ c3 ^ k1, low0]
 
-    # Unrolled, XLA fuses the rounds and recomputes each shared term exponentially often.
+    # If the rounds are unrolled, XLA fuses them and recomputes shared terms exponentially often.
     return jax.lax.fori_loop(np.uint32(0), np.uint32(10), one_round, list(counter))

@@ -1,1 +1,1 @@
-"""What the operators on frames and labels share."""
+"""The code that the CTC and transducer operators share."""

@@ -1,4 +1,4 @@
-"""The lengths and labels of a batch of examples: their checks, and what a bad example gets."""
+"""The lengths and labels of a batch of examples, their checks, and the loss of invalid examples."""
 
 from typing import Any, TypeVar, cast
 
@@ -15,13 +15,13 @@ _Tree = TypeVar("_Tree")
 
 
 class Frames(Record):
-    """How many of each example's frames are real."""
+    """The number of unpadded frames in each example, with the sizes that all examples share."""
 
     lengths: Array
-    size: Static[int]  # T
+    max_frames: Static[int]  # This is T.
     classes: Static[int]
     blank: Static[int]
-    is_single: Static[bool]  # The caller gave one example, which is a batch of one here.
+    is_single: Static[bool]  # The caller gave one example, which becomes a batch of one.
 
     @staticmethod
     def checked(
@@ -32,7 +32,11 @@ class Frames(Record):
         classes: int | None,
         blank: object,
     ) -> "Frames":
-        """One example of the argument `name` has the `dims`. None takes the last as the classes."""
+        """Checks the lengths and the blank against `x`, which is the argument `name`.
+
+        `dims` lists the dimensions of one example, as in "T, K". If `classes` is None, it is the
+        last size of `x`.
+        """
         lengths, rank = checks.integers("logit_lengths", logit_lengths), dims.count(",") + 1
         is_single = x.ndim == rank and lengths.ndim == 0
         if not is_single:
@@ -50,84 +54,89 @@ class Frames(Record):
         return frames.replace(lengths=frames.batched(frames.lengths))
 
     def batched(self, x: _Tree) -> _Tree:
+        """Adds the batch dimension to `x`, if the caller gave a single example."""
         return cast(Any, x)[None] if self.is_single else x
 
-    def as_given(self, results: _Tree) -> _Tree:
-        """Without the batch's dimension, if the arguments had none."""
+    def unbatched(self, results: _Tree) -> _Tree:
+        """Removes the batch dimension from the results, if the caller gave a single example."""
         return jax.tree.map(lambda x: x[0], results) if self.is_single else results
 
     def reduced(self, losses: Array, reduction: str) -> Array:
         if reduction == "mean":
             return losses.sum() / jnp.maximum(losses.shape[0] * 1.0, 1)
-        return losses.sum() if reduction == "sum" else self.as_given(losses)
+        return losses.sum() if reduction == "sum" else self.unbatched(losses)
 
-    def in_range(self) -> tuple[Array, Array]:
-        """The lengths, with T for those that are out of range, and which those are."""
-        return _in_range(self.lengths, self.size)
+    def validated(self) -> tuple[Array, Array]:
+        """Returns the lengths with T in place of out-of-range ones, and the mask of those."""
+        return _validated_lengths(self.lengths, self.max_frames)
 
 
 class Transcripts(Record):
+    """The frames, the labels and the number of labels of each example."""
+
     frames: Frames
     labels: Array
     lengths: Array
 
     @staticmethod
     def checked(frames: Frames, labels: object, label_lengths: object) -> "Transcripts":
-        symbols = checks.integers("labels", labels)
+        ids = checks.integers("labels", labels)
         batch = () if frames.is_single else frames.lengths.shape
-        if symbols.ndim == 0 or symbols.shape[:-1] != batch:
+        if ids.ndim == 0 or ids.shape[:-1] != batch:
             wanted = f"({batch[0]}, L)" if batch else "(L,), for one example"
-            raise ValueError(f"labels must have shape {wanted}, got {symbols.shape}")
+            raise ValueError(f"labels must have shape {wanted}, got {ids.shape}")
         lengths = checks.integers("label_lengths", label_lengths)
         checks.shape("label_lengths", lengths, batch, "one for each example")
-        return Transcripts(
-            frames, *(frames.batched(checks.saturated(x)) for x in (symbols, lengths))
-        )
+        return Transcripts(frames, *(frames.batched(checks.saturated(x)) for x in (ids, lengths)))
 
-    def examples(self) -> avals.Aval:
-        """`[B]`, split as the first of these arrays whose examples are."""
-        own = [avals.like(x, dims=slice(1)) for x in jax.tree.leaves(self)]
-        return next((x for x in own if any(avals.spec_of(x))), own[0])
+    def batch_aval(self) -> avals.Aval:
+        """Returns a `[B]` aval, sharded like the first array here whose batch is sharded."""
+        batch_avals = [avals.like(x, dims=slice(1)) for x in jax.tree.leaves(self)]
+        return next((x for x in batch_avals if any(avals.spec_of(x))), batch_avals[0])
 
-    def split_as(self, x: avals.Aval) -> "Transcripts":
-        """With the examples split as those of `x` are, and the labels whole."""
+    def with_batch_sharding(self, x: avals.Aval) -> "Transcripts":
+        """Shards the batch like the first dimension of `x`, and replicates the other dimensions."""
         return jax.tree.map(
             lambda y: avals.sharded_as(y, avals.like(x, dims=slice(1), extra=y.shape[1:])), self
         )
 
-    def in_range(self) -> tuple[Array, Array, Array]:
-        """The numbers of frames and of labels, as in `Frames`, and which examples are bad."""
-        (frames, bad), labels = self.frames.in_range(), self.labels
-        counts, bad_counts = _in_range(self.lengths, labels.shape[1])
-        wrong = has_bad_label(labels, counts, self.frames.classes, self.frames.blank)
-        return frames, counts, bad | bad_counts | wrong
+    def validated(self) -> tuple[Array, Array, Array]:
+        """Returns the frame counts, the label counts and the mask of invalid examples.
+
+        A count that is out of range is replaced by its maximum.
+        """
+        (frames, invalid), labels = self.frames.validated(), self.labels
+        counts, invalid_counts = _validated_lengths(self.lengths, labels.shape[1])
+        invalid_labels = has_bad_label(labels, counts, self.frames.classes, self.frames.blank)
+        return frames, counts, invalid | invalid_counts | invalid_labels
 
     def for_ctc(self) -> tuple[Array, Array, Array, Array]:
-        """`in_range`, with no labels for a bad example, and then the labels."""
-        (frames, counts, bad), labels = self.in_range(), self.labels
+        """Returns the results of `validated` and the labels. An invalid example gets 0 labels."""
+        (frames, counts, invalid), labels = self.validated(), self.labels
         if labels.shape[1] == 0:  # A kernel takes no empty array.
             labels = jnp.pad(labels, [(0, 0), (0, 1)])
-        return frames, jnp.where(bad, 0, counts), bad, labels
+        return frames, jnp.where(invalid, 0, counts), invalid, labels
 
 
-def _in_range(lengths: Array, size: int) -> tuple[Array, Array]:
-    bad = (lengths < 0) | (lengths > size)
-    return jnp.where(bad, size, lengths), bad
+def _validated_lengths(lengths: Array, size: int) -> tuple[Array, Array]:
+    invalid = (lengths < 0) | (lengths > size)
+    return jnp.where(invalid, size, lengths), invalid
 
 
 def has_bad_label(labels: Array, lengths: Array, classes: int, blank: int) -> Array:
-    """Which examples have the blank, or no class, among their labels."""
-    wrong = (labels < 0) | (labels >= classes) | (labels == blank)
-    return (wrong & within(lengths, labels.shape[1])).any(1)
+    """Returns the mask of examples that have the blank or an out-of-range id among their labels."""
+    invalid_labels = (labels < 0) | (labels >= classes) | (labels == blank)
+    return (invalid_labels & within(lengths, labels.shape[1])).any(1)
 
 
 def within(lengths: Array, size: int) -> Array:
-    """`[B, size]` booleans."""
+    """Returns the `[B, size]` mask of the indices that are below each example's length."""
     return jnp.arange(size, dtype=np.int32) < lengths[:, None]
 
 
-def finished(losses: Array, bad: Array, zero_infinity: bool) -> Array:
+def finished(losses: Array, invalid: Array, zero_infinity: bool) -> Array:
+    """Applies `zero_infinity`, and makes the losses of invalid examples NaN."""
     if zero_infinity:
         losses = jnp.where(is_plus_infinity(losses), 0, losses)
-    # As a factor, a NaN reaches the gradient too, unless the cotangent is 0.
-    return product(avals.sharded_as(or_nan(~bad, 1, losses.dtype), losses), losses)
+    # Multiplying by NaN also makes the gradient NaN, unless the cotangent is 0.
+    return product(avals.sharded_as(or_nan(~invalid, 1, losses.dtype), losses), losses)

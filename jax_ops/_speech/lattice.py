@@ -1,41 +1,43 @@
-"""What the lattices' formulas and lowerings share."""
+"""Helpers for the formulas and lowerings of the CTC and transducer lattices.
+
+A position in a lattice is the number of labels that have been emitted so far.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Named
+from jax_ops._core import Named, guards
 from jax_ops._core.layout import Layout
 
 
 def log_add(a: Array, b: Array) -> Array:
-    """logaddexp whose derivatives are 0, not NaN, where both are -inf."""
-    top = lax.stop_gradient(jnp.maximum(a, b))
-    nothing = top == -np.inf
-    top = jnp.where(nothing, 0, top)
-    total = jnp.where(nothing, 1, jnp.exp(a - top) + jnp.exp(b - top))
-    return jnp.where(nothing, -np.inf, top + jnp.log(total))
+    """Returns `logaddexp(a, b)`, with derivatives of 0 instead of NaN where both are -inf."""
+    maximum = lax.stop_gradient(jnp.maximum(a, b))
+    both_impossible = maximum == -np.inf
+    maximum = jnp.where(both_impossible, 0, maximum)
+    total = jnp.where(both_impossible, 1, jnp.exp(a - maximum) + jnp.exp(b - maximum))
+    return jnp.where(both_impossible, -np.inf, maximum + jnp.log(total))
 
 
-def behind(x: Array, fill: float = -np.inf) -> Array:
-    """For each position, the value of the one before."""
+def shift_right(x: Array, fill: float = -np.inf) -> Array:
+    """Shifts `x` right by one along its last axis, so each position gets the previous value."""
     return jnp.pad(x[..., :-1], [(0, 0)] * (x.ndim - 1) + [(1, 0)], constant_values=fill)
 
 
-def at_start(like: Array) -> Array:
-    """The log-probabilities of being at each position, before any step."""
+def initial_log_probs(like: Array) -> Array:
+    """Returns the initial log-probabilities: 0 at position 0, and -inf elsewhere."""
     return jnp.where(jnp.arange(like.shape[-1]) == 0, 0, jnp.full_like(like, -np.inf))
 
 
 def as_loss(log_probability: Array) -> Array:
-    """Never negative, and with a derivative of 0 where it is infinite."""
-    loss = jnp.where(log_probability == -np.inf, np.inf, -log_probability)
-    return loss - lax.stop_gradient(jnp.minimum(loss, 0))
+    """Returns `-log_probability`, clamped at 0, and with a derivative of 0 where it is infinite."""
+    return guards.not_negative(jnp.where(log_probability == -np.inf, np.inf, -log_probability))
 
 
-def by_example(layout: Layout, operands: Named, whole: int) -> Named:
-    """Gives each operand all of the examples, and exactly `whole` dimensions after them."""
+def per_example(layout: Layout, operands: Named, whole: int) -> Named:
+    """Broadcasts each operand over the examples, with exactly `whole` dimensions after them."""
     rank, examples = len(layout.shape), layout.shape[:-whole]
 
     def aligned(x: Array) -> Array:

@@ -1,4 +1,8 @@
-"""The transducer's lattice, from the log-probabilities of each cell's two moves."""
+"""The transducer's loss, from the log-probabilities of the two moves out of each cell.
+
+Cell (t, u) of the lattice is frame t at position u. The blank moves to (t + 1, u), and the next
+label moves to (t, u + 1).
+"""
 
 import jax
 import jax.numpy as jnp
@@ -7,17 +11,17 @@ from jax import Array, lax
 
 from jax_ops._core import Lowering, Named, Operator, avals
 from jax_ops._core.derivatives import ZeroWins
-from jax_ops._speech.lattice import as_loss, at_start, behind, by_example, log_add
+from jax_ops._speech.lattice import as_loss, initial_log_probs, log_add, per_example, shift_right
 
 
 class TransducerLoss(Operator[Array]):
-    log_probs: Array  # [B, T, L + 1, (blank, next label)], and 0 past the lengths.
-    logit_lengths: Array  # In range, like label_lengths.
+    log_probs: Array  # The shape is [B, T, L + 1, (blank, next label)], with 0 past the lengths.
+    logit_lengths: Array  # Both arrays of lengths are in range.
     label_lengths: Array
     jvp_fields = ("log_probs",)
 
     def formula(self) -> Array:
-        """A step takes the cells with one value of t + u."""
+        """Runs the forward algorithm, with one step for each anti-diagonal of constant t + u."""
         _, frames, positions, _ = self.log_probs.shape
         u, counts = jnp.arange(positions), self.label_lengths[:, None]
         padded = jnp.pad(avals.indexable(self.log_probs, 1), [(0, 0), (0, 1), (0, 0), (0, 0)])
@@ -26,13 +30,13 @@ class TransducerLoss(Operator[Array]):
 
         def step(state: Array, diagonal: tuple[Array, Array]) -> tuple[Array, None]:
             t, log_p = diagonal
-            is_real = (t >= 0) & (t < self.logit_lengths[:, None]) & (u <= counts)
-            blank, label = state + log_p[..., 0], behind(state + log_p[..., 1])
-            # A position that has had its last frame keeps its value.
-            label = jnp.where(behind(is_real, False), label, -np.inf)
-            return log_add(jnp.where(is_real, blank, state), label), None
+            is_valid = (t >= 0) & (t < self.logit_lengths[:, None]) & (u <= counts)
+            blank, label = state + log_p[..., 0], shift_right(state + log_p[..., 1])
+            # A position that is past its last frame keeps its value.
+            label = jnp.where(shift_right(is_valid, False), label, -np.inf)
+            return log_add(jnp.where(is_valid, blank, state), label), None
 
-        start = at_start(padded[:, 0, :, 0])
+        start = initial_log_probs(padded[:, 0, :, 0])
         total = jnp.where(u == counts, lax.scan(step, start, (t, diagonals))[0], 0).sum(1)
         return as_loss(jnp.where(self.logit_lengths > 0, total, -np.inf))
 
@@ -43,10 +47,11 @@ class TransducerLoss(Operator[Array]):
         return self.call(lowering, for_gradient=False)[0]
 
     def jvp(self, tangents: Named) -> tuple[Array, Array]:
-        loss, shares = _TransducerShares(self).bind()
-        return loss, -ZeroWins(tangents["log_probs"], shares).bind().sum((1, 2, 3))
+        loss, posteriors = _TransducerPosteriors(self).bind()
+        return loss, -ZeroWins(tangents["log_probs"], posteriors).bind().sum((1, 2, 3))
 
     def call(self, lowering: Lowering, for_gradient: bool) -> tuple[Array, Array]:
+        """Returns the loss and the posteriors, which the kernel writes only `for_gradient`."""
         layout, dtype = lowering.layout(whole=3), self.log_probs.dtype
         examples, positions = layout.shape[:-3], layout.shape[-2]
         results = {
@@ -54,34 +59,34 @@ class TransducerLoss(Operator[Array]):
             "shares": (layout.shape if for_gradient else (*examples, 1, 1, 1), dtype),
             "states": ((*examples, 2, positions, 4), np.dtype(np.uint32)),
         }
-        operands = by_example(layout, layout.own | {"log_probs": _sheared(self.log_probs, 1)}, 3)
+        operands = per_example(layout, layout.own | {"log_probs": _skewed(self.log_probs, 1)}, 3)
         out = layout.call("rnnt_lattice", operands, results, for_gradient=for_gradient)
-        return out["loss"][..., 0, 0, 0], _sheared(out["shares"], -1)
+        return out["loss"][..., 0, 0, 0], _skewed(out["shares"], -1)
 
 
-def _sheared(cells: Array, direction: int) -> Array:
-    """Rolls position u by u frames. The kernel wants the cells of one step in one row."""
+def _skewed(cells: Array, direction: int) -> Array:
+    """Rolls position u by `direction * u` frames. The kernel needs anti-diagonals as rows."""
     frames, positions = cells.shape[-3:-1]
     u = jnp.arange(positions, dtype=np.int32)
     t = (jnp.arange(frames, dtype=np.int32)[:, None] - direction * u) % frames
-    whole = avals.indexable(cells, cells.ndim - 3)
-    rolled = whole.at[..., t, u, :].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    unsharded = avals.indexable(cells, cells.ndim - 3)
+    rolled = unsharded.at[..., t, u, :].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return avals.indexable(rolled, cells.ndim - 3)
 
 
-class _TransducerShares(Operator[tuple[Array, Array]]):
-    """The loss, and the share of the paths' probability that takes each move."""
+class _TransducerPosteriors(Operator[tuple[Array, Array]]):
+    """Computes the loss, and for each move the posterior probability that a path takes it."""
 
-    of: TransducerLoss
+    primal: TransducerLoss
 
     def formula(self) -> tuple[Array, Array]:
         loss, pullback = jax.vjp(
-            lambda x: self.of.replace(log_probs=x).formula(), self.of.log_probs
+            lambda x: self.primal.replace(log_probs=x).formula(), self.primal.log_probs
         )
         return loss, pullback(-jnp.ones_like(loss))[0]
 
     def results(self) -> tuple[Array, Array]:
-        return self.of.results(), avals.like(self.of.log_probs)
+        return self.primal.results(), avals.like(self.primal.log_probs)
 
     def lower(self, lowering: Lowering) -> tuple[Array, Array]:
-        return self.of.call(lowering, for_gradient=True)
+        return self.primal.call(lowering, for_gradient=True)

@@ -6,5 +6,5 @@ import warnings
 
 @functools.cache
 def warn_once(trainer: str, cause: str) -> None:
-    """Libraries reset Python's record of the warnings shown, so this keeps its own."""
+    """Warns once per cause. The cache is needed because libraries reset Python's warning record."""
     warnings.warn(f"jax_ops leaves this loss to {trainer}'s own code. {cause}.", stacklevel=2)

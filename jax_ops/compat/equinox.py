@@ -44,6 +44,6 @@ class Dropout(eqx.nn.Dropout):
             return x
         if key is None:
             raise RuntimeError("Dropout requires a key in training, got None")
-        # An array `p` is a leaf of the model, which an optimiser must not move.
+        # An array `p` is a leaf of the model, which an optimizer must not update.
         rate = lax.stop_gradient(self.p) if isinstance(self.p, Array) else self.p
         return jax_ops.dropout(key, jnp.asarray(x, jnp.result_type(x, rate, 1.0)), rate)

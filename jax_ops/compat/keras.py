@@ -23,13 +23,13 @@ from jax_ops.compat._fallback import warn_once
 __all__ = ["patch"]
 
 _Model = TypeVar("_Model", bound=keras.Model)
-# A model that overrides one of these may read its logits there.
-_READERS = "compute_loss", "compute_metrics", "compute_loss_and_updates"
+# A model that overrides one of these methods may read its logits there.
+_METHODS_WITH_LOGITS = "compute_loss", "compute_metrics", "compute_loss_and_updates"
 _IGNORED = -100
 
 
 def patch(model: _Model) -> _Model:
-    """From now on, `fit` and `evaluate` fuse this model's last projection with its loss.
+    """Makes `fit` and `evaluate` fuse this model's last projection with its loss.
 
     The model needs one output, sparse categorical cross entropy from logits as its loss, and no
     metric but accuracy. Otherwise, or if its head cannot be fused, there is one warning and Keras's
@@ -47,10 +47,10 @@ def patch(model: _Model) -> _Model:
         warn_once("Keras", "With KERAS_NNX_ENABLED, a model's steps cannot be replaced")
         return model
     for name in "train_step", "test_step":
-        stock = getattr(model, name)
-        if getattr(stock, "__func__", None) is getattr(keras.Model, name):
-            setattr(model, name, _Step(model, stock))
-        elif not isinstance(stock, _Step):
+        original = getattr(model, name)
+        if getattr(original, "__func__", None) is getattr(keras.Model, name):
+            setattr(model, name, _Step(model, original))
+        elif not isinstance(original, _Step):
             warn_once("Keras", f"{model.name} has its own {name}")
     model.train_function = model.test_function = None
     return model
@@ -59,9 +59,9 @@ def patch(model: _Model) -> _Model:
 class _Step:
     """Takes the place of a model's `train_step` or `test_step`."""
 
-    def __init__(self, model: keras.Model, stock: Callable[..., Any]) -> None:
-        self.model, self.stock = model, stock
-        self.__name__ = stock.__name__
+    def __init__(self, model: keras.Model, original: Callable[..., Any]) -> None:
+        self.model, self.original = model, original
+        self.__name__ = original.__name__
 
     def __call__(self, state: Any, data: Any) -> Any:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -70,16 +70,16 @@ class _Step:
             try:
                 with batch.substituted():
                     labels = keras.tree.map_structure(jnp.zeros_like, y)
-                    return self.stock(state, (x, labels, sample_weight))
+                    return self.original(state, (x, labels, sample_weight))
             except UnsupportedHeadError as error:
                 cause = str(error)
         warn_once("Keras", cause)
-        return self.stock(state, data)
+        return self.original(state, data)
 
 
 def _obstacle(model: keras.Model, y: Any) -> str | None:
-    """Why the model's loss or metrics need its logits, if they do."""
-    for name in _READERS:
+    """Returns why the model's loss or metrics need its logits, or None if they do not."""
+    for name in _METHODS_WITH_LOGITS:
         if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
             return f"{model.name} has its own {name}"
     compiled = model._compile_loss
@@ -123,7 +123,7 @@ class _GivenLosses(keras.losses.Loss):
 
 
 class _Batch:
-    """The substitutions for one trace of a step."""
+    """The substitutions for one trace of a step, on one batch."""
 
     def __init__(self, model: keras.Model, y: Any, sample_weight: Any) -> None:
         self.model, self.stateless_call = model, model.stateless_call
@@ -151,15 +151,16 @@ class _Batch:
             return flat[0], (get_keras_mask(flat[0]), structure, others)
 
         logits, (mask, structure, others) = jax_ops.lazy_logits(model, has_aux=True)
-        is_right = self._compute_loss(logits, mask)
-        # A mask is an attribute of a tracer, and the metrics lose it if `grad` unwraps that tracer.
-        # So that they do exactly as with the logits, the scores formally depend on the loss.
-        scores = jnp.where(True, jnp.stack([is_right, ~is_right], -1), self.total)
+        is_correct = self._compute_loss(logits, mask)
+        # A Keras mask is an attribute of a tracer, and the metrics lose it if `grad` unwraps that
+        # tracer. The scores formally depend on the loss, so that they keep or lose the mask exactly
+        # as the logits would.
+        scores = jnp.where(True, jnp.stack([is_correct, ~is_correct], -1), self.total)
         set_keras_mask(scores, mask)
         return keras.tree.pack_sequence_as(structure, [scores]), *others
 
     def _compute_loss(self, logits: jax_ops.LazyLogits, mask: Array | None) -> Array:
-        """Sets `total`, and returns which predictions Keras's accuracy would count as right."""
+        """Sets `total`, and returns which predictions Keras's accuracy would count as correct."""
         loss, rows = self.entry.loss, logits.shape[:-1]
         if self.labels.shape not in (rows, (*rows, 1)):
             raise UnsupportedHeadError(f"Labels of shape {self.labels.shape} do not fit {logits}")
@@ -169,7 +170,7 @@ class _Batch:
             is_counted = given.astype(loss.dtype) != ignored
             mask = is_counted if mask is None else mask & is_counted
         weights = self._weights(rows, mask)
-        # Keras's one-hot labels give no loss for a label that is no class.
+        # Keras's one-hot labels give no loss for an out-of-range label.
         is_needed = (labels >= 0) & (labels < logits.shape[-1])
         unweighted, weighted = (_metrics(self.model, weighted) for weighted in (False, True))
         if self.sample_weight is not None and not unweighted:
@@ -185,11 +186,11 @@ class _Batch:
             self.total = fused()
             return jnp.zeros(rows, bool)
         self.total, aux = fused(return_aux=True)
-        # Keras compares the two in the dtype of the logits.
+        # Keras compares the prediction and the label in the dtype of the logits.
         return is_needed & (aux.prediction.astype(logits.dtype) == given.astype(logits.dtype))
 
     def _weights(self, rows: tuple[int, ...], mask: Array | None) -> Array:
-        """Each row's factor in the loss. Keras's reduction is linear, so that is its gradient."""
+        """Returns each row's weight in the loss, as the gradient of Keras's linear reduction."""
         loss = self.entry.loss
         reducer = _GivenLosses(loss.name, loss.reduction, loss.dtype)
 

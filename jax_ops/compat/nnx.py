@@ -54,10 +54,10 @@ class Dropout(nnx.Dropout):
 
 
 def lazy_logits(f: Callable[..., Any], *args: Any, has_aux: bool = False, **kwargs: Any) -> Any:
-    """`jax_ops.lazy_logits`, for a call that updates its modules.
+    """Acts like `jax_ops.lazy_logits`, for a call that updates its modules.
 
-    Afterwards their random streams, batch statistics, caches and sown values are as a plain call
-    would leave them. That holds for `f`, if it is a module or a module's method, and for the
+    Afterwards the modules' random streams, batch statistics, caches and sown values are as a plain
+    call would leave them. That holds for `f`, if it is a module or a module's method, and for the
     modules among the arguments. A module that `f` only closes over cannot be updated.
 
     >>> from flax import nnx

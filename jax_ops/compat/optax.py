@@ -1,4 +1,4 @@
-"""optax's classification losses on jax_ops' kernels. They do not need optax itself.
+"""optax's classification losses on jax_ops' kernels, which work without optax installed.
 
 Every other name of `optax.losses` is optax's own, imported on first use.
 
@@ -54,13 +54,13 @@ def softmax_cross_entropy(
     axis: int | tuple[int, ...] | None = -1,
     where: ArrayLike | None = None,
 ) -> Array:
-    """`-sum(labels * log_softmax(logits))` over `axis`.
+    """Returns `-sum(labels * log_softmax(logits))` over `axis`.
 
     Args:
       logits: floats.
       labels: one-hot or soft labels that broadcast with `logits`.
       axis: the class axis, several axes that together number the classes, or None for all.
-      where: False leaves a class out or, if it lacks the class axes, a whole row.
+      where: a mask. False leaves out a class, or a whole row if the mask lacks the class axes.
 
     Returns:
       The losses, without `axis`, in the dtype of `labels * logits`. A row with no classes gives 0.
@@ -75,10 +75,10 @@ def softmax_cross_entropy(
     mask = None if where is None else _mask(where, x.ndim, axes)
     shape, kept = _common_shape(x.shape, targets.shape), None
     if any(x.shape[i] != shape[i] for i in axes) or _class_axes(axis, len(shape)) != axes:
-        # optax normalises the logits before they broadcast, so these are no rows for the kernel.
+        # optax normalizes the logits before they are broadcast, which the kernel cannot do.
         log_p = jax.nn.log_softmax(x, axis, mask)
         return -times_or_zero(targets.astype(dtype), log_p).sum(axis, where=mask)
-    x, targets = _expanded(x, shape), _expanded(targets.astype(dtype), shape)
+    x, targets = _broadcast_to(x, shape), _broadcast_to(targets.astype(dtype), shape)
     if mask is not None:
         x, kept = _masked(x, mask, axes)
         targets = jnp.where(mask, targets, 0) if _varies_by_class(mask, axes) else targets
@@ -87,7 +87,7 @@ def softmax_cross_entropy(
 
 
 def safe_softmax_cross_entropy(logits: ArrayLike | LazyLogits, labels: ArrayLike) -> Array:
-    """`softmax_cross_entropy`, in which a logit of -inf with a label of 0 already adds nothing.
+    """Calls `softmax_cross_entropy`, in which a logit of -inf with a label of 0 already adds 0.
 
     >>> from jax_ops.compat.optax import safe_softmax_cross_entropy as loss
     >>> print(loss(jnp.array([-jnp.inf, 0.0]), jnp.array([0.0, 1.0])))
@@ -102,14 +102,14 @@ def softmax_cross_entropy_with_integer_labels(
     axis: int | tuple[int, ...] = -1,
     where: ArrayLike | None = None,
 ) -> Array:
-    """`-log_softmax(logits)[labels]` along `axis`.
+    """Returns `-log_softmax(logits)[labels]` along `axis`.
 
     Args:
       logits: floats, or `LazyLogits`.
-      labels: integers, shaped as `logits` without `axis`. A negative one counts from the last
-        class, and one outside `[-K, K)` gives NaN.
+      labels: integers, shaped as `logits` without `axis`. A negative label counts from the last
+        class, and a label outside `[-K, K)` gives NaN.
       axis: the class axis, or several axes whose classes are numbered in row-major order.
-      where: False leaves a class out or, if it lacks the class axes, a whole row.
+      where: a mask. False leaves out a class, or a whole row if the mask lacks the class axes.
 
     Returns:
       The losses, without `axis`, in the logits' dtype. A row with no classes gives 0.
@@ -123,7 +123,7 @@ def softmax_cross_entropy_with_integer_labels(
     stays_lazy = isinstance(logits, LazyLogits) and _is_one_label_for_each_row(
         logits, targets, axis, where
     )
-    # Below, such logits are only asked for their shape and dtype, and handed on.
+    # The code below only reads the shape and dtype of lazy logits, and passes them on.
     x = cast(Array, logits) if stays_lazy else _floating("logits", logits)
     if not jnp.issubdtype(targets.dtype, jnp.integer):
         raise TypeError(f"labels must have an integer dtype, got {targets.dtype}")
@@ -137,31 +137,34 @@ def softmax_cross_entropy_with_integer_labels(
     if targets.ndim != x.ndim - 1:
         raise ValueError(f"labels must have shape {x.shape[:-1]}, one a row, got {targets.shape}")
     rows = _common_shape(x.shape[:-1], targets.shape)
-    x, targets = _expanded(x, rows + x.shape[-1:]), _expanded(checks.saturated(targets), rows)
+    x, targets = (
+        _broadcast_to(x, rows + x.shape[-1:]),
+        _broadcast_to(checks.saturated(targets), rows),
+    )
     targets = jnp.where(targets < 0, targets + jnp.int32(x.shape[-1]), targets)
-    shortfall = None
+    correction = None
     if mask is not None and _varies_by_class(mask, axes):
-        unmasked, mask = (_classes_last(_expanded(y, shape), axes) for y in (unmasked, mask))
-        targets, shortfall = _off_masked_classes(unmasked, targets, mask)
+        unmasked, mask = (_classes_last(_broadcast_to(y, shape), axes) for y in (unmasked, mask))
+        targets, correction = _redirect_masked_labels(unmasked, targets, mask)
     losses = jax_ops.softmax_cross_entropy(x, targets, weights=kept, ignore_index=None)
-    return (losses if shortfall is None else losses + shortfall).astype(x.dtype)
+    return (losses if correction is None else losses + correction).astype(x.dtype)
 
 
 def sigmoid_binary_cross_entropy(logits: ArrayLike | LazyLogits, labels: ArrayLike) -> Array:
-    """`labels * softplus(-logits) + (1 - labels) * softplus(logits)`.
+    """Returns `labels * softplus(-logits) + (1 - labels) * softplus(logits)`.
 
     Args:
       logits: floats.
       labels: probabilities, integers or booleans that broadcast with `logits`.
 
     Returns:
-      One loss an element, in the logits' dtype.
+      One loss per element, in the logits' dtype.
 
     >>> from jax_ops.compat.optax import sigmoid_binary_cross_entropy
     >>> print(sigmoid_binary_cross_entropy(jnp.array([0, jnp.inf]), jnp.ones(2)).round(2))
     [0.69 0.  ]
     """
-    x, targets = _side_by_side(logits, labels)
+    x, targets = _broadcast_together(logits, labels)
     return jax_ops.sigmoid_cross_entropy(x, targets, ignore_index=None).astype(x.dtype)
 
 
@@ -172,7 +175,7 @@ def sigmoid_focal_loss(
     alpha: ArrayLike | None = None,
     gamma: ArrayLike = 2.0,
 ) -> Array:
-    """`(1 - p_t)**gamma * sigmoid_binary_cross_entropy`, weighted by `alpha` or `1 - alpha`.
+    """Returns `(1 - p_t)**gamma * sigmoid_binary_cross_entropy`, times `alpha` or `1 - alpha`.
 
     Args:
       logits: floats.
@@ -181,25 +184,27 @@ def sigmoid_focal_loss(
       gamma: a number that is at least 0. With an array, jax.numpy takes the kernel's place.
 
     Returns:
-      One loss an element, in the logits' dtype.
+      One loss per element, in the logits' dtype.
 
     >>> from jax_ops.compat.optax import sigmoid_focal_loss
     >>> print(sigmoid_focal_loss(jnp.array([0.0, 100.0]), jnp.ones(2), alpha=0.25).round(3))
     [0.043 0.   ]
     """
-    x, targets = _side_by_side(logits, labels)
-    wide = avals.arithmetic_type(x.dtype)
-    is_plain = isinstance(alpha, float) and 0 <= alpha <= 1 and isinstance(gamma, numbers.Real)
-    own = alpha if is_plain else None
+    x, targets = _broadcast_together(logits, labels)
+    dtype = avals.arithmetic_type(x.dtype)
+    kernel_takes_alpha = (
+        isinstance(alpha, float) and 0 <= alpha <= 1 and isinstance(gamma, numbers.Real)
+    )
+    kernel_alpha = alpha if kernel_takes_alpha else None
     if isinstance(gamma, numbers.Real):
-        options: dict = {"alpha": own, "gamma": gamma, "ignore_index": None}
+        options: dict = {"alpha": kernel_alpha, "gamma": gamma, "ignore_index": None}
         losses = jax_ops.sigmoid_focal_loss(x, targets, **options)
     else:
-        arrays = (y.astype(wide) for y in (x, targets, _on_device("gamma", gamma)))
+        arrays = (y.astype(dtype) for y in (x, targets, _on_device("gamma", gamma)))
         losses = masking.elementwise(focused, *arrays)
-    if alpha is not None and own is None:
-        share, y = _on_device("alpha", alpha).astype(wide), targets.astype(wide)
-        losses = masking.elementwise(_balanced, losses, share, y)
+    if alpha is not None and kernel_alpha is None:
+        positive_weight, y = _on_device("alpha", alpha).astype(dtype), targets.astype(dtype)
+        losses = masking.elementwise(_alpha_weighted, losses, positive_weight, y)
     return losses.astype(x.dtype)
 
 
@@ -210,11 +215,11 @@ def smooth_labels(
     axis: int | tuple[int, ...] | None = -1,
     where: ArrayLike | None = None,
 ) -> Array:
-    """`(1 - alpha) * labels + alpha / K`.
+    """Returns `(1 - alpha) * labels + alpha / K`.
 
     Args:
       labels: one-hot or soft labels, as floats.
-      alpha: the share to spread: a scalar, or an array that broadcasts with `labels`.
+      alpha: the probability mass to spread: a scalar, or an array that broadcasts with `labels`.
       axis: the class axis, several axes that together number the classes, or None for all.
       where: the classes that count towards `K`. As in optax, the others get `alpha / K` too.
 
@@ -226,18 +231,20 @@ def smooth_labels(
     [0.25 0.75]
     """
     x = _floating("labels", labels)
-    # A Python scalar stays weakly typed, and known.
-    share = cast(Array, alpha) if isinstance(alpha, int | float) else checks.real("alpha", alpha)
+    # A Python scalar stays weakly typed, and known while tracing.
+    smoothing = (
+        cast(Array, alpha) if isinstance(alpha, int | float) else checks.real("alpha", alpha)
+    )
     if where is None:
-        spread = share / max(jnp.size(x, _class_axes(axis, x.ndim)), 1)
+        per_class = smoothing / max(jnp.size(x, _class_axes(axis, x.ndim)), 1)
     else:
         classes = jnp.sum(_on_device("where", where), axis, keepdims=True)
-        spread = jnp.where(classes > 0, share / jnp.maximum(classes, 1), 0)
-    x = x.astype(jnp.result_type(x, spread))
-    if jnp.ndim(spread) == 0:
-        return jax_ops.scale(x, 1 - share, spread)
+        per_class = jnp.where(classes > 0, smoothing / jnp.maximum(classes, 1), 0)
+    x = x.astype(jnp.result_type(x, per_class))
+    if jnp.ndim(per_class) == 0:
+        return jax_ops.scale(x, 1 - smoothing, per_class)
     # The kernel takes only scalars, and XLA does this in one pass too.
-    return (1 - share) * x + spread
+    return (1 - smoothing) * x + per_class
 
 
 def ctc_loss(
@@ -249,19 +256,19 @@ def ctc_loss(
     blank_id: int = 0,
     log_epsilon: ArrayLike = -1e5,
 ) -> Array:
-    """Connectionist temporal classification, with padding arrays in place of lengths.
+    """Computes the CTC loss, with padding arrays in place of lengths.
 
     Padded frames may be anywhere, so this copies the logits to bring the real ones to the front.
     `jax_ops.ctc_loss` takes lengths and needs no copy.
 
     Args:
-      logits: `[B, T, K]` floats, not normalised.
+      logits: `[B, T, K]` floats, not normalized.
       logit_paddings: `[B, T]`, 1 at padded frames and 0 at real ones.
       labels: `[B, L]` integers, padded at the end.
       label_paddings: `[B, L]`, 1 at padded labels and 0 at real ones.
       blank_id: the class that stands for no label.
       log_epsilon: minus the loss of an example that has no possible alignment, or that has the
-        blank or no class among its labels. Such an example's gradient is 0.
+        blank or an out-of-range id among its labels. Such an example's gradient is 0.
 
     Returns:
       `[B]` losses, in JAX's default float type.
@@ -271,29 +278,29 @@ def ctc_loss(
     >>> print(f"{jnp.exp(-loss[0]):.4f}")  # 3 of the 9 paths over two frames spell the label.
     0.3333
     """
-    x, symbols = _floating("logits", logits), checks.integers("labels", labels)
+    x, ids = _floating("logits", logits), checks.integers("labels", labels)
     if x.ndim != 3:
         raise ValueError(f"logits must have shape [B, T, K], got {x.shape}")
-    if symbols.ndim != 2:
-        raise ValueError(f"labels must have shape [B, L], got {symbols.shape}")
+    if ids.ndim != 2:
+        raise ValueError(f"labels must have shape [B, L], got {ids.shape}")
     if not 0 <= checks.static_int("blank_id", blank_id) < x.shape[2]:
         raise ValueError(f"blank_id must be in [0, {x.shape[2]}), got {blank_id}")
     real_frames = _unpadded("logit_paddings", logit_paddings, x.shape[:2])
-    real_labels = _unpadded("label_paddings", label_paddings, symbols.shape)
+    real_labels = _unpadded("label_paddings", label_paddings, ids.shape)
     x = avals.with_auto_axes(lambda xs: jax.vmap(_real_frames_first)(*xs), (x, real_frames), x)
-    symbols, counts = checks.saturated(symbols), real_labels.sum(1)
-    bad = has_bad_label(symbols, counts, x.shape[2], blank_id)
-    counts = jnp.where(bad, 0, counts)
-    losses = jax_ops.ctc_loss(x, real_frames.sum(1), symbols, counts, blank=blank_id)
+    ids, counts = checks.saturated(ids), real_labels.sum(1)
+    invalid = has_bad_label(ids, counts, x.shape[2], blank_id)
+    counts = jnp.where(invalid, 0, counts)
+    losses = jax_ops.ctc_loss(x, real_frames.sum(1), ids, counts, blank=blank_id)
     impossible = 0 - checks.scalar("log_epsilon", log_epsilon).astype(losses.dtype)
-    losses = jnp.where(bad | is_plus_infinity(losses), impossible, losses)
+    losses = jnp.where(invalid | is_plus_infinity(losses), impossible, losses)
     return losses.astype(jnp.result_type(float))
 
 
 def _is_one_label_for_each_row(
     logits: LazyLogits, labels: Array, axis: int | tuple[int, ...], where: ArrayLike | None
 ) -> bool:
-    """Whether the classes are last and unmasked, and the logits need not broadcast."""
+    """Returns whether the classes are last and unmasked, and the logits need no broadcast."""
     if (axes := _class_axes(axis, logits.ndim)) != (-1,):
         return False
     if where is not None and _varies_by_class(_mask(where, logits.ndim, axes), axes):
@@ -314,10 +321,10 @@ def _floating(name: str, value: ArrayLike | LazyLogits) -> Array:
     return x
 
 
-def _side_by_side(logits: ArrayLike | LazyLogits, labels: ArrayLike) -> tuple[Array, Array]:
+def _broadcast_together(logits: ArrayLike | LazyLogits, labels: ArrayLike) -> tuple[Array, Array]:
     x, targets = _floating("logits", logits), checks.array("labels", labels)
     shape = _common_shape(x.shape, targets.shape)
-    return _expanded(x, shape), _expanded(targets, shape)
+    return _broadcast_to(x, shape), _broadcast_to(targets, shape)
 
 
 def _common_shape(of_logits: tuple[int, ...], of_labels: tuple[int, ...]) -> tuple[int, ...]:
@@ -327,14 +334,14 @@ def _common_shape(of_logits: tuple[int, ...], of_labels: tuple[int, ...]) -> tup
         raise ValueError(f"labels must broadcast with {of_logits}, got {of_labels}") from error
 
 
-def _expanded(x: checks.Values, shape: tuple[int, ...]) -> checks.Values:
+def _broadcast_to(x: checks.Values, shape: tuple[int, ...]) -> checks.Values:
     if x.shape == shape:
         return x
     return jnp.broadcast_to(x, shape) if isinstance(x, Array) else np.broadcast_to(x, shape)
 
 
 def _class_axes(axis: int | tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
-    """`axis` counted from the end, which broadcasting does not change."""
+    """Returns `axis` as negative indices, which stay valid when the logits are broadcast."""
     try:
         axes = range(rank) if axis is None else normalize_axis_tuple(axis, rank, "axis")
     except TypeError as error:
@@ -350,7 +357,7 @@ def _classes_last(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _mask(where: ArrayLike, rank: int, axes: tuple[int, ...]) -> Array:
-    """`where` as booleans of the logits' rank."""
+    """Returns `where` as booleans of the logits' rank."""
     mask = _on_device("where", where).astype(bool)
     if mask.ndim not in (rank, rank - len(axes)):
         raise ValueError(f"where must have rank {rank} or {rank - len(axes)}, got {mask.shape}")
@@ -362,31 +369,31 @@ def _varies_by_class(mask: Array, axes: tuple[int, ...]) -> bool:
 
 
 def _masked(logits: Array, mask: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The logits with -inf at masked classes, and which rows have a class left."""
+    """Returns the logits with -inf at masked classes, and the mask of rows with a class left."""
     # Weights of 0 leave whole rows out with no pass over the logits.
     x = jnp.where(mask, logits, -jnp.inf) if _varies_by_class(mask, axes) else logits
     return x, mask.any(axes)
 
 
-def _balanced(losses: Array, alpha: Array, labels: Array) -> Array:
+def _alpha_weighted(losses: Array, alpha: Array, labels: Array) -> Array:
     return losses * (alpha * labels + (1 - alpha) * (1 - labels))
 
 
-def _off_masked_classes(logits: Array, labels: Array, mask: Array) -> tuple[Array, Array]:
-    """Moves each label of a masked class to the most probable class that counts.
+def _redirect_masked_labels(logits: Array, labels: Array, mask: Array) -> tuple[Array, Array]:
+    """Replaces each label of a masked class by the most probable unmasked class.
 
-    It also returns what to add to the loss for that. optax leaves a masked class out of the
-    normaliser alone, so a padding label there has a finite loss.
+    Returns the new labels, and the correction to add to their losses. optax leaves a masked class
+    out of the normalizer only, so a padding label at such a class has a finite loss.
     """
     classes = jnp.arange(logits.shape[-1])
     is_masked_label = (classes == labels[..., None]) & ~mask
-    wide = logits.astype(avals.arithmetic_type(logits.dtype))
-    counted = jnp.where(mask, wide, -np.inf)
-    top = counted.argmax(-1).astype(labels.dtype)
-    is_top = (classes == top[..., None]) & (counted > -np.inf)
-    moves = is_masked_label.any(-1) & is_top.any(-1)
-    terms = jnp.where(is_top, wide, jnp.where(is_masked_label, -wide, 0))
-    return jnp.where(moves, top, labels), jnp.where(moves, terms.sum(-1), 0)
+    x = logits.astype(avals.arithmetic_type(logits.dtype))
+    unmasked = jnp.where(mask, x, -np.inf)
+    argmax = unmasked.argmax(-1).astype(labels.dtype)
+    is_max = (classes == argmax[..., None]) & (unmasked > -np.inf)
+    is_redirected = is_masked_label.any(-1) & is_max.any(-1)
+    terms = jnp.where(is_max, x, jnp.where(is_masked_label, -x, 0))
+    return jnp.where(is_redirected, argmax, labels), jnp.where(is_redirected, terms.sum(-1), 0)
 
 
 def _unpadded(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> Array:

@@ -23,7 +23,8 @@ from jax_ops.compat.nnx import lazy_logits
 __all__ = ["patch", "unpatch"]
 
 _TESTED_RELEASES = "0.1.8"
-# The SHA-256 of the source of each function that this module replaces or imitates, shortened.
+# These are shortened SHA-256 digests of the source of the functions that this module replaces or
+# imitates.
 _DIGESTS = {
     (peft_trainer, "_default_loss_fn"): "96ae646e53a0",
     (dpo_trainer, "compute_logps"): "6f3ad84df94c",
@@ -34,12 +35,12 @@ _DIGESTS = {
     (common, "compute_entropy_from_logits"): "5b39cc6903d3",
     (common, "model_call_contains"): "e1a9fa1a98e5",
 }
-_STOCK: dict[str, Callable[..., Any]] = {}
+_ORIGINALS: dict[str, Callable[..., Any]] = {}
 _LOSS_ATTRIBUTES = "loss_fn", "eval_loss_fn"
 
 
 def patch() -> None:
-    """From now on, Tunix's trainers fuse a model's last projection with their loss.
+    """Makes Tunix's trainers fuse a model's last projection with their loss.
 
     That covers the default loss of `PeftTrainer`, DPO and ORPO, and the log-probabilities of the
     policy and the reference model in RL. Masked tokens are skipped. If a model's head cannot be
@@ -58,7 +59,7 @@ def patch() -> None:
                 f"from that of the tested releases: google-tunix {_TESTED_RELEASES}"
             )
     for (module, name), replacement in _REPLACEMENTS.items():
-        _STOCK[name] = getattr(module, name)
+        _ORIGINALS[name] = getattr(module, name)
         setattr(module, name, replacement)
     for name in _LOSS_ATTRIBUTES:
         setattr(peft_trainer.PeftTrainer, name, _LossAttribute(name))
@@ -69,7 +70,7 @@ def unpatch() -> None:
     if not _is_patched():
         return
     for module, name in _REPLACEMENTS:
-        setattr(module, name, _STOCK[name])
+        setattr(module, name, _ORIGINALS[name])
     for name in _LOSS_ATTRIBUTES:
         delattr(peft_trainer.PeftTrainer, name)
 
@@ -86,7 +87,10 @@ def _digest(function: Any) -> str | None:
 
 
 class _LossAttribute:
-    """A trainer keeps its loss from when it was made, which may be before `patch` or `unpatch`."""
+    """A descriptor that swaps a trainer's default loss for the fused one when it is read.
+
+    A trainer stores its loss when it is constructed, which may be before `patch` or `unpatch`.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -95,14 +99,16 @@ class _LossAttribute:
         if trainer is None:
             return self
         loss = vars(trainer)[self.name]
-        return _fine_tuning_loss if loss is _STOCK["_default_loss_fn"] else loss
+        return _fine_tuning_loss if loss is _ORIGINALS["_default_loss_fn"] else loss
 
     def __set__(self, trainer: Any, loss: Any) -> None:
-        vars(trainer)[self.name] = _STOCK["_default_loss_fn"] if loss is _fine_tuning_loss else loss
+        vars(trainer)[self.name] = (
+            _ORIGINALS["_default_loss_fn"] if loss is _fine_tuning_loss else loss
+        )
 
 
-def _or_else_stock(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Runs Tunix's function of that name for a model whose head cannot be fused."""
+def _with_fallback_to(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a decorator that runs Tunix's function `name` if a model's head cannot be fused."""
 
     def decorate(fused: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(fused)
@@ -111,7 +117,7 @@ def _or_else_stock(name: str) -> Callable[[Callable[..., Any]], Callable[..., An
                 return fused(*args, **kwargs)
             except UnsupportedHeadError as error:
                 warn_once("Tunix", str(error))
-            return _STOCK[name](*args, **kwargs)
+            return _ORIGINALS[name](*args, **kwargs)
 
         return function
 
@@ -127,16 +133,16 @@ def _logits(
 
 
 def _log_probs(logits: jax_ops.LazyLogits, ids: Array, mask: Array, **options: Any) -> Any:
-    """`jax_ops.log_probs`, which like Tunix reads NaN and -inf logits as -1e9."""
+    """Calls `jax_ops.log_probs`, but like Tunix reads NaN and -inf logits as -1e9."""
     classes = logits.shape[-1]
     ids = jnp.where(ids < 0, ids + classes, ids)
     results = jax_ops.log_probs(logits, ids, mask=mask, ignore_index=None, **options)
-    found, *entropy = jax.tree.leaves(results)
-    found = jnp.nan_to_num(found, nan=0, neginf=-1e9)
-    return (found, jnp.nan_to_num(entropy[0], nan=np.log(classes))) if entropy else found
+    log_probs, *entropy = jax.tree.leaves(results)
+    log_probs = jnp.nan_to_num(log_probs, nan=0, neginf=-1e9)
+    return (log_probs, jnp.nan_to_num(entropy[0], nan=np.log(classes))) if entropy else log_probs
 
 
-@_or_else_stock("_default_loss_fn")
+@_with_fallback_to("_default_loss_fn")
 def _fine_tuning_loss(
     model: nnx.Module,
     input_tokens: Array,
@@ -156,7 +162,7 @@ def _fine_tuning_loss(
 
 
 @nnx.jit(static_argnames=("logits_to_keep", "enable_prompt_loss_orpo"))
-@_or_else_stock("compute_logps")
+@_with_fallback_to("compute_logps")
 def _preference_log_probs(
     model: nnx.Module,
     input_ids: Array,
@@ -168,15 +174,18 @@ def _preference_log_probs(
     enable_prompt_loss_orpo: bool = False,
     full_mask: Any = None,
 ) -> tuple[Array, Array, Array | None]:
-    """The sums for the chosen answers, for the rejected ones, and for chosen ones with prompts."""
+    """Returns summed log-probabilities of chosen answers, rejected ones, and chosen sequences.
+
+    The third result includes the prompts, and is None without `enable_prompt_loss_orpo`.
+    """
     inputs: dict = {"positions": positions, "attention_mask": attention_mask, "cache": None}
     logits = _logits(model, input_ids, images=images, **inputs)
     masks = [completion_mask, *([full_mask[:, 1:]] if enable_prompt_loss_orpo else [])]
     length = masks[-1].shape[-1] if enable_prompt_loss_orpo else logits_to_keep
     masks = [jnp.pad(mask, [(0, 0), (length - mask.shape[-1], 0)]) for mask in masks]
     counted = (masks[0] != 0) | (masks[-1] != 0)
-    found = _log_probs(logits[:, -length - 1 : -1], input_ids[:, -length:], counted)
-    sums, pairs = [(found * mask).sum(-1) for mask in masks], len(input_ids) // 2
+    log_probs = _log_probs(logits[:, -length - 1 : -1], input_ids[:, -length:], counted)
+    sums, pairs = [(log_probs * mask).sum(-1) for mask in masks], len(input_ids) // 2
     return sums[0][:pairs], sums[0][pairs:], sums[1][:pairs] if enable_prompt_loss_orpo else None
 
 
@@ -212,7 +221,7 @@ class _LazyModel(nnx.Module):
         "chunk_size",
     ),
 )
-@_or_else_stock("compute_per_token_logps")
+@_with_fallback_to("compute_per_token_logps")
 def _per_token_log_probs(
     graphdef: Any,
     state: Any,
@@ -233,7 +242,7 @@ def _per_token_log_probs(
 ) -> Any:
     marks = token_mask if segment_ids is None else segment_ids
     is_token = completion_tokens != pad_id if marks is None else marks != 0
-    return _STOCK["compute_per_token_logps"](
+    return _ORIGINALS["compute_per_token_logps"](
         *nnx.split(_LazyModel(nnx.merge(graphdef, state), is_token)),
         prompt_tokens,
         completion_tokens,
@@ -262,9 +271,9 @@ def _chunked_log_probs(
 ) -> Any:
     if not isinstance(model, _LazyModel):
         options = temperature, chunk_size, return_entropy
-        return _STOCK["compute_chunked_logps"](model, hidden_states, target_ids, *options)
-    # The loss's mask is not known here, so only the padding at a sequence's end is skipped. Its
-    # first token stays, because that is the end-of-sequence token if the two share an id.
+        return _ORIGINALS["compute_chunked_logps"](model, hidden_states, target_ids, *options)
+    # The loss's mask is not known here, so only the padding at a sequence's end is skipped. The
+    # first padding token stays, because it is the end-of-sequence token if the two share an id.
     is_token = model.is_token[:, -target_ids.shape[1] :]
     positions = jnp.arange(is_token.shape[1])
     lengths = jnp.where(is_token, positions + 1, 0).max(-1, keepdims=True)
