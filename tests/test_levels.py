@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
     [
         (
             "jax_ops/_[!_]*",
-            "_core _affine _random _loss _linear _lazy _speech _ops",
+            "_core _affine _random _loss _row_losses _element_loss _linear _lazy _speech _ops",
             r"^from jax_ops\.(\w+)",
         ),
         ("cuda/*/", "simd ffi loop gemm shared ops", r'^#include "(?!xla)(\w+)/'),

@@ -16,36 +16,39 @@ _Inputs = TypeVar("_Inputs")
 def weighted(
     f: Callable[[_Inputs], Array], inputs: _Inputs, skipped: Array, weights: Array
 ) -> Array:
-    """`weights * f(inputs)`, and 0 where `skipped`.
+    """Returns `weights * f(inputs)`, and 0 where `skipped`.
 
-    `f` computes each entry from the inputs' entries at that index. It and its derivative must be
-    finite where every input is 1.
+    `f` must compute each element from the inputs at that index alone. A masked or NaN element gets
+    the placeholder 1 for every input, so `f` and its derivative must be finite there.
     """
-    unguarded = f(harmless(lax.stop_gradient(inputs), skipped))
-    # A weight of 0 masks an entry whatever it holds. Finite entries stay, for d/dweights.
-    void = skipped | ((weights == 0) & ~jnp.isfinite(unguarded))
-    spoiled = ~void & jnp.isnan(unguarded)
+    raw_values = f(ones_where(skipped, lax.stop_gradient(inputs)))
+    # A weight of 0 masks a value that is not finite. A finite value stays, because it is the
+    # derivative with respect to its weight.
+    masked = skipped | ((weights == 0) & ~jnp.isfinite(raw_values))
+    is_nan = ~masked & jnp.isnan(raw_values)
 
-    def finite(x: Array) -> Array:
-        return stand_in(x, avals.spread(spoiled, x)) if avals.is_floating(x) else x
+    def safe_input(x: Array) -> Array:
+        return stand_in(x, avals.spread(is_nan, x)) if avals.is_floating(x) else x
 
-    values = jnp.where(void, 0, f(jax.tree.map(finite, harmless(inputs, void))))
+    values = jnp.where(masked, 0, f(jax.tree.map(safe_input, ones_where(masked, inputs))))
     # The NaN comes back as a factor, so it reaches the derivatives unless the cotangent is 0.
-    return product(jnp.where(void, 0, weights) + guards.or_nan(~spoiled, 0, values.dtype), values)
+    return product(jnp.where(masked, 0, weights) + guards.or_nan(~is_nan, 0, values.dtype), values)
 
 
 def elementwise(f: Callable[..., Array], *inputs: Array) -> Array:
-    """`f` of arrays that broadcast together, under the conditions of `weighted`."""
+    """Returns `f(*inputs)` for inputs that broadcast together. `f` is as for `weighted`."""
     arrays = jnp.broadcast_arrays(*inputs)
     ones = jnp.ones_like(arrays[0])
     return weighted(lambda xs: f(*xs), arrays, jnp.zeros_like(ones, bool), ones)
 
 
-def harmless(inputs: _Inputs, where: Array) -> _Inputs:
-    """The inputs with the constant 1 at the leading indices `where`."""
-    return jax.tree.map(lambda x: jnp.where(avals.spread(where, x), 1, x), inputs)
+def ones_where(mask: Array, inputs: _Inputs) -> _Inputs:
+    """Returns the inputs with the constant 1 where `mask`, which has their leading dimensions."""
+    return jax.tree.map(lambda x: jnp.where(avals.spread(mask, x), 1, x), inputs)
 
 
-def with_bad_labels(weights: Array, bad: Array) -> Array:
-    """Gives a row with a bad label the weight NaN, unless its weight is 0."""
-    return jnp.where(bad, 0, weights) + guards.or_nan(~bad | (weights == 0), 0, weights.dtype)
+def nan_for_bad_labels(weights: Array, out_of_range: Array) -> Array:
+    """Gives a row whose label is out of range the weight NaN, unless its weight is 0."""
+    return jnp.where(out_of_range, 0, weights) + guards.or_nan(
+        ~out_of_range | (weights == 0), 0, weights.dtype
+    )

@@ -16,6 +16,8 @@ from jax_ops._core.derivatives import ZeroWins
 
 
 class _Dot(Operator[Array]):
+    """Computes the dot product of a saved gradient and a tangent."""
+
     gradient: Array
     tangent: Array
     in_place: Static[bool]
@@ -36,12 +38,19 @@ class _Dot(Operator[Array]):
 
 
 def rescaled(gradient: Array, cotangent: Array) -> Array:
-    """In jax.numpy, which XLA fuses. `cotangent` has some leading dimensions of `gradient`."""
+    """Returns `cotangent * gradient` in jax.numpy, so that XLA can fuse it.
+
+    `cotangent` has some of the leading dimensions of `gradient`.
+    """
     factor = jnp.broadcast_to(avals.spread(cotangent, gradient), gradient.shape)
     return ZeroWins(avals.sharded_as(factor, gradient), gradient).bind().astype(gradient.dtype)
 
 
 def loss_tangent(loss: Array, gradients: Named, tangents: Named, in_place: bool = True) -> Array:
-    """`in_place` scales by a kernel, which stops XLA from turning an all-reduce into a scatter."""
+    """Returns the tangent of `loss`, which is the sum of each gradient's dot with its tangent.
+
+    With `in_place`, the transpose scales a gradient with a kernel. That kernel stops XLA from
+    turning an all-reduce of the gradient into a reduce-scatter.
+    """
     dots = (_Dot(gradients[n], t, in_place).bind().astype(loss.dtype) for n, t in tangents.items())
     return functools.reduce(jnp.add, dots)

@@ -1,4 +1,8 @@
-"""The driver of losses that have a term for each logit: ignored labels, weights and reductions."""
+"""The driver of elementwise losses, such as sigmoid_cross_entropy, which have one term per logit.
+
+It applies ignored labels, weights and reductions. These losses have no rows and no statistics, so
+they share only two derivative helpers with the row losses in `_loss/`.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -17,12 +21,16 @@ from jax_ops._loss.saved_gradient import loss_tangent
 
 
 class ElementLoss(Record):
-    """Its kernels get its arrays, which broadcast to the logits, and its Static fields."""
+    """A loss with one term per logit.
 
-    targets: ClassVar[str]  # The name of its ElementTargets.
+    A subclass's array fields broadcast to the logits, and are operands of its kernels. Its Static
+    fields are the kernels' attributes.
+    """
+
+    targets: ClassVar[str]  # This is the name that the C++ side gives to ElementTargets.
 
     def losses(self, x: Array, labels: Array) -> Array:
-        """Unweighted. Everything comes in the arithmetic type."""
+        """Returns the unweighted losses. The arguments and the fields have the arithmetic type."""
         raise NotImplementedError
 
     def run(
@@ -34,7 +42,10 @@ class ElementLoss(Record):
         normalize: object,
         reduction: str,
     ) -> Array:
-        """Takes these arguments of `sigmoid_cross_entropy`, with the logits checked."""
+        """Checks the arguments that have these names in `sigmoid_cross_entropy`, and runs the loss.
+
+        The logits `x` are checked already.
+        """
         y, one = checks.real("labels", labels), avals.arithmetic_type(x.dtype).type(1)
         checks.shape("labels", y, x.shape, "that of logits")
         y, ignored = _kernel_labels(y, checks.ignore_index(ignore_index), x.dtype)
@@ -42,70 +53,88 @@ class ElementLoss(Record):
             raise ValueError(
                 "normalize=True already divides by a count: use reduction='sum', not 'mean'"
             )
-        factors = one if weights is None else checks.weights("weights", weights, x.shape)
-        op = _Elements(x, y, self, factors, one, ignored, "loss")
-        may_cancel = weights is not None and factors.dtype != bool
+        weight = one if weights is None else checks.weights("weights", weights, x.shape)
+        op = _Elements(x, y, self, weight, one, ignored, "loss")
+        # Weights of both signs may sum to 0, which leaves a mean undefined.
+        may_cancel = weights is not None and weight.dtype != bool
         return _run(op, bool(normalize), checks.reduction(reduction), may_cancel)
 
 
 class _Elements(WithPullback[Named, Named]):
-    """Gives the results of the target `<loss.targets>_<suffix>`."""
+    """Computes the results of the target `<loss.targets>_<suffix>`.
+
+    The suffix "loss" gives every element's loss, and "gradient" gives the logits' gradient. "sum"
+    gives three sums: of the losses, of the weights that are not ignored, and of those weights'
+    absolute values. "sum_and_gradient" gives the sums and the gradient in one pass.
+    """
 
     logits: Array
     labels: Array
     loss: ElementLoss
     weights: Array
-    factor: Array  # Multiplies the result: a normaliser, or for the gradient the cotangent.
-    ignored: Static[float | None]
+    # This multiplies the losses. It is a normalizer, and for "gradient" it includes the cotangent.
+    factor: Array
+    ignored_label: Static[float | None]
     suffix: Static[str]
 
     @property
     def jvp_fields(self) -> tuple[str, ...]:  # type: ignore[override]
         return () if "gradient" in self.suffix else ("logits",)
 
-    def names(self) -> list[str]:
+    def result_names(self) -> list[str]:
         return backend.SIGNATURES[f"{self.loss.targets}_{self.suffix}"].results
 
     def kept(self) -> Array:
-        if self.ignored is None:
+        """Returns the mask of the elements whose label is not ignored."""
+        if self.ignored_label is None:
             return jnp.ones_like(self.labels, bool)
-        return self.labels.astype(jnp.promote_types(self.labels.dtype, np.float32)) != self.ignored
+        return (
+            self.labels.astype(jnp.promote_types(self.labels.dtype, np.float32))
+            != self.ignored_label
+        )
 
     def formula(self) -> Named:
-        # One cast of the weights, so that the two sums' cotangents cancel before they are rounded.
+        # The weights are cast only once, so that the cotangents of a mean's numerator and divisor
+        # cancel before they are rounded.
         dtype, kept, out = self.factor.dtype, self.kept(), {}
         x, y, weights = (a.astype(dtype) for a in (self.logits, self.labels, self.weights))
         if self.suffix != "gradient":
-            factors = masked_by(self.factor, weights) * masked_by(weights, self.factor)
-            counted = jnp.where(kept, weights, 0)
-            inputs = masked_by(factors, x), masked_by(factors, y)
-            losses = masking.weighted(lambda xy: self.loss.losses(*xy), inputs, ~kept, factors)
-            out = {"losses": losses, "loss": losses.sum(), "kept_weight": counted.sum()}
-            out["kept_magnitude"] = abs(lax.stop_gradient(counted)).sum()
+            scale = masked_by(self.factor, weights) * masked_by(weights, self.factor)
+            kept_weights = jnp.where(kept, weights, 0)
+            inputs = masked_by(scale, x), masked_by(scale, y)
+            losses = masking.weighted(lambda xy: self.loss.losses(*xy), inputs, ~kept, scale)
+            out = {"losses": losses, "loss": losses.sum(), "kept_weight": kept_weights.sum()}
+            out["kept_magnitude"] = abs(lax.stop_gradient(kept_weights)).sum()
         if "gradient" in self.suffix:
             ones = {"losses": jnp.ones_like(x)}
             out["gradient"] = self.replace(suffix="loss").transpose(ones, ["logits"])["logits"]
-        return {name: out[name] for name in self.names()}
+        return {name: out[name] for name in self.result_names()}
 
     def results(self) -> Named:
-        full = {"losses": avals.wide(self.logits), "gradient": avals.like(self.logits)}
+        per_element = {"losses": avals.wide(self.logits), "gradient": avals.like(self.logits)}
         total = avals.wide(self.logits, avals.SCALAR)
-        return {name: full.get(name, total) for name in self.names()}
+        return {name: per_element.get(name, total) for name in self.result_names()}
 
     def lower(self, lowering: Lowering) -> Named:
         layout, dtype, vmaps = lowering.layout(), self.factor.dtype, lowering.vmaps
-        full = {"losses": (layout.shape, dtype), "gradient": (layout.shape, self.logits.dtype)}
+        per_element = {
+            "losses": (layout.shape, dtype),
+            "gradient": (layout.shape, self.logits.dtype),
+        }
         partials = (*layout.partials(vmaps), layout.parts(vmaps)), dtype
         attributes: dict = dict(self.loss.options())
         out = layout.call(
             f"{self.loss.targets}_{self.suffix}",
             {"logits": layout.dense(self.logits), "labels": layout.dense(self.labels)},
-            dict.fromkeys(self.names(), partials) | full,
+            dict.fromkeys(self.result_names(), partials) | per_element,
             **attributes,
             row_rank=vmaps,
-            ignored_label=np.nan if self.ignored is None else self.ignored,
+            ignored_label=np.nan if self.ignored_label is None else self.ignored_label,
         )
-        return {name: x if name in full else x.sum(range(vmaps, x.ndim)) for name, x in out.items()}
+        return {
+            name: x if name in per_element else x.sum(range(vmaps, x.ndim))
+            for name, x in out.items()
+        }
 
     def jvp(self, tangents: Named) -> tuple[Named, Named]:
         # A float16 gradient would underflow before a loss scale could reach it.
@@ -125,13 +154,13 @@ class _Elements(WithPullback[Named, Named]):
 def _kernel_labels(
     labels: checks.Values, ignored: int | None, logits_dtype: np.dtype
 ) -> tuple[checks.Values, float | None]:
-    """Labels in a dtype that the kernel reads, and the float that marks an ignored one."""
+    """Returns labels in a dtype that the kernel reads, and the float that marks ignored ones."""
     dtype = avals.arithmetic_type(logits_dtype)
     if ignored is not None and not checks.representable(ignored, labels.dtype):
         ignored = None
     narrowed = checks.is_float(labels.dtype) and labels.dtype.itemsize > dtype.itemsize
     if ignored is not None and (narrowed or abs(ignored) >= 2**24):
-        # Rounding could make another label equal to this one.
+        # Rounding could make another label equal to the ignored one, so -inf takes its place.
         marked = checks.where(checks.equal_to(labels, ignored), -np.inf, labels.astype(dtype))
         return marked, -np.inf
     if labels.dtype not in (logits_dtype, bool, np.uint8, np.int32):
@@ -154,34 +183,41 @@ def _run(op: _Elements, normalize: bool, reduction: str, may_cancel: bool) -> Ar
         return op.bind()["losses"]
     if reduction == "sum":
         return op.replace(suffix="sum").bind()["loss"]
-    # The divisor is known only after the pass that writes the gradient. Dividing by the total of
-    # all weights there leaves a correction of 1, which is free, when nothing is ignored.
-    unit, size = _weight_unit(weights, size), _usual_total(weights, size)
-    sums = op.replace(suffix="sum", factor=ratio_or_zero(unit, size)).bind()
-    total = sums["kept_weight"]
+    # A mean's divisor is known only after the pass that writes the gradient. So that pass divides
+    # by an estimate, and a correction follows. If nothing is ignored the correction is 1, and the
+    # saved gradient needs no rescaling.
+    boost, estimate = _tiny_weight_boost(weights, size), _estimated_divisor(weights, size)
+    sums = op.replace(suffix="sum", factor=ratio_or_zero(boost, estimate)).bind()
+    divisor = sums["kept_weight"]
     if may_cancel:
-        total = mean_divisor(total, sums["kept_magnitude"] != 0)
-    correction = ratio_or_zero(size, unit * total)
+        divisor = mean_divisor(divisor, sums["kept_magnitude"] != 0)
+    correction = ratio_or_zero(estimate, boost * divisor)
+    # A correction that differs from 1 only by rounding becomes exactly 1.
     rounding = jnp.where(abs(correction - 1) <= 8 * jnp.finfo(dtype).eps, correction - 1, 0)
     correction -= lax.stop_gradient(rounding)
     return product(correction, masked_by(correction, sums["loss"]))
 
 
-def _usual_total(weights: Array, size: Array) -> Array:
-    """The weights' total over `size` elements, or `size` if it is too far from that to be safe."""
+def _estimated_divisor(weights: Array, size: Array) -> Array:
+    """Returns the weights' sum over all `size` elements, or `size` if their mean is extreme."""
     weights = lax.stop_gradient(weights)
     mean = (lax.optimization_barrier(weights) if weights.ndim else weights).sum(dtype=size.dtype)
     mean /= jnp.maximum(weights.size * 1.0, 1)
     return size * jnp.where((mean > 2.0**-20) & (mean < 2.0**20), mean, 1)
 
 
-def _weight_unit(weights: Array, size: Array) -> Array:
-    """1, or a factor that keeps tiny weights' terms from underflowing. It cancels in a mean."""
+def _tiny_weight_boost(weights: Array, size: Array) -> Array:
+    """Returns a factor that keeps tiny weights' terms from underflowing, or else 1.
+
+    The factor cancels in a mean.
+    """
     if weights.dtype in (bool, np.float16):
         return jnp.ones_like(size)
     weights, limits = lax.stop_gradient(weights), jnp.finfo(size.dtype)
-    # XLA would take seconds to fold this over a large constant.
+    # Without the barrier, XLA would take seconds to constant-fold this over large constant weights.
     magnitudes = abs(lax.optimization_barrier(weights) if weights.ndim else weights)
-    step = 1 / float(limits.eps)
-    tiny = ((magnitudes > 0) & (magnitudes < float(limits.tiny) ** 0.5)).any()
-    return jnp.where(tiny & ~(magnitudes > step).any(), step * jnp.maximum(size, 1), 1)
+    inverse_eps = 1 / float(limits.eps)
+    has_tiny = ((magnitudes > 0) & (magnitudes < float(limits.tiny) ** 0.5)).any()
+    return jnp.where(
+        has_tiny & ~(magnitudes > inverse_eps).any(), inverse_eps * jnp.maximum(size, 1), 1
+    )
