@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(jax_ops LANGUAGES CXX)
 
-# pyproject.toml fills these from the environment variables of the same names.
+# pyproject.toml sets these options from the environment variables of the same names.
 set(JAX_OPS_CUDA_ARCHITECTURES "" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES, or none")
 set(JAX_OPS_NVCC "" CACHE STRING "An nvcc to use instead of the one from PyPI")
 set(JAX_OPS_JAXLIB "" CACHE STRING "A jaxlib package to take XLA's headers from, instead of the oldest")
@@ -35,13 +35,15 @@ if(NOT EXISTS "${jaxlib_package}/include/xla/ffi/api/ffi.h")
   message(FATAL_ERROR "The build needs XLA's headers, which '${jaxlib_package}' lacks. Install "
                       "jaxlib, or set JAX_OPS_JAXLIB to the folder of an installed jaxlib package")
 endif()
-# An older jaxlib cannot load these handlers, so the import checks for one.
+# A jaxlib that is older than the headers cannot load the handlers, so each module records the
+# headers' version, and jax_ops checks it at import.
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import runpy, sys; print(runpy.run_path(sys.argv[1])['_version'])"
           "${jaxlib_package}/version.py"
   OUTPUT_VARIABLE jaxlib_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-# A conda Python loads its own libstdc++, which may be older than this compiler's.
+# libstdc++ is linked statically, because a conda Python loads a copy that may be older than this
+# compiler's.
 if(LINUX AND NOT JAX_OPS_SANITIZE)
   include(CheckLinkerFlag)
   check_linker_flag(CXX -static-libstdc++ has_static_libstdcxx)
@@ -95,8 +97,8 @@ endif()
 
 set(CMAKE_CUDA_ARCHITECTURES 80)
 enable_language(CUDA)
-# The host code only sets up launches, and at -O2 nvcc's front end takes a third less time to make
-# kernels that are as fast.
+# The host code only sets up launches, so -O1 is enough for it. At -O2 nvcc's front end (cicc) takes
+# a third less time than at its default level, and the kernels are as fast.
 set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG -Xcicc=-O2")
 execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known_gpus)
 execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
@@ -109,10 +111,11 @@ if(JAX_OPS_CUDA_ARCHITECTURES)
 else()
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-    # Nothing here needs PTX newer than 9.0, so the slow front end runs twice and not four times.
+    # No kernel needs PTX newer than compute_90, so the later GPUs' machine code is compiled from
+    # that PTX. The slow front end then runs twice instead of four times.
     set(later_architectures 100 120)
   endif()
-  # sm_75 takes a third run, so it is built only on a machine that has such a GPU.
+  # sm_75 needs a third run of the front end, so it is built only on a machine with such a GPU.
   if(local_gpus MATCHES "7\\.5")
     list(PREPEND CMAKE_CUDA_ARCHITECTURES 75-real)
   endif()
@@ -130,7 +133,8 @@ foreach(gpu ${wanted_gpus})
   endif()
 endforeach()
 
-# CMake gives a source file one language, so nvcc gets each operator through a stub.
+# CMake assigns one language to each source file, so nvcc compiles each operator through a .cu stub
+# that includes it.
 set(stubs)
 foreach(source ${operators})
   get_filename_component(stem "${source}" NAME_WE)
@@ -150,8 +154,8 @@ target_compile_definitions(_cuda PRIVATE "JAX_OPS_CUDA_ARCHITECTURES=\"${archite
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 
-# A source named <anything>.sm_90a.cu, for example, is compiled for that architecture alone, if the
-# build has machine code for it. Its Targets exist only in _cuda, and only then.
+# A source file with a name such as <anything>.sm_90a.cu is compiled for that architecture alone,
+# and only if the build includes machine code for it. The file's FFI targets then exist in _cuda.
 file(GLOB_RECURSE special_sources CONFIGURE_DEPENDS cuda/*.sm_*.cu)
 foreach(source ${special_sources})
   string(REGEX MATCH "([^/]+)\\.sm_([0-9]+)([a-z]?)\\.cu$" file_name "${source}")

@@ -1,5 +1,6 @@
-# The operators for each kind of CPU. They use nothing of Python's or jaxlib's. In a folder of their
-# own they outlast a change of Python, so one SKBUILD_BUILD_DIR compiles them once for all versions.
+# Compiles the operators for one kind of CPU. They depend on neither Python nor jaxlib. Their objects
+# are in a separate build folder, which survives a change of Python, so one SKBUILD_BUILD_DIR
+# compiles them once for all Python versions.
 function(add_cpu_operators name)
   add_library(${name}_operators OBJECT ${operators})
   target_include_directories(${name}_operators PRIVATE .)
@@ -14,7 +15,7 @@ function(add_cpu_operators name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # Few of these lack AVX2, so their kernels are not worth a longer build.
+  # Few x86 CPUs lack AVX2, so the fallback kernels are not worth a longer build than -O1's.
   add_cpu_operators(_cpu -O1)
   add_cpu_operators(_cpu_avx2 -mavx2 -mfma -mf16c)
 else()

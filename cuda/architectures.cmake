@@ -1,7 +1,9 @@
-# Turns JAX_OPS_CUDA_ARCHITECTURES into a list of numbered architectures. CMake would expand its three
-# keywords too, but too late for the build to see that the Hopper kernels are wanted.
+# Turns JAX_OPS_CUDA_ARCHITECTURES into a list of numbered architectures. CMake would also expand
+# the keywords native, all and all-major, but too late for the build to see that the Hopper kernels
+# are wanted.
 #
-# `known` is the output of `nvcc --list-gpu-code`, and `local` has the machine's compute capabilities.
+# `known` is the output of `nvcc --list-gpu-code`, and `local` lists the compute capabilities of the
+# installed GPUs.
 function(expand_architectures wanted known local result)
   if(wanted STREQUAL "native")
     string(REGEX MATCHALL "[0-9]+\\.[0-9]" architectures "${local}")

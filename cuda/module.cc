@@ -1,4 +1,5 @@
-// Hands the handlers to Python. Built once per backend, as the module JAX_OPS_MODULE.
+// This file exposes the FFI handlers to Python. It is built once per backend, as the extension
+// module JAX_OPS_MODULE.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -15,11 +16,11 @@ constexpr bool kCuda = false;
 #ifdef __x86_64__
 #include <cpuid.h>
 
-// Every instruction set that _cpu_avx2 is compiled for.
+// Returns whether the CPU has every instruction set that _cpu_avx2 is compiled for.
 static bool has_avx2() {
-  unsigned a, b, features, d;
+  unsigned eax, ebx, ecx, edx;
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         __get_cpuid(1, &a, &b, &features, &d) && (features & bit_F16C);
+         __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 #else
 static bool has_avx2() { return false; }
@@ -27,7 +28,7 @@ static bool has_avx2() { return false; }
 
 namespace nb = nanobind;
 
-// NB_MODULE pastes its argument, so the name has to be expanded first.
+// NB_MODULE token-pastes its argument, so the macro JAX_OPS_MODULE has to be expanded first.
 #define EXPANDED_MODULE(name, variable) NB_MODULE(name, variable)
 
 EXPANDED_MODULE(JAX_OPS_MODULE, m) {

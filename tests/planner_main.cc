@@ -1,4 +1,5 @@
-// Plans the problems on standard input, one a line, for test_planner.py.
+// This program serves test_planner.py. It reads one problem per line from standard input, and
+// prints the plan for each.
 #include <iostream>
 
 #include "loop/gpu/planner.h"
@@ -7,16 +8,17 @@ int main() {
   using namespace jax_ops;
   Device device;
   Work work{};
-  int64_t packs, scratch;
-  int staged, summed;
-  while (std::cin >> device.multiprocessors >> device.shared_bytes >> device.max_cluster >>
-         work.tasks >> packs >> staged >> summed >> work.revisited >> work.lookahead >> scratch) {
+  int64_t packs, scratch_bytes;
+  int input_buffers, sum_buffers;
+  while (std::cin >> device.multiprocessors >> device.shared_bytes >> device.max_cluster_size >>
+         work.tasks >> packs >> input_buffers >> sum_buffers >> work.revisited >> work.lookahead >>
+         scratch_bytes) {
     device.shared_bytes -= kSharedOverhead;
-    work.column_sums = summed > 0;
-    const Plan plan = scratch ? plan_block(device, work.tasks, packs, scratch)
-                              : plan_packs(device, work, packs, staged, summed);
-    std::cout << plan.size << ' ' << plan.block << ' ' << plan.cluster << ' ' << plan.resident
-              << ' ' << plan.allows_plain << ' ' << plan.slot_bytes << ' ' << plan.first_sum << ' '
-              << plan.shared_bytes << '\n';
+    work.column_sums = sum_buffers > 0;
+    const Plan plan = scratch_bytes ? plan_block(device, work.tasks, packs, scratch_bytes)
+                                    : plan_packs(device, work, packs, input_buffers, sum_buffers);
+    std::cout << plan.group_size << ' ' << plan.block_size << ' ' << plan.cluster_size << ' '
+              << plan.resident << ' ' << plan.allows_fast_path << ' ' << plan.stage_bytes << ' '
+              << plan.sums_offset << ' ' << plan.shared_bytes << '\n';
   }
 }

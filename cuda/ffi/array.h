@@ -1,4 +1,5 @@
-// Typed views of a call's buffers, checked when they are made.
+// This file has typed views of a call's buffers. Each view checks its buffer when it is
+// constructed.
 #pragma once
 
 #include "ffi/dispatch.h"
@@ -7,13 +8,14 @@
 
 namespace jax_ops {
 
-// A buffer, and the main one whose size or shape it must fit.
+// Pairs a buffer with the kernel's main buffer, whose size or shape it must match.
 struct Beside {
   const Buffer &buffer, &main;
 };
 
-// A kernel's functor derives from this, and binds each member by name where it declares it. The
-// call lives on the host, so device code may use only what the members took from it.
+// The base class of a kernel's functor. The functor binds each member to a buffer by name, in the
+// member's initializer. `main` is the buffer whose shape the kernel loops over. `call` and `main`
+// live on the host, so device code may use only what the members copied from them.
 struct Functor {
   const Call& call;
   const Buffer& main;
@@ -24,14 +26,17 @@ struct Functor {
   Beside result(const char* name) const { return {call.result(name), main}; }
 };
 
-// Dense elements of one of `Types`. The choice is a run-time branch rather than another kernel.
+// A dense array whose element type is one of `Types`. The type is chosen by a branch at run time,
+// which saves compiling a kernel for each.
 template <class... Types>
 struct Array {
   static constexpr bool kOptional = false;
   void* data = nullptr;
   DType dtype = DType::kOther;
   int element_bytes = 0;
-  int plane = -1;  // Where the GPU stages it, in bytes from a slot; set by plan_teams.
+  // On the GPU, this is the array's byte offset within a pipeline stage of shared memory.
+  // plan_thread_groups sets it.
+  int shared_offset = -1;
 
   Array() = default;
   explicit Array(const Buffer& buffer) : data(buffer.data), dtype(buffer.dtype) {
@@ -48,7 +53,7 @@ struct Array {
     return (std::is_same_v<T, Types> || ...) && (sizeof...(Types) == 1 || dtype == kDType<T>);
   }
 
-  // Calls f with a typed pointer.
+  // Calls f with a pointer of the array's element type.
   template <class F>
   INLINE auto visit(F f) const {
     return visit_among<F, Types...>(f);
@@ -87,7 +92,7 @@ struct Array {
   }
 };
 
-// A scalar in this array's place means that there is none, and it reads as zeros.
+// An array that a call may omit by passing a scalar in its place. An omitted array reads as zeros.
 template <class Base>
 struct Optional : Base {
   static constexpr bool kOptional = true;
@@ -95,7 +100,7 @@ struct Optional : Base {
   Optional(Beside x) : Base(x.buffer.rank ? Base(x) : Base()) {}
 };
 
-// An optional array that is known, when compiling, to be absent.
+// An optional array that is known at compile time to be omitted.
 template <class T>
 struct Absent : Array<T> {
   static constexpr bool kOptional = true;
@@ -105,7 +110,8 @@ struct Absent : Array<T> {
   Absent(Beside) {}
 };
 
-// An operand that broadcasts to the shape of a main one, and is read by the main one's indices.
+// An operand that broadcasts to the shape of the main buffer. Its methods take flat indices into
+// the main buffer.
 template <class... Types>
 struct Broadcast {
   Array<Types...> values;
@@ -119,15 +125,15 @@ struct Broadcast {
     return values.template get<A>(map.run_at(index).start);
   }
 
-  // The values along the last dimension, `width` long, of the row that starts at `first`.
+  // Returns where the values are for the row of `width` elements that starts at index `first`.
   INLINE Run along_row(int64_t first, int64_t width) const {
     Run run = map.run_at(first);
     run.step = run.step == 1 && width > 1;
     return run;
   }
 
-  // The pack of a range that `run` covers. It must step by 0 or 1, and start where the range does
-  // in a pack if this one is plain.
+  // Loads one pack of a range whose values `run` describes. The run's step must be 0 or 1. On the
+  // fast path, the run must also have the same alignment within a pack as the range.
   template <class V, class At>
   INLINE V load(const Run& run, const At& at) const {
     if (run.step == 0) return values.template get<typename V::Value>(run.start);
@@ -137,17 +143,18 @@ struct Broadcast {
   template <class V, class At>
   INLINE V load(const At& at) const {
     const Run run = map.run_at(at.index);
-    // On the GPU some pack of a warp spans short rows, and then all would pay for both ways.
-    const bool spans = run.length < at.count || (kOnGpu && map.period() < 32 * V::kSize);
-    if (spans && map.period()) return wrapped<V>(run.start);
+    // With short rows, some pack in a GPU warp always spans two rows, and the divergent warp would
+    // execute both branches. So all packs take the branch that can span rows.
+    const bool spans_rows = run.length < at.count || (kOnGpu && map.period() < 32 * V::kSize);
+    if (spans_rows && map.period()) return load_wrapping<V>(run.start);
     if (run.length < at.count || run.step > 1) return gather<V>(at.index, at.count);
     return load<V>(run, Pack<int>{at.index, 0, at.count});
   }
 
  private:
-  // For one value a column, where a pack may span rows.
+  // Loads a pack of an operand that has one value per column. The pack may span rows.
   template <class V>
-  COLD V wrapped(int column) const {
+  COLD V load_wrapping(int column) const {
     return values.visit([&](auto* first) {
       return V::generate([&](int) {
         const auto value = convert<typename V::Value>(first[column]);
@@ -167,7 +174,8 @@ struct Broadcast {
   }
 };
 
-// Where this device's shard starts in the whole array, in units that the lowering chooses.
+// The position at which this device's shard starts in the global array, read from the operand
+// "origin". The lowering chooses the unit. See jax_ops/_core/layout.py.
 struct ShardOrigin {
   const uint32_t* words;
 

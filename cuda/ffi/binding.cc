@@ -1,4 +1,4 @@
-// Adapts XLA's FFI to Call, once for all targets.
+// This file adapts XLA's FFI to the interface in call.h, once for all targets.
 #include <algorithm>
 #include <array>
 #include <memory>
@@ -51,7 +51,8 @@ class XlaCall final : public Call {
       : attributes_(attributes), stream_(stream), pool_(pool) {
     operands_.reserve(args.size());
     results_.reserve(rets.size());
-    // Guides are operands for XLA's partitioner alone.
+    // The attribute "guides" counts leading operands that only steer XLA's partitioner. See
+    // jax_ops/_core/custom_call.py.
     for (size_t i = has("guides") ? integer("guides") : 0; i < args.size(); ++i) {
       operands_.push_back(buffer_of(value_of(args.get<ffi::AnyBuffer>(i))));
     }
@@ -80,8 +81,8 @@ class XlaCall final : public Call {
     const auto loop = std::make_shared<SharedLoop>();
     loop->count = count;
     loop->body = body;
-    const int64_t helpers = std::min<int64_t>(count, pool_->num_threads()) - 1;
-    for (int64_t i = 0; i < helpers; ++i) pool_->Schedule([loop] { loop->work(); });
+    const int64_t workers = std::min<int64_t>(count, pool_->num_threads()) - 1;
+    for (int64_t i = 0; i < workers; ++i) pool_->Schedule([loop] { loop->work(); });
     loop->work();
     loop->wait();
   }
@@ -121,19 +122,23 @@ ffi::Ffi* bind(const Target& target, bool cuda) {
   return common().Ctx<ffi::ThreadPool>().To(run).release();
 }
 
-// XLA takes a bare function pointer, so each target gets its own trampoline.
-constexpr size_t kMaxTargets = 48;
-std::array<ffi::Ffi*, kMaxTargets> bound;
+// XLA takes a plain function pointer with no context, so each target needs a separate trampoline.
+constexpr size_t kMaxTargets = 96;
+std::array<ffi::Ffi*, kMaxTargets> bound_handlers;
 
-template <size_t... Slot>
-std::array<XLA_FFI_Handler*, kMaxTargets> trampolines(std::index_sequence<Slot...>) {
-  return {+[](XLA_FFI_CallFrame* frame) { return bound[Slot]->Call(frame); }...};
+template <size_t... Index>
+std::array<XLA_FFI_Handler*, kMaxTargets> trampolines(std::index_sequence<Index...>) {
+  return {+[](XLA_FFI_CallFrame* frame) { return bound_handlers[Index]->Call(frame); }...};
 }
 
 }  // namespace
 
 void* entry_point(size_t index, bool cuda) {
-  if (!bound.at(index)) bound[index] = bind(*Target::all()[index], cuda);
+  if (index >= kMaxTargets) {
+    throw std::length_error("jax_ops has more than " + std::to_string(kMaxTargets) +
+                            " FFI targets: raise kMaxTargets in cuda/ffi/binding.cc");
+  }
+  if (!bound_handlers[index]) bound_handlers[index] = bind(*Target::all()[index], cuda);
   return reinterpret_cast<void*>(trampolines(std::make_index_sequence<kMaxTargets>())[index]);
 }
 

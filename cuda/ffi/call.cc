@@ -1,4 +1,4 @@
-// Names a call's buffers, and checks them.
+// This file gives a call's buffers their names, and checks them.
 #include "ffi/call.h"
 
 #include <algorithm>
@@ -14,11 +14,12 @@ const Buffer* find(const std::vector<Buffer>& buffers, const char* name) {
   return nullptr;
 }
 
-const Buffer& named(const std::vector<Buffer>& buffers, const char* name) {
+const Buffer& find_or_throw(const std::vector<Buffer>& buffers, const char* name) {
   if (const Buffer* found = find(buffers, name)) return *found;
   throw std::logic_error(std::string("the Target names no such buffer: ") + name);
 }
 
+// Returns, for each "|" in `list`, the number of names before it.
 std::vector<size_t> counts_before_bars(const std::string& list) {
   std::vector<size_t> counts;
   for (size_t bar = 0; (bar = list.find('|', bar)) != list.npos; ++bar) {
@@ -27,7 +28,8 @@ std::vector<size_t> counts_before_bars(const std::string& list) {
   return counts;
 }
 
-// Names all but the `unlisted` last buffers. They must use every name, or stop at a shorter count.
+// Names all buffers but the last `unlisted` ones. Throws unless their number is the number of names
+// or one of the `shorter` counts.
 void assign_names(const char* kind, std::vector<Buffer>& buffers, size_t unlisted,
                   const std::vector<std::string>& names, const std::vector<size_t>& shorter) {
   const size_t count = buffers.size() - unlisted;
@@ -65,8 +67,8 @@ std::vector<const Target*>& Target::all() {
   return targets;
 }
 
-void Buffer::require(bool condition, const char* complaint) const {
-  if (!condition) throw std::invalid_argument(std::string(name) + " " + complaint);
+void Buffer::require(bool condition, const char* message) const {
+  if (!condition) throw std::invalid_argument(std::string(name) + " " + message);
 }
 
 const Buffer& Buffer::sized(int64_t expected) const {
@@ -84,8 +86,8 @@ void Call::name_buffers(const Target& target) {
   operands_.back().name = "origin";
 }
 
-const Buffer& Call::operand(const char* name) const { return named(operands_, name); }
-const Buffer& Call::result(const char* name) const { return named(results_, name); }
+const Buffer& Call::operand(const char* name) const { return find_or_throw(operands_, name); }
+const Buffer& Call::result(const char* name) const { return find_or_throw(results_, name); }
 
 bool Call::lacks(const char* name) const {
   const auto left_out = [&](const auto& buffers, const std::vector<std::string>& names) {
@@ -101,24 +103,27 @@ int Call::leading_rank(const char* attribute, const Buffer& buffer) const {
 }
 
 void Call::require_matching_shards() const {
+  // Released exports of 0.1.0 lack this attribute, and so do calls with symbolic shapes.
   if (!has("whole_sizes")) return;
-  const std::vector<int64_t> whole = integers("whole_sizes");
+  const std::vector<int64_t> global_sizes = integers("whole_sizes");
   const std::vector<int64_t> pieces = has("pieces") ? integers("pieces") : std::vector<int64_t>();
-  std::vector<int64_t> shards(pieces.size());  // As the first array with that dimension has it.
+  // The first array that has a dimension determines that dimension's number of shards.
+  std::vector<int64_t> shards(pieces.size());
   size_t next = 0;
   const auto fits = [&](const Buffer& buffer) {
     for (size_t dim = 0; dim < size_t(buffer.rank); ++dim) {
-      if (next == whole.size()) return false;
-      const int64_t size = whole[next++], own = buffer.dims[dim];
-      if (dim < pieces.size() && shards[dim] == 0 && own > 0) shards[dim] = size / own;
+      if (next == global_sizes.size()) return false;
+      const int64_t global_size = global_sizes[next++], local_size = buffer.dims[dim];
+      if (dim < pieces.size() && shards[dim] == 0 && local_size > 0)
+        shards[dim] = global_size / local_size;
       const int64_t count = dim < pieces.size() ? shards[dim] : 1;
-      if (count < 1 || own * count != size) return false;
+      if (count < 1 || local_size * count != global_size) return false;
       if (count > 1 && pieces[dim] % count != 0) return false;
     }
     return true;
   };
   if (std::all_of(operands_.begin(), operands_.end(), fits) &&
-      std::all_of(results_.begin(), results_.end(), fits) && next == whole.size()) {
+      std::all_of(results_.begin(), results_.end(), fits) && next == global_sizes.size()) {
     return;
   }
   throw std::invalid_argument(

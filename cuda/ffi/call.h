@@ -1,5 +1,5 @@
-// What a handler sees of one custom call. XLA's header is slow to compile, so only binding.cc
-// includes it.
+// This file declares what a handler sees of one custom call. XLA's FFI header is slow to compile,
+// so only binding.cc includes it.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,8 @@ namespace jax_ops {
 
 enum class DType { kF16, kBF16, kF32, kF64, kU8, kU16, kU32, kU64, kI32, kI64, kOther };
 
-// Dense and row-major. Booleans and signed types under 32 bits arrive as unsigned ones.
+// A dense, row-major operand or result. Booleans, and signed integers of fewer than 32 bits, have
+// the unsigned dtype of their size.
 struct Buffer {
   void* data = nullptr;
   DType dtype = DType::kOther;
@@ -19,25 +20,28 @@ struct Buffer {
   int rank = 0;
   const char* name = "";
 
-  // Elements in dimensions [first, last).
+  // Returns the number of elements in dimensions [first, last).
   int64_t size(int first, int last) const {
     int64_t count = 1;
     for (int i = first; i < last; ++i) count *= dims[i];
     return count;
   }
   int64_t size() const { return size(0, rank); }
-  // Counts from the end: extent(1) is the last dimension.
+  // Returns the size of a dimension, counting from the end: 1 is the last dimension.
   int64_t extent(int from_end) const {
     require(from_end <= rank, "has too few dimensions");
     return dims[rank - from_end];
   }
-  void require(bool condition, const char* complaint) const;
+  // Throws "<name> <message>" unless `condition` holds.
+  void require(bool condition, const char* message) const;
+  // Returns this buffer, or throws unless it has `expected` elements.
   const Buffer& sized(int64_t expected) const;
 };
 
 struct Target;
 
-// Not a std::function, whose header would slow every file's build.
+// The body of a parallel loop. It is not a std::function, whose header would slow every file's
+// build.
 struct LoopBody {
   void (*run)(const void* context, int64_t item);
   const void* context;
@@ -47,31 +51,35 @@ class Call {
  public:
   virtual ~Call() = default;
 
-  // By the names in the Target. Every call also has the operand "origin".
+  // These functions find a buffer by its name in the Target. Every call also has the operand
+  // "origin".
   const Buffer& operand(const char* name) const;
   const Buffer& result(const char* name) const;
   const Buffer& first_operand() const { return operands_[0]; }
-  // Whether the Target lists this operand or result after a "|", and the call leaves it out.
+  // Returns whether the Target lists this operand or result after a "|" and this call omits it.
   bool lacks(const char* name) const;
 
-  // Stored programs lack the attributes that were added after them.
+  // Returns whether the call has an attribute. Some attributes are optional, and an exported
+  // program lacks those that were added after its release.
   virtual bool has(const char* attribute) const = 0;
   virtual int64_t integer(const char* attribute) const = 0;
   virtual double real(const char* attribute) const = 0;
   virtual std::vector<int64_t> integers(const char* attribute) const = 0;
 
-  // The attribute, checked to count leading dimensions of `buffer`.
+  // Returns an attribute that counts leading dimensions of `buffer`, after checking its range.
   int leading_rank(const char* attribute, const Buffer& buffer) const;
 
-  // CUDA only.
+  // Returns the CUDA stream. Only GPU handlers may call this.
   virtual void* stream() const = 0;
-  // CPU only: runs items 0 to count - 1 on XLA's threads, and returns when all are done.
+  // Runs items 0 to count - 1 on XLA's thread pool, and returns when all are done. Only CPU
+  // handlers may call this.
   virtual void parallel_for(int64_t count, LoopBody body) const = 0;
 
  protected:
   void name_buffers(const Target& target);
-  // Throws unless the buffers are one device's shards of the arrays in the attribute whole_sizes,
-  // all split alike and between pieces.
+  // Throws unless the buffers are one device's shards of the arrays whose global shapes are in the
+  // attribute "whole_sizes". All arrays must be split alike, and only at the boundaries of pieces
+  // (see jax_ops/_core/layout.py).
   void require_matching_shards() const;
 
   std::vector<Buffer> operands_, results_;
@@ -81,10 +89,11 @@ class Call {
 // A handler reports a bad call by throwing.
 using Handler = void (*)(const Call&);
 
-// A static one of these makes `handler` the FFI target jax_ops_<name>.
+// Defining a static Target registers `handler` as the FFI target jax_ops_<name>.
 //
-// The lists of names give the order of the buffers, for Python too, and no release may change it.
-// Buffers after a "|" were added later. A call may end its operands, and its results, at any "|".
+// The lists of names give the order of the buffers, which Python reads too, and no release may
+// change that order. Buffers after a "|" are optional, because released exports lack them. A call
+// may end its operands, and its results, at any "|".
 struct Target {
   Target(const std::string& name, const std::string& operands, const char* results,
          Handler handler);
@@ -93,18 +102,18 @@ struct Target {
 
   std::string name;
   std::vector<std::string> operands, results;
-  // How many operands, and how many results, come before each "|".
+  // These are the numbers of operands, and of results, that come before each "|".
   std::vector<size_t> shorter_counts, shorter_result_counts;
   Handler handler;
 };
 
-// The identifiers in `list`.
+// Splits `list` into the identifiers that it contains.
 std::vector<std::string> names_in(const std::string& list);
 
-// What XLA calls for Target::all()[index].
+// Returns the function that XLA calls for Target::all()[index].
 void* entry_point(size_t index, bool cuda);
-// The handler for XLA's initialize stage, which precedes every execution of a program. It calls
-// `initialize`, and serves all targets.
+// Returns the handler for XLA's initialize stage, which precedes every execution of a program. The
+// handler calls `initialize`, and all targets share it.
 void* initialize_entry_point(void (*initialize)());
 
 }  // namespace jax_ops

@@ -1,4 +1,4 @@
-// From a buffer's dtype to a C++ type.
+// This file maps a buffer's dtype to a C++ type.
 #pragma once
 
 #include "ffi/call.h"
@@ -24,8 +24,8 @@ T* data_of(const Buffer& buffer) {
   return static_cast<T*>(buffer.data);
 }
 
-// Runs Op<T>::run(call) for the T that the first operand has. It is static because GCC would
-// otherwise merge the instances for two files' operators of one name.
+// Calls Op<T>::run(call), where T is the element type of the first operand. The function is static
+// because GCC would otherwise merge its instantiations for operators of the same name in two files.
 template <template <class> class Op, class... Types>
 static void dispatch(const Call& call) {
   const DType dtype = call.first_operand().dtype;

@@ -1,4 +1,5 @@
-// What the CPU handlers need from the machine.
+// This file has what the CPU handlers need from the operating system: huge pages and a parallel
+// loop.
 #pragma once
 
 #include <sys/mman.h>
@@ -13,7 +14,7 @@
 namespace jax_ops {
 
 // XLA's large CPU buffers are fresh mappings, and faulting them in page by page takes longer than
-// most handlers' own work. NumPy gives the same advice for its arrays.
+// most handlers' computation. NumPy gives the kernel the same advice for its arrays.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -24,8 +25,9 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size
 #endif
 }
 
-// The caller works too, and waits only for items that a running thread has claimed. So it cannot
-// deadlock when it is itself on the pool and the helpers never get a thread.
+// A parallel loop whose threads claim items from a shared counter. The calling thread works too,
+// and waits only for items that a running thread has claimed. So it cannot deadlock when it is
+// itself a pool thread and the other workers never start.
 struct SharedLoop {
   int64_t count;
   LoopBody body;

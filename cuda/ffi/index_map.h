@@ -1,4 +1,4 @@
-// Turns a row-major index into a strided one, without a division instruction.
+// IndexMap turns a flat row-major index into a strided offset, without a division instruction.
 #pragma once
 
 #include "ffi/call.h"
@@ -6,7 +6,8 @@
 
 namespace jax_ops {
 
-// Division of non-negative 64-bit numbers by a fixed one (Granlund and Montgomery, 1994).
+// Divides non-negative 64-bit integers by a fixed divisor with a multiplication and a shift
+// (Granlund and Montgomery, 1994).
 struct Divisor {
   int64_t value = 1;
   uint64_t magic = 1;
@@ -26,7 +27,7 @@ struct Divisor {
   }
 };
 
-// The next `length` indices map to start, start + step, ...
+// Says that `length` consecutive indices map to the offsets start, start + step, and so on.
 struct Run {
   int64_t start, step, length;
 };
@@ -49,8 +50,9 @@ class IndexMap {
     }
   }
 
-  // Along a dimension where `buffer` and `main` differ in size, entry 0 stands for all. Its other
-  // entries, if any, are copies that were made for other shards.
+  // Returns the map that broadcasts `buffer` to the shape of `main`. Along a dimension where their
+  // sizes differ, only entry 0 is read. Any other entries are copies that were made for other
+  // shards.
   static IndexMap broadcasting(const Buffer& buffer, const Buffer& main) {
     buffer.require(buffer.rank == 0 || buffer.rank == main.rank, "has the wrong rank");
     buffer.require(buffer.size() > 0 || main.size() == 0, "is empty");
@@ -61,6 +63,7 @@ class IndexMap {
     return {main, strides};
   }
 
+  // Returns the run that starts at `index` and ends with the innermost merged dimension.
   INLINE Run run_at(int64_t index) const {
     if (rank_ <= 1) return {index * strides_[0], strides_[0], INT64_MAX};
     int64_t outer = sizes_[0].divide(index);
@@ -74,13 +77,13 @@ class IndexMap {
     return {start + outer * strides_[rank_ - 1], strides_[0], sizes_[0].value - column};
   }
 
-  // n if index i maps to i % n, and else 0.
+  // Returns n if every index i maps to i % n, and 0 otherwise.
   INLINE int period() const {
     const bool repeats = rank_ == 2 && strides_[0] == 1 && strides_[1] == 0;
     return repeats && sizes_[0].value <= INT32_MAX ? int(sizes_[0].value) : 0;
   }
 
-  // Whether every aligned stretch of `width` indices maps to a single place.
+  // Returns whether each aligned block of `width` indices maps to a single offset.
   bool constant_over(int64_t width) const {
     return width <= 1 || (strides_[0] == 0 && sizes_[0].value % width == 0);
   }
@@ -88,7 +91,8 @@ class IndexMap {
  private:
   static constexpr int kMaxRank = 8;
   int rank_ = 0;
-  // Innermost first, with neighbours merged where their strides allow.
+  // The dimensions are stored innermost first, and neighbors are merged where their strides allow
+  // it.
   int64_t strides_[kMaxRank] = {};
   Divisor sizes_[kMaxRank];
 };

@@ -1,4 +1,5 @@
-// Structs of scalars that cross the FFI as one buffer a field, found by the field's name.
+// A record is a struct of scalars. An array of records crosses the FFI as one buffer per field, and
+// each buffer has its field's name.
 #pragma once
 
 #include "ffi/array.h"
@@ -16,7 +17,8 @@ INLINE void visit_fields(F f, Fields&... fields) {
   (f(index++, fields), ...);
 }
 
-// Goes after a struct's fields, and lists them. each_field calls f(index, field).
+// FIELDS makes a struct a record. It goes after the fields and lists them. The method each_field
+// then calls f(index, field) for each of them.
 #define FIELDS(...)                                   \
   static constexpr const char* kNames = #__VA_ARGS__; \
   using Types = decltype(types_of(__VA_ARGS__));      \
@@ -25,8 +27,8 @@ INLINE void visit_fields(F f, Fields&... fields) {
     visit_fields(f, __VA_ARGS__);                     \
   }
 
-// Results that hold an array of Records. Floating fields are stored as A. A field whose result the
-// call leaves out is dropped.
+// The results that hold an array of Records. Floating-point fields are stored as A. A field is not
+// stored if the call omits its result.
 template <class Record, class A, class Types = typename Record::Types>
 struct RecordResults;
 
@@ -55,7 +57,7 @@ struct RecordResults<Record, A, FieldTypes<Fields...>> {
   }
 };
 
-// Operands of type A that broadcast to a main one. One that a stored program lacks reads as NaN.
+// The operands that hold an array of Records. They have type A and broadcast to the main buffer.
 template <class Record, class A, class Types = typename Record::Types>
 struct RecordOperands;
 
@@ -63,10 +65,12 @@ template <class Record, class A, class... Fields>
 struct RecordOperands<Record, A, FieldTypes<Fields...>> {
   Broadcast<A> operands[sizeof...(Fields)];
 
-  RecordOperands(const Functor& of) {
+  RecordOperands(const Functor& functor) {
     static const std::vector<std::string> names = names_in(Record::kNames);
     for (size_t i = 0; i < names.size(); ++i) {
-      if (!of.call.lacks(names[i].c_str())) operands[i] = of.operand(names[i].c_str());
+      // Released exports omit the operands of fields that were added later. Those fields read as
+      // NaN.
+      if (!functor.call.lacks(names[i].c_str())) operands[i] = functor.operand(names[i].c_str());
     }
   }
 

@@ -1,46 +1,50 @@
-// For kernels whose teams each take several whole rows.
+// RowSchedule is for kernels in which each thread group handles several whole rows.
 #pragma once
 
 #include "loop/team.h"
 
 namespace jax_ops {
 
-// Deals out the rows of each group to the group's teams in turn. The attribute group_rank counts
-// the leading dimensions that number the groups. A group's rows share their parameters.
+// The rows form batches, and the rows of a batch share their parameters. The attribute "group_rank"
+// counts the leading dimensions that index the batches. A batch's rows are assigned round-robin to
+// its first `active_tasks` tasks.
 struct RowSchedule {
-  int64_t groups, rows_per_group, working_teams;
-  Divisor teams_per_group;
+  int64_t batches, rows_per_batch, active_tasks;
+  Divisor tasks_per_batch;
   int width;
   bool prefetches = true;
 
   RowSchedule(const Call& call, const Buffer& x) : width(int(x.extent(1))) {
-    const int group_rank = call.leading_rank("group_rank", x);
-    x.require(group_rank < x.rank && x.size() > 0, "has no rows");
-    groups = x.size(0, group_rank);
-    rows_per_group = x.size(group_rank, x.rank - 1);
-    // Several rows a team, where there are plenty, make up for the cost of starting it.
-    use(ceil_div(rows_per_group, std::clamp<int64_t>(x.size() >> 24, 1, 2)));
+    const int batch_rank = call.leading_rank("group_rank", x);
+    x.require(batch_rank < x.rank && x.size() > 0, "has no rows");
+    batches = x.size(0, batch_rank);
+    rows_per_batch = x.size(batch_rank, x.rank - 1);
+    // Where there are plenty of rows, two per task amortize the cost of starting it.
+    set_tasks_per_batch(ceil_div(rows_per_batch, std::clamp<int64_t>(x.size() >> 24, 1, 2)));
   }
-  void use(int64_t teams) { teams_per_group = Divisor(working_teams = teams); }
-  int64_t rows() const { return groups * rows_per_group; }
-  int64_t tasks() const { return groups * teams_per_group.value; }
+  void set_tasks_per_batch(int64_t count) { tasks_per_batch = Divisor(active_tasks = count); }
+  int64_t rows() const { return batches * rows_per_batch; }
+  int64_t tasks() const { return batches * tasks_per_batch.value; }
 
-  INLINE int64_t group_begin(int64_t task) const {
-    return teams_per_group.divide(task) * rows_per_group * width;
+  INLINE int64_t batch_begin(int64_t task) const {
+    return tasks_per_batch.divide(task) * rows_per_batch * width;
   }
   template <class V, int Lookahead>
-  INLINE Range<V, Lookahead> range(const Team& team, int64_t row, bool plain) const {
-    // The CPU's packs start where the row does, and need only whole Philox counters.
-    return {team, row * width, width, plain && width % (kOnGpu ? V::kSize : 4) == 0};
+  INLINE Range<V, Lookahead> range(const Team& team, int64_t row, bool fast_path) const {
+    // The CPU's packs start where the row does, so a row only has to hold whole Philox counters, of
+    // four elements each.
+    return {team, row * width, width, fast_path && width % (kOnGpu ? V::kSize : 4) == 0};
   }
-  // Calls f(row), with the next row of `arrays` on its way into the cache.
+  // Calls f(row) for each of the task's rows, while the next row of `arrays` is prefetched into L2.
   template <class V, class F, class... Arrays>
-  INLINE void each_row(const Team& team, int64_t task, F f, const Arrays&... arrays) const {
-    const int64_t group = teams_per_group.divide(task), turn = task - group * teams_per_group.value;
-    const int64_t end = turn < working_teams ? (group + 1) * rows_per_group : 0;
-    NO_UNROLL for (int64_t row = group * rows_per_group + turn; row < end; row += working_teams) {
-      if (sizeof...(arrays) > 0 && prefetches && row + working_teams < end) {
-        Range<V>(team, (row + working_teams) * width, width).prefetch(arrays...);
+  INLINE void for_each_row(const Team& team, int64_t task, F f, const Arrays&... arrays) const {
+    const int64_t batch = tasks_per_batch.divide(task),
+                  task_in_batch = task - batch * tasks_per_batch.value;
+    const int64_t end = task_in_batch < active_tasks ? (batch + 1) * rows_per_batch : 0;
+    NO_UNROLL for (int64_t row = batch * rows_per_batch + task_in_batch; row < end;
+                   row += active_tasks) {
+      if (sizeof...(arrays) > 0 && prefetches && row + active_tasks < end) {
+        Range<V>(team, (row + active_tasks) * width, width).prefetch(arrays...);
       }
       f(row);
     }

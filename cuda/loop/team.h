@@ -1,41 +1,51 @@
-// The loop that every operator runs in. Work is cut into tasks, and a team of threads does each:
-// one thread on the CPU; some of a warp, a block or a cluster of blocks on the GPU.
+// This is the loop that every operator runs in, on both devices. Its terms are:
 //
-//   plan_teams<V>(work, arrays...)     sizes the teams that will read `arrays`
-//   launch(call, plan, op)             runs op(team, task) for every task
-//   team.thread, team.size             this thread's number in the team, and how many there are
-//   team.reduce(state, context...)     merges the threads' states
-//   Range<V> range(team, begin, length, plain)
-//   range.each(f, arrays...)           f(pack, values...), each pack on one thread of the team
-//   range.again(f, arrays...)          the same, from shared memory if the range fitted there
+//   task          an independent unit of work, such as a row or a segment of one
+//   thread group  the threads that execute one task: one thread on the CPU; and part of a warp, a
+//                 block or a cluster of blocks on the GPU
+//   range         the consecutive elements that a thread group reads in one pass
+//   pack          the consecutive elements that one thread handles at once, in a Vec
 //
-// f is compiled twice. If the operator calls its range `plain`, whole packs go to a copy where
-// pack.kPlain is true, which may leave out its rare options. Everything else goes to the other.
+// The interface is:
 //
-// The staging contract. Breaking it gives wrong numbers on the GPU alone, so the CPU checks 1 to 4.
-//   1. An array that a range reads went through plan_teams before `op` was copied, or has the
-//      `plane` of one of its own type that did.
-//   2. A range is no longer than Work::length, and its Lookahead is Work::lookahead.
-//   3. `again` needs Work::revisited.
-//   4. A ColumnSums' number is below Work::column_sums.
-//   5. `again` follows `each` on the same range, with no other range read in between. It sees what
-//      `each` read, or what store_and_keep put in its place.
+//   plan_thread_groups<V>(work, arrays...)  Sizes the thread groups that will read `arrays`.
+//   launch(call, plan, op)                  Runs op(threads, task) for every task.
+//   threads.thread_rank, threads.size       Give this thread's index and the group's size.
+//   threads.reduce(state, context...)       Merges the threads' states.
+//   Range<V> range(threads, begin, length, fast_path)
+//   range.for_each(f, arrays...)            Calls f(pack, values...) for each pack, on one thread.
+//   range.revisit(f, arrays...)             Does so again, from shared memory if the range fits.
+//
+// f is compiled twice. If the operator passes `fast_path`, full packs go to an instantiation in
+// which pack.kFastPath is true, and which may leave out the operator's rare options. All other
+// packs go to the general instantiation.
+//
+// The GPU stages packs in shared memory, under the following contract. Breaking it gives wrong
+// results only on the GPU, so the CPU checks rules 1 to 4 at run time.
+//   1. Every array that a range reads was passed to plan_thread_groups before `op` was copied, or
+//      has the `shared_offset` of an array of the same type that was.
+//   2. A range is no longer than Work::length, and its PrefetchDepth is Work::prefetch_depth.
+//   3. `revisit` needs Work::revisited.
+//   4. The index of a ColumnSums is less than Work::column_sums.
+//   5. `revisit` follows `for_each` on the same range, with no other range read in between. It sees
+//      what `for_each` read, or what store_and_keep put in its place.
 //   6. A thread has the same packs in every pass, so passes need no barrier between them. For the
 //      same reason a result may overwrite an input, pack by pack, in the last pass.
 //
-// The reduction contract.
-//   1. Every thread of the team calls reduce, equally often. Each gets the same result, and the
-//      order of merging depends on the plan alone.
-//   2. State() is the identity, and State::combine(peers, context...) merges states by peers.sum,
-//      .max, .first and .is_first. Every peer must make the same calls, and the context must be the
-//      same for the whole team. The CPU never calls combine.
-//   3. The next reduce may follow at once. Within a block, reduce is a barrier: what the team wrote
-//      before it, the team can read after it. A team spans blocks only for Work::revisited, and
-//      only with any ColumnSums in shared memory.
+// Reductions have this contract:
+//   1. Every thread of the group calls reduce equally often. Each gets the same result, and the
+//      order of merging depends only on the plan.
+//   2. State() is the identity, and State::combine(reducer, context...) merges states with
+//      reducer.sum, .max, .first and .is_first. These are warp collectives, so every thread must
+//      make the same calls, and the context must be the same in the whole group. The CPU never
+//      calls combine.
+//   3. One reduce may directly follow another. Within a block, reduce is a barrier: what the group
+//      wrote before it, the group can read after it. A group spans several blocks only with
+//      Work::revisited, and only if all of its ColumnSums are in shared memory.
 //   4. A kernel reduces one type of State, which is trivially copyable and at most kMaxStateBytes.
 //
-// For long tasks that are no loop over packs, plan_blocks gives op(block, task) a Block of up to
-// 1024 threads. It has `thread`, `size`, sync() and scratch(), and cannot reduce.
+// For long tasks that are not a loop over packs, plan_blocks gives op(block, task) a Block of up to
+// 1024 threads. A Block has `thread_rank`, `size`, sync() and scratch(), and cannot reduce.
 #pragma once
 
 #include <algorithm>
@@ -45,7 +55,7 @@
 
 namespace jax_ops {
 
-// How many registers a thread may use on the GPU.
+// Limits the number of registers that a GPU thread may use, through __launch_bounds__.
 template <int Registers>
 struct Budget {
   static constexpr int kRegisters = Registers;
@@ -60,6 +70,7 @@ INLINE void require_reducible() {
                 "the planner leaves Team::reduce no more shared memory than this");
 }
 
+// A State of `Count` independent sums.
 template <class A, int Count>
 struct Sums {
   Total<A> value[Count] = {};
@@ -70,7 +81,7 @@ struct Sums {
   }
 };
 
-// A State for a reduce that is wanted only as a barrier.
+// An empty State, for a reduce that serves only as a barrier.
 struct Barrier {
   template <class Peers>
   INLINE void combine(const Peers&) {}

@@ -1,16 +1,17 @@
-// For rows so short that each lane of a vector takes a whole one. A team holds a tile of
-// consecutive rows, and reads and writes it by column.
+// This is the loop for rows so short that each lane of a Vec handles a whole row. A thread group
+// holds a tile of consecutive rows, and reads and writes it by column.
 //
-//   plan_tiles<V>(tasks, shape, arrays...)   sets shape.rows, the most that a tile may have
-//   Tile<V, A> tile(team, array, shape, first, count)    starts loading `count` rows
-//   await_tiles()                            comes before the team's tiles are read
-//   tile.lanes(row)                          that row and the next of this thread, which have
-//     .get(column), .set(column, values)
-//     .pick(columns), .place(columns, values)    a column of its own for each lane
-//   tile.store(array)                        of the same type as the one that was loaded
+//   plan_tiles<V>(tasks, shape, arrays...)     Sets shape.rows, the most rows that a tile may have.
+//   Tile<V, A> tile(threads, array, shape, first, count)     Starts loading `count` rows.
+//   wait_for_tiles()                           Must be called before the tiles are read.
+//   tile.lanes(row)                            Returns a view of this thread's rows from `row` on.
+//     .get(column), .set(column, values)       Access the same column in every lane.
+//     .gather(columns), .scatter(columns, values)     Access a separate column in each lane.
+//   tile.store(array)                          Stores the tile. The dtype must be the loaded one.
 //
-// A thread's lanes are team.size rows apart. Those past `count` hold anything. V is FewLanes, or
-// ManyLanes if has_room_for_many(bytes of a row in all the arrays).
+// The rows in a thread's lanes are threads.size apart. Lanes past `count` rows hold garbage. V is
+// FewLanes, or ManyLanes if has_room_for_many_lanes accepts the total bytes of one row in all
+// arrays.
 #pragma once
 
 #include "loop/team.h"

@@ -1,4 +1,5 @@
-// out = kept ? x / (1 - rate) : 0, or kept ? x : 0. A row has one key and one rate.
+// out = kept ? x / (1 - rate) : 0, or without the attribute "upscale", out = kept ? x : 0. Each row
+// has one key and one rate.
 #include "loop/rows.h"
 #include "shared/dropout_mask.h"
 
@@ -10,7 +11,8 @@ struct Dropout : Functor {
   using V = VecOf<T>;
   Rows<V> rows = Rows<V>(call, main).split(sizeof(T) == 2 ? 16 : 8);
   Array<T> x = operand("x");
-  // The gradient of a 16-bit branch comes from that of a float32 residual.
+  // A float32 x may have a 16-bit result, because dropout_add computes the gradient of a 16-bit
+  // branch from the cotangent of a float32 residual.
   std::conditional_t<std::is_same_v<T, float>, Array<T, BFloat, Half>, Array<T>> out =
       result("out");
   DropoutMask<Arithmetic<T>> mask{call};
@@ -18,11 +20,11 @@ struct Dropout : Functor {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    const auto draw = mask.draw_over(part.begin, part.length);
-    const auto factor = draw.factor(upscale);
-    Range<V>(team, part.begin, part.length, draw.plain)
+    const auto mask_state = mask.state_for_range(part.begin, part.length);
+    const auto factor = mask_state.factor(upscale);
+    Range<V>(team, part.begin, part.length, mask_state.fast_path)
         .each([&](const auto& at,
-                  const V& value) { out.store(at, mask.apply(draw, at, value * factor)); },
+                  const V& value) { out.store(at, mask.apply(mask_state, at, value * factor)); },
               x);
   }
 
@@ -32,8 +34,8 @@ struct Dropout : Functor {
   }
 };
 
-// The mask alone.
-struct Kept : Functor {
+// Writes the mask itself, as booleans.
+struct WriteMask : Functor {
   using V = Vec<float, VecOf<uint8_t>::kSize>;
   Rows<V> rows = Rows<V>(call, main).split();
   Array<uint8_t> out = result("out");
@@ -41,21 +43,21 @@ struct Kept : Functor {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    auto draw = mask.draw_over(part.begin, part.length);
-    draw.dropped = 0;
-    Range<V>(team, part.begin, part.length, draw.plain).each([&](const auto& at) {
-      out.store(at, mask.apply(draw, at, V(1)));
+    auto mask_state = mask.state_for_range(part.begin, part.length);
+    mask_state.dropped = 0;
+    Range<V>(team, part.begin, part.length, mask_state.fast_path).each([&](const auto& at) {
+      out.store(at, mask.apply(mask_state, at, V(1)));
     });
   }
 
   static void run(const Call& call) {
-    const Kept op{{call, call.result("out")}};
+    const WriteMask op{{call, call.result("out")}};
     launch<Budget<80>>(call, plan_teams<V>(op.rows.work()), op);
   }
 };
 
 const Target dropout("dropout", "x key0 key1 key2 key3 rate", "out", kForFloats<Dropout>);
-const Target kept("dropout_mask", "key0 key1 key2 key3 rate", "out", Kept::run);
+const Target kept("dropout_mask", "key0 key1 key2 key3 rate", "out", WriteMask::run);
 
 }  // namespace
 }  // namespace jax_ops

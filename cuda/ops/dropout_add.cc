@@ -1,11 +1,12 @@
-// total = residual + dropout(x + bias), rounded to the residual's type.
-// Its gradient is dropout's kernel, or dropout_add_norm's backward one with no norm.
+// total = residual + dropout(x + bias), rounded to the residual's type. The backward pass uses the
+// kernel of dropout, or the backward kernel of dropout_add_norm with no norm.
 #include "loop/rows.h"
 #include "shared/dropout_mask.h"
 
 namespace jax_ops {
 namespace {
 
+// T is the type of x, and R is the type of the residual: either T or its arithmetic type.
 template <class T, class R>
 struct DropoutAdd : Functor {
   using A = Arithmetic<T>;
@@ -18,13 +19,13 @@ struct DropoutAdd : Functor {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    const auto draw = mask.draw_over(part.begin, part.length);
-    const A factor = draw.factor(true);
-    Range<V>(team, part.begin, part.length, draw.plain)
+    const auto mask_state = mask.state_for_range(part.begin, part.length);
+    const A factor = mask_state.factor(true);
+    Range<V>(team, part.begin, part.length, mask_state.fast_path)
         .each(
-            [&](const auto& at, const V& value, const V& stream) {
+            [&](const auto& at, const V& value, const V& residual_value) {
               const V biased = value + bias.template load<V>(at);
-              total.store(at, stream + mask.apply(draw, at, biased * factor));
+              total.store(at, residual_value + mask.apply(mask_state, at, biased * factor));
             },
             x, residual);
   }
@@ -39,8 +40,8 @@ struct DropoutAdd : Functor {
 template <class T>
 struct ForResidual {
   static void run(const Call& call) {
-    const bool alike = call.operand("residual").dtype == kDType<T>;
-    alike ? DropoutAdd<T, T>::run(call) : DropoutAdd<T, Arithmetic<T>>::run(call);
+    const bool same_dtype = call.operand("residual").dtype == kDType<T>;
+    same_dtype ? DropoutAdd<T, T>::run(call) : DropoutAdd<T, Arithmetic<T>>::run(call);
   }
 };
 

@@ -19,21 +19,25 @@ struct Scale : Functor {
   Array<T> x{as_unsigned(main)}, out = Beside{as_unsigned(call.result("out")), main};
   Broadcast<A> factor = operand("factor"), bias = operand("bias");
   bool bias_first = call.integer("bias_first"), bias_varies = !bias.map.constant_over(rows.width);
-  // For a saved gradient: a factor of 0 also clears its NaN and infinite entries.
+  // zero_clears is set when a saved gradient is scaled. A factor of 0 then also clears NaN and
+  // infinite entries.
   bool zero_clears = call.has("zero_clears") && call.integer("zero_clears");
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    const A a = factor.template get<A>(part.begin), row_bias = bias.template get<A>(part.begin);
-    // Rescaling a saved gradient by 1 is the usual case, and costs nothing.
-    if (x.data == out.data && a == 1 && row_bias == 0 && !bias_varies) return;
-    const bool clears = zero_clears && a == 0;
+    const A row_factor = factor.template get<A>(part.begin),
+            row_bias = bias.template get<A>(part.begin);
+    // Scaling a saved gradient in place by 1 is the usual case, and needs no work.
+    if (x.data == out.data && row_factor == 1 && row_bias == 0 && !bias_varies) return;
+    const bool clears = zero_clears && row_factor == 0;
     Range<V>(team, part.begin, part.length, !bias_varies && !clears)
         .each(
             [&](const auto& at, const V& value) {
               if (!at.kPlain && clears) return out.store(at, V(A(0)));
-              const V b = !at.kPlain && bias_varies ? bias.template load<V>(at) : V(row_bias);
-              out.store(at, bias_first ? a * (value + b) : a * value + b);
+              const V pack_bias =
+                  !at.kPlain && bias_varies ? bias.template load<V>(at) : V(row_bias);
+              out.store(at, bias_first ? row_factor * (value + pack_bias)
+                                       : row_factor * value + pack_bias);
             },
             x);
   }
@@ -42,8 +46,9 @@ struct Scale : Functor {
     Scale op{call};
     const int64_t size = op.main.size();
     if (size == 0) return;
-    // In place, most calls return at once, and then starting the teams is the whole cost.
-    const int64_t length = part_length<V>(size, 4),
+    // Most in-place calls return at once, and then starting the thread groups is the whole cost. So
+    // those calls get long segments.
+    const int64_t length = segment_length<V>(size, 4),
                   longest = std::max(length, size / 1024 / length * length);
     op.rows.split_at(op.x.data == op.out.data ? longest : length);
     Work work = op.rows.work();
@@ -52,7 +57,7 @@ struct Scale : Functor {
   }
 };
 
-// dx = factor * cotangent, and partial sums of dfactor = sum(cotangent * x) for each row.
+// Computes dx = factor * cotangent, and partial sums of each row's dfactor = sum(cotangent * x).
 template <class T>
 struct ScaleBackward : Functor {
   using A = Arithmetic<T>;
@@ -64,13 +69,13 @@ struct ScaleBackward : Functor {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const Part part = rows.part(task);
-    const A a = factor.template get<A>(part.row * rows.width);
+    const A row_factor = factor.template get<A>(part.row * rows.width);
     Sums<A, 1> dot;
     Range<V>(team, part.begin, part.length)
         .each(
-            [&](const auto& at, const V& value, const V& upstream) {
-              dx.store(at, a * upstream);
-              dot.value[0] += sum(upstream * value);
+            [&](const auto& at, const V& value, const V& dout) {
+              dx.store(at, row_factor * dout);
+              dot.value[0] += sum(dout * value);
             },
             x, cotangent);
     dot = team.reduce(dot);

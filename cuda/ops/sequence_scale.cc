@@ -1,21 +1,23 @@
-// The two small kernels around `scale` that make sequence_scale: one value a sequence spread over
-// its rows, and its transpose, a sum over each sequence's rows. Both are balanced by rows.
-// Shapes are [groups..., rows, 1] for rows and [groups..., copies, n] for sequences.
+// sequence_scale consists of `scale` and the two small operations in this file. The first
+// broadcasts one value per sequence to the sequence's rows. The second is its transpose, a sum over
+// each sequence's rows. Both balance their work by rows, not by sequences. Per-row arrays have the
+// shape [batches..., rows, 1], and per-sequence arrays [batches..., copies, n], where the copies
+// exist for the partitioner.
 #include "loop/rows.h"
 
 namespace jax_ops {
 namespace {
 
-// Where each group's list starts in a [groups..., copies, n] operand.
-IndexMap lists_of(const Buffer& lists, const Buffer& by_row) {
-  lists.require(lists.rank == by_row.rank && lists.size() > 0, "has the wrong shape");
-  Buffer groups = by_row;
-  groups.rank -= 2;
-  std::vector<int64_t> strides(groups.rank, 0);
-  for (int i = 0; i < groups.rank; ++i) {
-    if (lists.dims[i] == groups.dims[i]) strides[i] = lists.size(i + 1, lists.rank);
+// Returns the map from a batch to the start of its list in a [batches..., copies, n] operand.
+IndexMap lists_of(const Buffer& lists, const Buffer& per_row) {
+  lists.require(lists.rank == per_row.rank && lists.size() > 0, "has the wrong shape");
+  Buffer batches = per_row;
+  batches.rank -= 2;
+  std::vector<int64_t> strides(batches.rank, 0);
+  for (int i = 0; i < batches.rank; ++i) {
+    if (lists.dims[i] == batches.dims[i]) strides[i] = lists.size(i + 1, lists.rank);
   }
-  return {groups, strides};
+  return {batches, strides};
 }
 
 struct Offsets {
@@ -24,16 +26,16 @@ struct Offsets {
   IndexMap lists;
   ShardOrigin origin;
 
-  Offsets(const Buffer& offsets, const Buffer& by_row, const Call& call)
-      : rows(by_row.extent(2) * by_row.extent(1)),
+  Offsets(const Buffer& offsets, const Buffer& per_row, const Call& call)
+      : rows(per_row.extent(2) * per_row.extent(1)),
         sequences(offsets.extent(1) - 1),
         values(offsets),
-        lists(lists_of(offsets, by_row)),
+        lists(lists_of(offsets, per_row)),
         origin(call) {
-    by_row.require(by_row.size() > 0, "is empty");
+    per_row.require(per_row.size() > 0, "is empty");
   }
 
-  // The first of this shard's rows that sequence i of the list may hold.
+  // Returns the row of this shard at which sequence i of the list starts, clamped to the shard.
   INLINE int64_t start(int64_t list, int64_t i) const {
     const int64_t first = larger<int64_t>(origin.get(), 0);
     return smaller(larger(values.get<int64_t>(list + i), first) - first, rows);
@@ -44,18 +46,18 @@ template <class A>
 struct Spread {
   using V = VecOf<A>;
   Offsets offsets;
-  Rows<V> groups;
+  Rows<V> batches;
   const A* values;
   IndexMap value_lists;
   A* out;
   A padding;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const Part part = groups.part(task);
+    const Part part = batches.part(task);
     const int64_t list = offsets.lists.run_at(part.row).start;
-    const A* own = values + value_lists.run_at(part.row).start;
+    const A* sequence_values = values + value_lists.run_at(part.row).start;
     for (int i = team.thread; i < part.length; i += team.size) {
-      // Counts the offsets at or before the row.
+      // A binary search counts the offsets at or before this row.
       int64_t low = 0, high = offsets.sequences + 1;
       while (low < high) {
         const int64_t middle = (low + high) / 2;
@@ -65,7 +67,8 @@ struct Spread {
           high = middle;
         }
       }
-      out[part.begin + i] = low > 0 && low <= offsets.sequences ? own[low - 1] : padding;
+      out[part.begin + i] =
+          low > 0 && low <= offsets.sequences ? sequence_values[low - 1] : padding;
     }
   }
 
@@ -77,17 +80,19 @@ struct Spread {
     const Spread op{{offsets, out, call}, Rows<V>(out, out.rank - 2).split_at(kRowsPerTask),
                     data_of<A>(values),   lists_of(values, out),
                     data_of<A>(out),      A(call.real("padding"))};
-    Work work = op.groups.work();
-    work.side_items = 16 * work.length;  // A thread a row: each search is a chain of loads.
+    Work work = op.batches.work();
+    // Each row should get a thread, because a search is a chain of dependent loads.
+    work.extra_items = 16 * work.length;
     launch(call, plan_teams<V>(work), op);
   }
 };
 
-// A long sequence adds up whole tiles rather than their rows.
+// A long sequence adds up the precomputed sums of whole tiles of this many rows.
 constexpr int kTile = 256;
 
+// Returns this thread's part of the sum of values[begin:end].
 template <class A>
-INLINE Total<A> share_of_sum(const Team& team, const A* values, int64_t begin, int64_t end) {
+INLINE Total<A> thread_sum(const Team& team, const A* values, int64_t begin, int64_t end) {
   Total<A> total = 0;
   for (int64_t i = begin + team.thread; i < end; i += team.size) total += values[i];
   return total;
@@ -98,39 +103,40 @@ struct TileSums {
   const A* values;
   A* tiles;
   int64_t rows;
-  Divisor tiles_per_group;
+  Divisor tiles_per_batch;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const int64_t group = tiles_per_group.divide(task);
-    const int64_t begin = (task - group * tiles_per_group.value) * kTile;
+    const int64_t batch = tiles_per_batch.divide(task);
+    const int64_t begin = (task - batch * tiles_per_batch.value) * kTile;
     const auto total =
-        team.reduce(Sums<A, 1>{{share_of_sum(team, values + group * rows, begin, begin + kTile)}});
+        team.reduce(Sums<A, 1>{{thread_sum(team, values + batch * rows, begin, begin + kTile)}});
     if (team.thread == 0) tiles[task] = total.value[0];
   }
 };
 
-// `out` is [groups..., copies, sequences]: this shard's sums go in copy 0, and zeros in the rest.
+// `out` has the shape [batches..., copies, sequences]. This shard's sums go into copy 0, and the
+// other copies get zeros.
 template <class A>
 struct SequenceSums {
   Offsets offsets;
   const A *values, *tiles;
   A* out;
-  Divisor sums_per_group;
+  Divisor sums_per_batch;
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const int64_t group = sums_per_group.divide(task), i = task - group * sums_per_group.value;
+    const int64_t batch = sums_per_batch.divide(task), i = task - batch * sums_per_batch.value;
     Sums<A, 1> total;
     if (i < offsets.sequences) {
-      const int64_t list = offsets.lists.run_at(group).start;
+      const int64_t list = offsets.lists.run_at(batch).start;
       const int64_t begin = offsets.start(list, i), end = offsets.start(list, i + 1);
       const int64_t first_tile = (begin + kTile - 1) / kTile, last_tile = end / kTile;
-      const A* own = values + group * offsets.rows;
+      const A* row_values = values + batch * offsets.rows;
       total.value[0] = first_tile >= last_tile
-                           ? share_of_sum(team, own, begin, end)
-                           : share_of_sum(team, own, begin, first_tile * kTile) +
-                                 share_of_sum(team, tiles + group * (offsets.rows / kTile),
-                                              first_tile, last_tile) +
-                                 share_of_sum(team, own, last_tile * kTile, end);
+                           ? thread_sum(team, row_values, begin, end)
+                           : thread_sum(team, row_values, begin, first_tile * kTile) +
+                                 thread_sum(team, tiles + batch * (offsets.rows / kTile),
+                                            first_tile, last_tile) +
+                                 thread_sum(team, row_values, last_tile * kTile, end);
     }
     total = team.reduce(total);
     if (team.thread == 0) out[task] = total.value[0];
@@ -140,18 +146,19 @@ struct SequenceSums {
     const Buffer& values = call.operand("values");
     const Buffer &out = call.result("out"), &tiles = call.result("tiles");
     const Offsets bounds(call.operand("offsets"), values, call);
-    const int64_t groups = values.size() / bounds.rows, tile_count = bounds.rows / kTile;
-    const int64_t per_group = out.extent(2) * bounds.sequences;
-    tiles.require(tiles.size() >= groups * tile_count, "is too small");
-    const TileSums<A> first{data_of<A>(values), data_of<A>(tiles), bounds.rows,
-                            Divisor(tile_count)};
-    const SequenceSums second{bounds, first.values, first.tiles,
-                              data_of<A>(out.sized(groups * per_group)), Divisor(per_group)};
+    const int64_t batches = values.size() / bounds.rows, tile_count = bounds.rows / kTile;
+    const int64_t per_batch = out.extent(2) * bounds.sequences;
+    tiles.require(tiles.size() >= batches * tile_count, "is too small");
+    const TileSums<A> tile_sums{data_of<A>(values), data_of<A>(tiles), bounds.rows,
+                                Divisor(tile_count)};
+    const SequenceSums sequence_sums{bounds, tile_sums.values, tile_sums.tiles,
+                                     data_of<A>(out.sized(batches * per_batch)),
+                                     Divisor(per_batch)};
     const auto plan = [](int64_t tasks, int64_t length) {
       return plan_teams<VecOf<A>>({tasks, length, true, false, 0, length});
     };
-    launch(call, plan(groups * tile_count, kTile), first);
-    launch(call, plan(out.size(), std::min<int64_t>(bounds.rows, 2 * kTile)), second);
+    launch(call, plan(batches * tile_count, kTile), tile_sums);
+    launch(call, plan(out.size(), std::min<int64_t>(bounds.rows, 2 * kTile)), sequence_sums);
   }
 };
 

@@ -9,19 +9,20 @@ namespace {
 template <class V>
 struct Terms {
   using A = typename V::Value;
-  V x, positive, negative, decay;
+  V x, positive, negative, exp_neg_abs;
 
   INLINE Terms(const V& x, const V& y, const V& pos_weight)
-      : x(x), positive(pos_weight * y), negative(A(1) - y), decay(exponential(-abs(x))) {}
+      : x(x), positive(pos_weight * y), negative(A(1) - y), exp_neg_abs(exponential(-abs(x))) {}
 
-  // softplus(x) = max(x, 0) + log1p(exp(-|x|))
+  // This uses softplus(x) = max(x, 0) + log1p(exp(-|x|)).
   INLINE V value() const {
-    return (positive + negative) * log1p_unit(decay) +
+    return (positive + negative) * log1p_unit(exp_neg_abs) +
            times_or_zero(select(x < A(0), positive, negative), abs(x));
   }
   INLINE V gradient() const {
-    const V unscaled = select(x < A(0), negative * decay - positive, negative - positive * decay);
-    return unscaled * reciprocal(A(1) + decay);
+    const V unscaled =
+        select(x < A(0), negative * exp_neg_abs - positive, negative - positive * exp_neg_abs);
+    return unscaled * reciprocal(A(1) + exp_neg_abs);
   }
 };
 
@@ -31,25 +32,25 @@ struct Sigmoid : ElementLoss<T> {
   using V = VecOf<T>;
   Broadcast<A> pos_weight = this->operand("pos_weight"), smoothing = this->operand("smoothing");
 
-  bool is_scalar = pos_weight.map.constant_over(this->main.size());
+  bool pos_weight_is_scalar = pos_weight.map.constant_over(this->main.size());
 
-  bool uniform(int64_t width) const { return pos_weight.map.constant_over(width); }
+  bool is_uniform(int64_t width) const { return pos_weight.map.constant_over(width); }
 
   template <class Values>
   struct Operands {
     A smoothing;
     Values pos_weight;
   };
-  INLINE Operands<A> start(int64_t first) const {
+  INLINE Operands<A> row_operands(int64_t first) const {
     return {smoothing.template get<A>(first), pos_weight.template get<A>(first)};
   }
   template <class At>
-  INLINE Operands<V> operands(const Operands<A>& row, const At& at) const {
-    return {row.smoothing,
-            at.kPlain || is_scalar ? V(row.pos_weight) : pos_weight.template load<V>(at)};
+  INLINE Operands<V> pack_operands(const Operands<A>& row, const At& at) const {
+    return {row.smoothing, at.kPlain || pos_weight_is_scalar ? V(row.pos_weight)
+                                                             : pos_weight.template load<V>(at)};
   }
-  INLINE Terms<V> terms(const Operands<V>& own, const V& x, const V& label) const {
-    return {x, (1 - own.smoothing) * label + own.smoothing / 2, own.pos_weight};
+  INLINE Terms<V> terms(const Operands<V>& operands, const V& x, const V& label) const {
+    return {x, (1 - operands.smoothing) * label + operands.smoothing / 2, operands.pos_weight};
   }
 };
 

@@ -1,85 +1,91 @@
-// The kernels of a loss that has a term for each logit. They own ignored labels, weights, the
-// factor and the sums. The loss is a struct Loss<T> : ElementLoss<T>, which has
+// These are the kernels of an elementwise loss, which has one term per logit. They handle ignored
+// labels, weights, the factor and the sums. The loss is a struct Loss<T> : ElementLoss<T> with
+// these methods:
 //
-//   uniform(width)             whether its own operands are constant along a row
-//   start(first)               their values at the start of a row
-//   operands(started, at)      their values for a pack; a plain one has those of the start
-//   terms(operands, x, label)  a struct with the pack's value() and gradient()
+//   is_uniform(width)             Returns whether the loss's extra operands are constant in a row.
+//   row_operands(first)           Returns their values at the start of a row.
+//   pack_operands(row, pack)      Returns their values for a pack. On the fast path these are the
+//                                 values in `row`, which row_operands returned.
+//   terms(operands, x, label)     Returns a struct with the pack's value() and gradient().
 //
-// Results are multiplied by the operand "factor": a normaliser, or for the gradient alone the
-// cotangent. The other operands are "logits", "labels" and "weights".
+// The results are multiplied by the operand "factor". That is a normalizer, or the cotangent if
+// only the gradient is computed. The other operands are "logits", "labels" and "weights".
 #pragma once
 
 #include "loop/rows.h"
 
 namespace jax_ops {
 
-// What a loss has unless it declares its own.
+// The base class of an elementwise loss. Its defaults suit a loss with no extra operands.
 template <class T>
 struct ElementLoss : Functor {
   using Functor::Functor;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  static constexpr int kRegisters = 80;  // For a GPU thread.
+  static constexpr int kRegisters = 80;  // A GPU thread may use this many registers.
 
-  bool uniform(int64_t) const { return true; }
-  INLINE int start(int64_t) const { return 0; }
+  bool is_uniform(int64_t) const { return true; }
+  INLINE int row_operands(int64_t) const { return 0; }
   template <class At>
-  INLINE int operands(int, const At&) const {
+  INLINE int pack_operands(int, const At&) const {
     return 0;
   }
 };
 
-// kSum: partial sums of the loss, of the kept weights and of their absolute values. kGradient: dx.
-// Neither: the losses.
-enum Outputs { kLosses, kGradient, kSum, kSumAndGradient, kAsked };
+// Says what a kernel writes. kLosses is the elementwise losses, and kGradient is dlogits. kSum is
+// partial sums of the loss, of the kept weights and of their absolute values. A kernel that is
+// compiled for kAtRunTime reads the choice from its member `requested`.
+enum Outputs { kLosses, kGradient, kSum, kSumAndGradient, kAtRunTime };
 
 template <class T, class Loss, Outputs kOutputs>
 struct ElementKernel : Functor {
   using A = Arithmetic<T>;
   using V = typename Loss::V;
-  Outputs asked;
-  Rows<V> rows = asked & kSum ? Rows<V>(call, main).split_for(call.result("loss"))
-                              : Rows<V>(call, main).split();
+  Outputs requested;
+  Rows<V> rows = requested & kSum ? Rows<V>(call, main).split_for(call.result("loss"))
+                                  : Rows<V>(call, main).split();
   Array<T> logits = operand("logits");
   Array<T, A, uint8_t, int32_t> labels = operand("labels");
   Loss loss{call};
   Broadcast<T, A, uint8_t> weights = operand("weights");
   Broadcast<A> factor = operand("factor");
-  A ignored_label = call.real("ignored_label");  // NaN for none.
-  bool same_weight = weights.map.constant_over(rows.width);
-  // No operand but the logits and labels varies along a row.
-  bool uniform = loss.uniform(rows.width) && same_weight && factor.map.constant_over(rows.width);
-  Array<A> losses = asked == kLosses ? result("losses") : Array<A>();
-  Array<T> gradient = asked & kGradient ? result("gradient") : Array<T>();
-  A* loss_sums = asked & kSum ? data_of<A>(call.result("loss")) : nullptr;
+  A ignored_label = call.real("ignored_label");  // This is NaN if no label is ignored.
+  bool weight_is_uniform = weights.map.constant_over(rows.width);
+  // `uniform` says that no operand but the logits and the labels varies along a row.
+  bool uniform =
+      loss.is_uniform(rows.width) && weight_is_uniform && factor.map.constant_over(rows.width);
+  Array<A> losses = requested == kLosses ? result("losses") : Array<A>();
+  Array<T> gradient = requested & kGradient ? result("gradient") : Array<T>();
+  A* loss_sums = requested & kSum ? data_of<A>(call.result("loss")) : nullptr;
   A *weight_sums = sums_of("kept_weight"), *magnitude_sums = sums_of("kept_magnitude");
 
+  // Released exports omit the result "kept_magnitude".
   A* sums_of(const char* name) const {
-    const bool wanted = asked & kSum && !call.lacks(name);
+    const bool wanted = requested & kSum && !call.lacks(name);
     return wanted ? data_of<A>(call.result(name).sized(rows.tasks())) : nullptr;
   }
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const Outputs outputs = kOutputs == kAsked ? asked : kOutputs;
+    const Outputs outputs = kOutputs == kAtRunTime ? requested : kOutputs;
     const Part part = rows.part(task);
     const int64_t first = part.row * rows.width;
-    const auto by_row = loss.start(first);
+    const auto row_values = loss.row_operands(first);
     const A row_factor = factor.template get<A>(first), row_weight = weights.template get<A>(first);
     Sums<A, 3> sums;
     const auto step = [&](const auto& at, const V& x, const V& label) {
-      const auto own = loss.operands(by_row, at);
-      const V weight = at.kPlain || same_weight ? V(row_weight) : weights.template load<V>(at);
+      const auto pack_values = loss.pack_operands(row_values, at);
+      const V weight =
+          at.kPlain || weight_is_uniform ? V(row_weight) : weights.template load<V>(at);
       const V scale =
           at.kPlain || outputs != kGradient ? V(row_factor) : factor.template load<V>(at);
-      const auto terms = loss.terms(own, x, label);
+      const auto terms = loss.terms(pack_values, x, label);
       const auto kept = label != ignored_label;
-      // The scale may be there to bring a tiny weight into range, so these two multiply first.
+      // The scale may exist to bring a tiny weight into range, so these two are multiplied first.
       const V multiplier = weight * scale;
       // A weight or a cotangent of 0 masks a NaN.
-      const auto counts = at.kPlain ? kept : kept && weight != A(0) && scale != A(0);
+      const auto contributes = at.kPlain ? kept : kept && weight != A(0) && scale != A(0);
       const auto weighted = [&](const V& values) {
-        return select(counts, multiplier * values, A(0));
+        return select(contributes, multiplier * values, A(0));
       };
       if (outputs != kGradient) {
         const V value = terms.value();
@@ -101,30 +107,31 @@ struct ElementKernel : Functor {
       sums = team.reduce(sums);
       if (team.thread == 0) loss_sums[task] = sums.value[0], weight_sums[task] = sums.value[1];
       if (team.thread == 0 && magnitude_sums)
-        magnitude_sums[task] = same_weight ? ::fabs(sums.value[1]) : sums.value[2];
+        magnitude_sums[task] = weight_is_uniform ? ::fabs(sums.value[1]) : sums.value[2];
     }
   }
 
-  static void run(const Call& call, Outputs asked) {
+  static void run(const Call& call, Outputs requested) {
     call.operand("logits").require(call.operand("logits").size() > 0, "is empty");
-    ElementKernel op{call, asked};
+    ElementKernel op{call, requested};
     launch<Budget<Loss::kRegisters>>(call, plan_teams<V>(op.rows.work(), op.logits, op.labels), op);
   }
 };
 
-// The targets <name>_loss, _gradient, _sum and _sum_and_gradient.
+// Registers the targets <name>_loss, <name>_gradient, <name>_sum and <name>_sum_and_gradient.
 template <template <class> class Loss>
 struct ElementTargets {
   template <Outputs kOutputs>
   struct Kernel {
-    // Only bfloat16 on the GPU gains enough from a kernel for each target to compile them.
+    // Only bfloat16 on the GPU gains enough from one kernel per target to be worth the build time.
     template <class T>
     struct For {
       static void run(const Call& call) {
-        constexpr bool kOwn = kOnGpu && std::is_same_v<T, BFloat>;
-        // A pack of float32 losses is stored fastest if it has 16 bytes.
-        using Packed = std::conditional_t<kOwn && kOutputs == kLosses, float, T>;
-        ElementKernel<T, Loss<Packed>, kOwn ? kOutputs : kAsked>::run(call, kOutputs);
+        constexpr bool kSpecialized = kOnGpu && std::is_same_v<T, BFloat>;
+        // The losses are float32, and a pack of them is stored fastest if it has 16 bytes.
+        using PackElement = std::conditional_t<kSpecialized && kOutputs == kLosses, float, T>;
+        ElementKernel<T, Loss<PackElement>, kSpecialized ? kOutputs : kAtRunTime>::run(call,
+                                                                                       kOutputs);
       }
     };
   };

@@ -1,5 +1,5 @@
-// Elementary functions on scalars and Vecs. float32 is within a few units in the last place and
-// has no branches; float64 calls the math library.
+// This file has elementary functions on scalars and Vecs. The float32 versions are branch-free and
+// accurate to a few units in the last place. The float64 versions call the math library.
 #pragma once
 
 #include <cmath>
@@ -17,13 +17,14 @@ constexpr A kLowest = std::numeric_limits<A>::lowest();
 template <class A>
 constexpr A kNaN = std::numeric_limits<A>::quiet_NaN();
 template <class A>
-constexpr A kTiny = std::numeric_limits<A>::min();
-// exp(-kFar) is 0 in every type, and unlike infinity, kFar times that is 0.
+constexpr A kSmallestNormal = std::numeric_limits<A>::min();
+// exp(-kExpCutoff) is 0 in every type. Unlike infinity, kExpCutoff times that 0 is 0 and not NaN.
 template <class A>
 constexpr A kFar = 1000;
 constexpr double kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
 
-// A running sum. One CPU thread adds up a whole row, which float32 is too short for.
+// The type of a running sum. One CPU thread adds up a whole row, for which float32 is not precise
+// enough.
 #ifdef __CUDACC__
 template <class A>
 using Total = A;
@@ -40,7 +41,7 @@ INLINE To bit_cast(const From& from) {
   return to;
 }
 
-// With a NaN argument, either argument may come back.
+// Returns the maximum. If one argument is NaN, either argument may be returned.
 template <class T>
 INLINE T larger(T a, T b) {
 #ifdef __CUDACC__
@@ -55,13 +56,14 @@ INLINE T smaller(T a, T b) {
 }
 
 template <class T>
-INLINE T clamp(T x, Like<T> low, Like<T> high) {
+INLINE T clamp(T x, NonDeduced<T> low, NonDeduced<T> high) {
   return smaller(larger(x, low), high);
 }
 
+// Returns the maximum over the lanes.
 template <class A, int N>
 INLINE A largest(const Vec<A, N>& x) {
-  return fold(x, [](auto a, auto b) { return larger(a, b); });
+  return reduce_lanes(x, [](auto a, auto b) { return larger(a, b); });
 }
 
 template <class A, int N>
@@ -70,13 +72,13 @@ INLINE Vec<A, N> larger(Vec<A, N> a, const Vec<A, N>& b) {
   return a;
 }
 
-// NaN gives `low`.
+// Returns max(x, low) in each lane, and `low` where x is NaN.
 template <class A, int N>
-INLINE Vec<A, N> at_least(const Vec<A, N>& x, Like<A> low) {
+INLINE Vec<A, N> at_least(const Vec<A, N>& x, NonDeduced<A> low) {
   return x.map([&](auto lanes) { return larger(lanes, low - Native<A>{}); });
 }
 
-// a * b, where a factor a of 0 wins over an infinite or NaN b.
+// Returns a * b, except that the result is 0 where a is 0, even if b is infinite or NaN.
 template <class A>
 INLINE A times_or_zero(A a, A b) {
   return a == 0 ? A(0) : a * b;
@@ -86,9 +88,10 @@ INLINE Vec<A, N> times_or_zero(const Vec<A, N>& a, const Vec<A, N>& b) {
   return select(a == A(0), A(0), a * b);
 }
 
-// a * b, which the compiler may not fuse into a later sum. Two uses of it then have the same value.
-template <class Lanes, class A>
-INLINE Lanes product_alone(Lanes a, A b) {
+// Returns a * b, and keeps the compiler from contracting it into an FMA with a later addition. All
+// uses of the result then see the same rounded value.
+template <class Register, class A>
+INLINE Register product_alone(Register a, A b) {
 #ifdef __CUDACC__
   if constexpr (std::is_same_v<A, float>) {
     return __fmul_rn(a, b);
@@ -96,7 +99,7 @@ INLINE Lanes product_alone(Lanes a, A b) {
     return __dmul_rn(a, b);
   }
 #else
-  Lanes product = a * b;
+  Register product = a * b;
 #if defined(__FMA__)
   asm("" : "+x"(product));
 #elif defined(__aarch64__)
@@ -111,7 +114,7 @@ INLINE Vec<A, N> product_alone(const Vec<A, N>& a, A b) {
   return a.map([&](auto lanes) { return product_alone(lanes, b); });
 }
 
-// c0 + c1 x + c2 x^2 + ...
+// Evaluates c0 + c1 x + c2 x^2 + ... by Horner's rule.
 template <class V, class... Higher>
 INLINE V polynomial(const V& x, float c0, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
@@ -145,7 +148,7 @@ template <int N>
 INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
   return x.map([](float value) { return exponential(value); });
 }
-// Near 1 its error is absolute, about 1e-7.
+// Near x = 1, the error of this logarithm is about 1e-7 in absolute terms, not in relative ones.
 template <int N>
 INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
   return x.map([](float value) {
@@ -168,10 +171,11 @@ INLINE Vec<A, N> abs(const Vec<A, N>& x) {
   return x.map([](auto value) { return larger(value, -value); });
 }
 
-// For x up to 88: exp(x) = 2^n exp(r), with n = round(x / ln 2).
+// Computes exp(x) = 2^n exp(r) for x up to 88, with n = round(x / ln 2) and r = x - n ln 2.
 template <int N>
 INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // Leaves n's biased exponent in the low bits.
+  // Adding kRounder rounds to an integer, and leaves the biased exponent of 2^n in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
   const auto rounded = x * float(kLog2E) + kRounder;
   const auto n = rounded - kRounder;
   const auto r = x - n * 0.693359375f + n * 2.12194440e-4f;
@@ -183,7 +187,7 @@ INLINE Vec<float, N> exponential(const Vec<float, N>& x) {
   return select(x < -87.3f, 0.f, series * scale);
 }
 
-// For a positive, normal x = 2^n m, with m within a factor of sqrt(2) of 1.
+// Computes log(x) for a positive, normal x = 2^n m, where m is within a factor of sqrt(2) of 1.
 template <int N>
 INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
   const auto exponent = [](auto value) {
@@ -201,7 +205,8 @@ INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
 
 #endif
 
-// exp(x * factor), for a float or a Vec of factors. On the GPU the factor costs nothing.
+// Returns exp(x * factor), where `factor` is a float or a Vec. On the GPU the factor is free,
+// because it folds into the multiplication by log2(e).
 template <int N, class Factor>
 INLINE Vec<float, N> exponential_of_product(const Vec<float, N>& x, const Factor& factor) {
 #ifdef __CUDACC__
@@ -211,15 +216,16 @@ INLINE Vec<float, N> exponential_of_product(const Vec<float, N>& x, const Factor
 #endif
 }
 
-// One copy of a library function's lanes for the whole file, which keeps the build short.
+// Applies a library function to each lane. It is not inlined, so that a file has one copy of the
+// unrolled calls, which keeps the build short.
 template <int N, class F>
-OUTLINE Vec<double, N> by_lane(Vec<double, N> x, F f) {
+OUTLINE Vec<double, N> map_lanes(Vec<double, N> x, F f) {
   return x.generate([&](int lane) { return f(x[lane]); });
 }
 
 template <int N>
 INLINE Vec<double, N> exponential(const Vec<double, N>& x) {
-  return by_lane(x, [](double value) { return ::exp(value); });
+  return map_lanes(x, [](double value) { return ::exp(value); });
 }
 
 template <int N>
@@ -229,7 +235,7 @@ INLINE Vec<double, N> exponential_of_product(const Vec<double, N>& x, double fac
 
 template <int N>
 INLINE Vec<double, N> logarithm(const Vec<double, N>& x) {
-  return by_lane(x, [](double value) { return ::log(value); });
+  return map_lanes(x, [](double value) { return ::log(value); });
 }
 
 template <class A, int N>
@@ -237,7 +243,7 @@ INLINE Vec<A, N> reciprocal(const Vec<A, N>& x) {
   return x.map([](auto value) { return reciprocal(value); });
 }
 
-// log(1 + x) for x in [0, 1], accurate relative to a tiny x too.
+// Returns log(1 + x) for x in [0, 1], with a small relative error even for a tiny x.
 template <class Floats>
 INLINE Floats log1p_unit(const Floats& x) {
   return x * polynomial(x, 0.99999994f, -0.499994367f, 0.333179355f, -0.248339459f, 0.190713093f,
@@ -246,10 +252,10 @@ INLINE Floats log1p_unit(const Floats& x) {
 INLINE double log1p_unit(double x) { return ::log1p(x); }
 template <int N>
 INLINE Vec<double, N> log1p_unit(const Vec<double, N>& x) {
-  return by_lane(x, [](double value) { return ::log1p(value); });
+  return map_lanes(x, [](double value) { return ::log1p(value); });
 }
 
-// value = cap * tanh(x / cap), except that -inf stays.
+// Computes the soft cap, value = cap * tanh(x / cap), except that -inf stays -inf.
 template <class V>
 struct SoftCap {
   using A = typename V::Value;
@@ -258,21 +264,22 @@ struct SoftCap {
   INLINE SoftCap(const V& x, A cap, A inverse_cap) {
     const V u = x * inverse_cap;
     if constexpr (std::is_same_v<A, double>) {
-      tanh = by_lane(u, [](double lane) { return ::tanh(lane); });
+      tanh = map_lanes(u, [](double lane) { return ::tanh(lane); });
       value = cap * tanh;
     } else {
       constexpr float kSeriesLimit = 0.39f;
       const V square = u * u;
+      // The series approximates tanh(u) / u.
       const V ratio = polynomial(square, 1.f, -0.333333284f, 0.133327603f, -0.0538498573f,
                                  0.0209932681f, -0.00609218841f);
       if (largest(square) < kSeriesLimit) {
         value = x * ratio, tanh = u * ratio;
         return;
       }
-      const V decay = exponential(-2.f * abs(u));
-      const V magnitude = (1.f - decay) * reciprocal(1.f + decay);
+      const V exp_minus_2u = exponential(-2.f * abs(u));
+      const V magnitude = (1.f - exp_minus_2u) * reciprocal(1.f + exp_minus_2u);
       tanh = select(square < kSeriesLimit, u * ratio, select(u < 0.f, -magnitude, magnitude));
-      // A logit gets the same value whatever else its pack holds, so that ties stay ties.
+      // A logit must get the same value whatever else its pack holds, so that ties stay ties.
       value = select(square < kSeriesLimit, x * ratio, cap * tanh);
     }
     value = select(x == -kInfinity<A>, x, value);

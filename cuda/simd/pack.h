@@ -1,4 +1,5 @@
-// Moves packs between memory and Vecs.
+// This file moves packs between memory and Vecs. A pack is the consecutive elements that one thread
+// handles at once, and a lane is one of those elements.
 #pragma once
 
 #include "simd/storage.h"
@@ -9,65 +10,66 @@
 
 namespace jax_ops {
 
-// The count of a pack that is known, when compiling, to be full and aligned.
+// The lane count of a pack that is known at compile time to be full and aligned.
 template <int N>
-struct Whole {
+struct FullCount {
   INLINE constexpr operator int() const { return N; }
 };
 
-// Where a pack lies. Lanes from `count` on are outside it: they load as 0 and are not stored.
+// The position of a pack. Lanes from `count` on are unused: they load as 0 and are not stored.
 template <class Count>
 struct Pack {
   static constexpr bool kPlain = !std::is_same_v<Count, int>;
-  int64_t index;  // Of its first element, in the whole array.
-  int offset;     // The same, from the start of the range being read.
+  int64_t index;  // This is the first element's index in the whole array.
+  int offset;     // This is the first element's index within the range.
   Count count;
-  uint32_t slot;  // Its address in shared memory (GPU).
+  // On the GPU, this is the shared-memory address of the pack's pipeline stage.
+  uint32_t stage;
 };
 
-// Starts moving a line into the GPU's L2.
+// Prefetches a cache line into the GPU's L2. It does nothing on the CPU.
 INLINE void prefetch([[maybe_unused]] const void* address) {
 #ifdef __CUDACC__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 
-// A pack as the GPU stores it, in bursts that one instruction moves.
+// A pack in its storage type S, which the GPU moves in vector accesses of up to 16 bytes.
 template <class S, int N>
-struct Raw;
+struct RawPack;
 
 #ifdef __CUDACC__
 
 template <class S, int N>
-struct Raw {
+struct RawPack {
   static constexpr int kBytes = N * sizeof(S);
-  static constexpr int kBurstBytes = kBytes < 16 ? kBytes : 16, kBursts = kBytes / kBurstBytes;
-  using Burst = std::conditional_t<kBurstBytes == 16, uint4,
-                                   std::conditional_t<kBurstBytes == 8, uint2, uint32_t>>;
+  static constexpr int kAccessBytes = kBytes < 16 ? kBytes : 16, kAccesses = kBytes / kAccessBytes;
+  using AccessType = std::conditional_t<kAccessBytes == 16, uint4,
+                                        std::conditional_t<kAccessBytes == 8, uint2, uint32_t>>;
   union {
-    Burst burst[kBursts];
+    AccessType access[kAccesses];
     uint32_t word[kBytes / 4];
     S element[N];
   };
 
-  static INLINE bool fits(const S* address, int count) {
-    return count == N && reinterpret_cast<uintptr_t>(address) % kBurstBytes == 0;
+  static INLINE bool is_vectorizable(const S* address, int count) {
+    return count == N && reinterpret_cast<uintptr_t>(address) % kAccessBytes == 0;
   }
-  static INLINE bool fits(const S*, Whole<N>) { return true; }
+  static INLINE bool is_vectorizable(const S*, FullCount<N>) { return true; }
 
   template <class Count>
-  static INLINE Raw read(const S* from, Count count) {
-    Raw raw;
-    if (fits(from, count)) {
-      UNROLL for (int i = 0; i < kBursts; ++i) {
-        raw.burst[i] = reinterpret_cast<const Burst*>(from)[i];
+  static INLINE RawPack read(const S* from, Count count) {
+    RawPack raw;
+    if (is_vectorizable(from, count)) {
+      UNROLL for (int i = 0; i < kAccesses; ++i) {
+        raw.access[i] = reinterpret_cast<const AccessType*>(from)[i];
       }
       return raw;
     }
     return read_lanes(from, count);
   }
-  static INLINE Raw read_lanes(const S* from, int count) {
-    Raw raw = {};
+  static INLINE RawPack read_lanes(const S* from, int count) {
+    RawPack raw = {};
     UNROLL for (int i = 0; i < N; ++i) {
       if constexpr (sizeof(S) < 4) {
         using Bits = std::conditional_t<sizeof(S) == 1, uint8_t, uint16_t>;
@@ -81,8 +83,8 @@ struct Raw {
   }
   template <class Count>
   INLINE void write(S* to, Count count) const {
-    if (fits(to, count)) {
-      UNROLL for (int i = 0; i < kBursts; ++i) reinterpret_cast<Burst*>(to)[i] = burst[i];
+    if (is_vectorizable(to, count)) {
+      UNROLL for (int i = 0; i < kAccesses; ++i) reinterpret_cast<AccessType*>(to)[i] = access[i];
     } else {
       UNROLL for (int i = 0; i < N; ++i) {
         if (i < count) to[i] = element[i];
@@ -90,6 +92,7 @@ struct Raw {
     }
   }
 
+  // Converts to the arithmetic type A.
   template <class A>
   INLINE Vec<A, N> widen() const {
     return Vec<A, N>::generate([&](int i) {
@@ -100,9 +103,10 @@ struct Raw {
       }
     });
   }
+  // Rounds to the storage type.
   template <class A>
-  static INLINE Raw narrow(const Vec<A, N>& x) {
-    Raw raw;
+  static INLINE RawPack narrow(const Vec<A, N>& x) {
+    RawPack raw;
     if constexpr (kIs16BitFloat<S>) {
       UNROLL for (int i = 0; i < N / 2; ++i) raw.word[i] = round_pair<S>(x[2 * i], x[2 * i + 1]);
     } else {
@@ -114,12 +118,12 @@ struct Raw {
 
 template <class V, class S, class Count>
 INLINE V load(const S* from, Count count) {
-  return Raw<S, V::kSize>::read(from, count).template widen<typename V::Value>();
+  return RawPack<S, V::kSize>::read(from, count).template widen<typename V::Value>();
 }
 
 template <class S, class V, class Count>
 INLINE void store(S* to, Count count, const V& x) {
-  Raw<S, V::kSize>::narrow(x).write(to, count);
+  RawPack<S, V::kSize>::narrow(x).write(to, count);
 }
 
 #else
@@ -163,7 +167,7 @@ INLINE void store_register(S* to, Native<A> x) {
 }
 
 template <class V, class S>
-INLINE V load_whole(const S* from) {
+INLINE V load_full(const S* from) {
   using A = typename V::Value;
   V x;
   UNROLL for (int i = 0; i < V::kSize / kLanes<A>; ++i) {
@@ -173,7 +177,7 @@ INLINE V load_whole(const S* from) {
 }
 
 template <class S, class V>
-INLINE void store_whole(S* to, const V& x) {
+INLINE void store_full(S* to, const V& x) {
   using A = typename V::Value;
   UNROLL for (int i = 0; i < V::kSize / kLanes<A>; ++i) {
     store_register<A>(to + i * kLanes<A>, x.reg[i]);
@@ -181,40 +185,41 @@ INLINE void store_whole(S* to, const V& x) {
 }
 
 template <class V, class S>
-OUTLINE V load_any(const S* from, int count) {
-  if (count == V::kSize) return load_whole<V>(from);
+OUTLINE V load_full_or_partial(const S* from, int count) {
+  if (count == V::kSize) return load_full<V>(from);
   S padded[V::kSize] = {};
   memmove(padded, from, count * sizeof(S));
-  return load_whole<V>(padded);
+  return load_full<V>(padded);
 }
 
 template <class S, class V>
-OUTLINE void store_any(S* to, int count, V x) {
-  if (count == V::kSize) return store_whole(to, x);
+OUTLINE void store_full_or_partial(S* to, int count, V x) {
+  if (count == V::kSize) return store_full(to, x);
   S padded[V::kSize];
-  store_whole(padded, x);
+  store_full(padded, x);
   memmove(to, padded, count * sizeof(S));
 }
 
-// Only the common case is inlined, which keeps the build short.
+// Only full packs of 32-bit values under AVX2 are loaded and stored inline, which keeps the build
+// short.
 template <class V>
-constexpr bool kInlineMoves = kVectorBytes == 32 && sizeof(typename V::Value) == 4;
+constexpr bool kInlineLoadsAndStores = kVectorBytes == 32 && sizeof(typename V::Value) == 4;
 
 template <class V, class S>
 INLINE V load(const S* from, int count) {
-  if (kInlineMoves<V> && __builtin_expect(count == V::kSize, 1)) return load_whole<V>(from);
-  return load_any<V>(from, count);
+  if (kInlineLoadsAndStores<V> && __builtin_expect(count == V::kSize, 1)) return load_full<V>(from);
+  return load_full_or_partial<V>(from, count);
 }
 
 template <class S, class V>
 INLINE void store(S* to, int count, const V& x) {
-  if (kInlineMoves<V> && __builtin_expect(count == V::kSize, 1)) return store_whole(to, x);
-  store_any(to, count, x);
+  if (kInlineLoadsAndStores<V> && __builtin_expect(count == V::kSize, 1)) return store_full(to, x);
+  store_full_or_partial(to, count, x);
 }
 
 #endif
 
-// x in the pack's lanes, and `fill` outside them.
+// Returns x in the lanes that the pack uses, and `fill` in the others.
 template <class At, class V>
 INLINE V inside(const At& at, const V& x, typename V::Value fill = 0) {
   return at.count == V::kSize ? x : select(V::lanes(low_bits(at.count)), x, fill);

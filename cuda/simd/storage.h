@@ -1,4 +1,4 @@
-// The types that arrays are stored in, and their conversions.
+// This file has the types in which arrays are stored, and their conversions.
 #pragma once
 
 #include "simd/math.h"
@@ -15,13 +15,13 @@ struct BFloat {
 template <class T>
 constexpr bool kIs16BitFloat = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
 
-// The type that arithmetic on T is done in.
+// Arithmetic on values that are stored as T is done in this type.
 template <class T>
 using Arithmetic =
     std::conditional_t<std::is_integral_v<T>, std::conditional_t<sizeof(T) == 8, T, uint32_t>,
                        std::conditional_t<sizeof(T) == 8, double, float>>;
 
-// A pack is what a thread handles at a time: on the GPU, at least 16 bytes or 8 values.
+// The Vec that holds one pack of T. On the GPU a pack has at least 16 bytes or 8 values.
 #ifdef __CUDACC__
 template <class T>
 using VecOf = Vec<Arithmetic<T>, (sizeof(T) <= 2 ? 8 : 4)>;
@@ -32,7 +32,8 @@ using VecOf = Vec<Arithmetic<T>, 4 * kLanes<float>>;
 
 INLINE float to_float(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
-// To nearest, ties to even. Works on a float's bits or on a register of them.
+// Rounds a float's bits to bfloat16, to nearest with ties to even. Bits may also be a SIMD
+// register.
 template <class Bits>
 INLINE Bits bfloat_bits(Bits bits) {
   const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
@@ -47,7 +48,7 @@ INLINE float to_float(Half x) {
   return out;
 }
 
-// Rounds two values into the halves of a word.
+// Rounds two values to the 16-bit type S, and packs them into one word.
 template <class S>
 INLINE uint32_t round_pair(float low, float high) {
   uint32_t out;
@@ -88,13 +89,14 @@ template <class S>
 INLINE S from_float(float x) {
   const uint32_t bits = bit_cast<uint32_t>(x);
   if constexpr (std::is_same_v<S, BFloat>) return {uint16_t(bfloat_bits(bits))};
-  const float size = std::fabs(x);
+  const float absolute = std::fabs(x);
   const uint32_t rebiased = (bits & 0x7fffffff) - (112 << 23);
-  // Adding 0.5 lines a subnormal up with the low bits, and rounds it.
-  const uint32_t magnitude = x != x            ? 0x7e00
-                             : size >= 65520.f ? 0x7c00
-                             : size < 0x1p-14f ? bit_cast<uint32_t>(size + 0.5f) & 0x7ff
-                                               : (rebiased + 0xfff + ((rebiased >> 13) & 1)) >> 13;
+  // Adding 0.5 aligns a value that is subnormal in float16 with the low bits, and rounds it.
+  const uint32_t magnitude = x != x                ? 0x7e00
+                             : absolute >= 65520.f ? 0x7c00
+                             : absolute < 0x1p-14f
+                                 ? bit_cast<uint32_t>(absolute + 0.5f) & 0x7ff
+                                 : (rebiased + 0xfff + ((rebiased >> 13) & 1)) >> 13;
   return {uint16_t(magnitude | (bits >> 31 << 15))};
 }
 

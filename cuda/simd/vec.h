@@ -1,5 +1,6 @@
-// Vec<T, N>: N values with elementwise operators, so that an operator's math is written once.
-// On the GPU they are one thread's registers; on the CPU, a few SIMD registers.
+// Vec<T, N> holds N values and has elementwise operators, so that an operator's math is written
+// once for both devices. On the GPU the values are in one thread's registers, and on the CPU in a
+// few SIMD registers. A lane is one of the N values, not a thread of a warp.
 #pragma once
 
 #include <cstdint>
@@ -9,26 +10,30 @@
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
 #define INLINE_LAMBDA
-#define COLD INLINE  // A call would make the hot loop around it spill.
+// COLD marks a rarely taken function. The GPU inlines it, because a call would make the hot loop
+// around it spill registers.
+#define COLD INLINE
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY_4 _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 #else
 #define INLINE inline __attribute__((always_inline))
 #define OUTLINE __attribute__((noinline))
-// Without this, GCC may leave a large lambda as a call, even inside a flattened function.
+// Without this attribute, GCC may leave a large lambda as a call, even inside a flattened function.
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define COLD OUTLINE
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY_4
 #define NO_UNROLL
 #endif
-// For a lambda so long that nvcc would make it a call, and keep what it captures on the stack.
+// LONG_LAMBDA marks a lambda so long that nvcc would not inline it, and would keep its captures on
+// the stack.
 #define LONG_LAMBDA __attribute__((always_inline))
 
 namespace jax_ops {
 
 #ifdef __CUDACC__
+// Native<T> is the type of one register, and holds kLanes<T> values.
 constexpr bool kOnGpu = true;
 template <class T>
 constexpr int kLanes = 1;
@@ -51,8 +56,9 @@ template <class T>
 using Native = typename Simd<T, kLanes<T>>::type;
 #endif
 
-// Keeps x in a register, where the GPU's compiler would derive it again for every pack.
-INLINE uint32_t computed_once(uint32_t x) {
+// Returns x, and keeps it in a register. The GPU's compiler would otherwise rematerialize it for
+// every pack.
+INLINE uint32_t pin_in_register(uint32_t x) {
 #ifdef __CUDACC__
   x = __shfl_sync(__activemask(), x, threadIdx.x);
 #endif
@@ -66,11 +72,12 @@ INLINE uint32_t low_bits(int count) { return uint32_t((uint64_t{1} << count) - 1
 
 #define FOR_REGISTERS(i) UNROLL for (int i = 0; i < N / kLanes<T>; ++i)
 
+// The result of comparing two Vecs, with one truth value per lane.
 template <class T, int N>
-struct Flags {
+struct LaneMask {
   decltype(Native<T>{} < Native<T>{}) reg[N / kLanes<T>];
 
-  friend INLINE Flags operator&&(Flags a, const Flags& b) {
+  friend INLINE LaneMask operator&&(LaneMask a, const LaneMask& b) {
     FOR_REGISTERS(i) a.reg[i] = a.reg[i] & b.reg[i];
     return a;
   }
@@ -84,7 +91,7 @@ struct Vec {
   Native<T> reg[N / kLanes<T>];
 
   Vec() = default;
-  // Subtracting keeps the sign of a zero.
+  // Broadcasts a scalar. Subtracting zero, unlike adding it, keeps the sign of -0.
   INLINE Vec(T value) {
     FOR_REGISTERS(i) reg[i] = value - Native<T>{};
   }
@@ -102,7 +109,7 @@ struct Vec {
     return out;
   }
 
-  // On the GPU `lane` must be known when compiling, or the vector leaves the registers.
+  // On the GPU `lane` must be known at compile time, or the Vec moves to local memory.
   INLINE T operator[](int lane) const {
 #ifdef __CUDACC__
     return reg[lane];
@@ -111,7 +118,7 @@ struct Vec {
 #endif
   }
 
-  // Applies a function of registers.
+  // Applies f to each register.
   template <class F>
   INLINE Vec map(F f) const {
     Vec out;
@@ -125,7 +132,7 @@ struct Vec {
     FOR_REGISTERS(i) out.reg[i] = a.reg[i] op b.reg[i];          \
     return out;                                                  \
   }
-  using Condition = Flags<T, N>;
+  using Condition = LaneMask<T, N>;
   VEC_OPERATOR(Vec, +)
   VEC_OPERATOR(Vec, -)
   VEC_OPERATOR(Vec, *)
@@ -140,34 +147,35 @@ struct Vec {
     return map([](auto x) { return -x; });
   }
 
+  // Returns the mask that is true in the lanes whose bits are set.
   static INLINE Condition lanes(LaneBits bits) {
     Condition out;
 #ifdef __CUDACC__
     FOR_REGISTERS(i) out.reg[i] = (bits >> i) & 1;
 #else
     using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-    const auto own_bit = Vec<Word, N>::generate([](int lane) { return Word{1} << lane; });
-    FOR_REGISTERS(i) out.reg[i] = (own_bit.reg[i] & Word{bits}) == own_bit.reg[i];
+    const auto lane_bit = Vec<Word, N>::generate([](int lane) { return Word{1} << lane; });
+    FOR_REGISTERS(i) out.reg[i] = (lane_bit.reg[i] & Word{bits}) == lane_bit.reg[i];
 #endif
     return out;
   }
 };
 
-// Keeps an argument out of template deduction, so that a scalar converts to it.
+// Excludes an argument from template deduction, so that a scalar converts to its type.
 template <class T>
-using Like = typename std::enable_if<true, T>::type;
+using NonDeduced = typename std::enable_if<true, T>::type;
 
 template <class T, int N>
-INLINE Vec<T, N> select(const Flags<T, N>& condition, const Like<Vec<T, N>>& yes,
-                        const Like<Vec<T, N>>& no) {
+INLINE Vec<T, N> select(const LaneMask<T, N>& condition, const NonDeduced<Vec<T, N>>& if_true,
+                        const NonDeduced<Vec<T, N>>& if_false) {
   Vec<T, N> out;
-  FOR_REGISTERS(i) out.reg[i] = condition.reg[i] ? yes.reg[i] : no.reg[i];
+  FOR_REGISTERS(i) out.reg[i] = condition.reg[i] ? if_true.reg[i] : if_false.reg[i];
   return out;
 }
 
-// Combines the lanes in a fixed order.
+// Reduces over the lanes, in a fixed order.
 template <class T, int N, class F>
-INLINE T fold(const Vec<T, N>& x, F combine) {
+INLINE T reduce_lanes(const Vec<T, N>& x, F combine) {
   Native<T> total = x.reg[0];
   UNROLL for (int i = 1; i < N / kLanes<T>; ++i) total = combine(total, x.reg[i]);
 #ifdef __CUDACC__
@@ -184,7 +192,7 @@ INLINE T fold(const Vec<T, N>& x, F combine) {
 
 template <class T, int N>
 INLINE T sum(const Vec<T, N>& x) {
-  return fold(x, [](auto a, auto b) { return a + b; });
+  return reduce_lanes(x, [](auto a, auto b) { return a + b; });
 }
 
 #undef FOR_REGISTERS

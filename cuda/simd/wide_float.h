@@ -1,5 +1,6 @@
-// Non-negative numbers as mantissa * 2^exponent, for long products of probabilities. They cannot
-// underflow, and unlike logarithms they keep their relative precision however small they get.
+// WideFloat holds a non-negative number as mantissa * 2^exponent, for long products of
+// probabilities. It cannot underflow, and unlike a logarithm it keeps its relative precision
+// however small the number gets.
 #pragma once
 
 #include "simd/math.h"
@@ -9,16 +10,16 @@ namespace jax_ops {
 template <class A>
 struct alignas(2 * sizeof(A)) WideFloat {
   A mantissa = 0;
-  A exponent = -kInfinity<A>;  // A whole number, or -inf for zero.
+  A exponent = -kInfinity<A>;  // The exponent is an integer, or -inf for zero.
 
   static INLINE WideFloat one() { return {1, 0}; }
   static INLINE WideFloat from_log2(A log2) {
-    const A whole = std::rint(log2);
-    return {whole == -kInfinity<A> ? A(0) : power_of_two(log2 - whole), whole};
+    const A rounded = std::rint(log2);
+    return {rounded == -kInfinity<A> ? A(0) : power_of_two(log2 - rounded), rounded};
   }
   INLINE A log() const { return std::log(mantissa) + exponent * A(kLn2); }
 
-  // This over 2^reference, for a reference that is not much below the exponent.
+  // Returns this number divided by 2^reference. `reference` must not be much below the exponent.
   INLINE A relative_to(A reference) const {
     const A shift = exponent - larger(reference, kLowest<A>);
 #ifdef __CUDACC__
@@ -37,15 +38,15 @@ struct alignas(2 * sizeof(A)) WideFloat {
     return {a.mantissa * b.mantissa, a.exponent + b.exponent};
   }
 
-  // The sum over a team's threads.
+  // Sums over a thread group, as a State of ThreadGroup::reduce.
   template <class Peers>
   INLINE void combine(const Peers& peers) {
-    const A top = peers.max(exponent);
-    *this = {peers.sum(relative_to(top)), top};
+    const A max_exponent = peers.max(exponent);
+    *this = {peers.sum(relative_to(max_exponent)), max_exponent};
   }
 
-  // Brings the mantissa back into [1, 2).
-  INLINE WideFloat normalised() const {
+  // Returns the same number with its mantissa in [1, 2).
+  INLINE WideFloat normalized() const {
     const Bits bits = bit_cast<Bits>(mantissa);
     const Bits fraction = bits & ((Bits{1} << kFractionBits) - 1);
     return {bit_cast<A>(fraction | Bits{kBias} << kFractionBits),

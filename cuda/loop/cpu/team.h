@@ -1,4 +1,5 @@
-// team.h on the CPU, where a team is one thread and the caches do the staging.
+// This file implements loop/thread_group.h on the CPU. A thread group is one thread, and the caches
+// take the place of staging in shared memory.
 #pragma once
 
 #include <cstdio>
@@ -6,17 +7,17 @@
 
 namespace jax_ops {
 
-// Elements that make it worth waking another thread.
+// It is worth waking another thread for this many elements.
 constexpr int64_t kElementsPerJob = 1 << 15;
 
 template <class V>
-int64_t part_length(int64_t /*size*/, int /*packs*/) {
+int64_t segment_length(int64_t /*size*/, int /*packs*/) {
   return kElementsPerJob;
 }
 
-// A broken contract is a fault in this package, and a pool thread cannot throw.
-INLINE void require_contract(bool kept, const char* rule) {
-  if (__builtin_expect(kept, 1)) return;
+// Aborts if a rule is broken. That is a bug in this package, and a pool thread cannot throw.
+INLINE void require_contract(bool holds, const char* rule) {
+  if (__builtin_expect(holds, 1)) return;
   std::fprintf(stderr, "jax_ops: a kernel breaks the contract in loop/team.h: %s\n", rule);
   std::abort();
 }
@@ -41,17 +42,18 @@ struct Plan {
 
 template <class V, class... Arrays>
 Plan plan_teams(const Work& work, Arrays&... arrays) {
-  ((arrays.plane = 0), ...);
-  return {work, work.length + work.side_items * V::kSize};
+  ((arrays.shared_offset = 0), ...);
+  return {work, work.length + work.extra_items * V::kSize};
 }
 
 inline Plan plan_blocks(int64_t tasks, int64_t /*threads*/, int64_t /*scratch_bytes*/) {
   return {{tasks}, kElementsPerJob};
 }
 
-// How many teams run at once. Results must not depend on the number of cores, so there is no limit.
+// Returns how many thread groups run at once. Results must not depend on the number of cores, so
+// the CPU reports no limit.
 template <class Limits, class Op>
-int64_t concurrent_teams(const Plan&) {
+int64_t concurrent_thread_groups(const Plan&) {
   return INT64_MAX;
 }
 
@@ -76,12 +78,13 @@ void launch(const Call& call, const Plan& plan, const Op& op) {
 template <class V, int Lookahead = kUsualLookahead>
 class Range {
  public:
-  Range(const Team& team, int64_t begin, int length, bool plain = true)
-      : work_(team.work), begin_(begin), length_(length), plain_(plain) {}
+  Range(const Team& team, int64_t begin, int length, bool fast_path = true)
+      : work_(team.work), begin_(begin), length_(length), fast_path_(fast_path) {}
 
   template <class F, class... Arrays>
   INLINE void each(F f, const Arrays&... arrays) const {
-    require_contract(((arrays.plane >= 0 || !arrays.data) && ...), "an array was not planned");
+    require_contract(((arrays.shared_offset >= 0 || !arrays.data) && ...),
+                     "an array was not planned");
     require_contract(length_ <= work_.length && Lookahead == work_.lookahead,
                      "a range differs from the planned one");
     const auto visit = [&](const auto& at) {
@@ -89,9 +92,9 @@ class Range {
                                                : V(0))...);
     };
     int offset = 0;
-    if constexpr (kInlineMoves<V>) {
-      for (; plain_ && offset + V::kSize <= length_; offset += V::kSize) {
-        visit(Pack<Whole<V::kSize>>{begin_ + offset, offset});
+    if constexpr (kInlineLoadsAndStores<V>) {
+      for (; fast_path_ && offset + V::kSize <= length_; offset += V::kSize) {
+        visit(Pack<FullCount<V::kSize>>{begin_ + offset, offset});
       }
     }
     for (; offset < length_; offset += V::kSize) {
@@ -101,11 +104,11 @@ class Range {
 
   template <class F, class... Arrays>
   INLINE void again(F f, const Arrays&... arrays) const {
-    require_contract(work_.revisited, "`again` needs Work::revisited");
+    require_contract(work_.revisited, "`revisit` needs Work::revisited");
     each(f, arrays...);
   }
 
-  // Stores x, for `again` to read, and returns it as rounded.
+  // Stores x so that `revisit` can read it, and returns it rounded to the output's type.
   template <class Output, class At>
   INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {
     output.store(at, x);
@@ -119,17 +122,17 @@ class Range {
   const Work& work_;
   int64_t begin_;
   int length_;
-  bool plain_;
+  bool fast_path_;
 };
 
-// Adds up ranges of one length, column by column, into a row that belongs to the team.
+// Adds up ranges of equal length, column by column, into a row that belongs to the thread group.
 template <class V>
 class ColumnSums {
  public:
   using A = typename V::Value;
 
-  ColumnSums(const Team& team, int which, A* row, int length) : row_(row) {
-    require_contract(!row || which < team.work.column_sums, "a ColumnSums was not planned");
+  ColumnSums(const Team& team, int index, A* row, int length) : row_(row) {
+    require_contract(!row || index < team.work.column_sums, "a ColumnSums was not planned");
     if (row) std::fill_n(row, length, A(0));
   }
   template <class At>

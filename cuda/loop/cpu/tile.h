@@ -1,4 +1,5 @@
-// tile.h on the CPU. A tile is one vector's worth of rows, transposed.
+// This file implements loop/tile.h on the CPU. A tile has one row per lane, and is stored
+// transposed.
 #pragma once
 
 namespace jax_ops {
@@ -25,13 +26,13 @@ class Tile {
   struct Lanes {
     float (*columns)[N];
 
-    INLINE V get(int column) const { return load_whole<V>(columns[column]); }
-    INLINE void set(int column, const V& x) const { store_whole(columns[column], x); }
-    INLINE V pick(const V& chosen) const {
-      return V::generate([&](int lane) { return columns[int(chosen[lane])][lane]; });
+    INLINE V get(int column) const { return load_full<V>(columns[column]); }
+    INLINE void set(int column, const V& x) const { store_full(columns[column], x); }
+    INLINE V pick(const V& column_by_lane) const {
+      return V::generate([&](int lane) { return columns[int(column_by_lane[lane])][lane]; });
     }
-    INLINE void place(const V& chosen, const V& x) const {
-      for (int lane = 0; lane < N; ++lane) columns[int(chosen[lane])][lane] = x[lane];
+    INLINE void place(const V& column_by_lane, const V& x) const {
+      for (int lane = 0; lane < N; ++lane) columns[int(column_by_lane[lane])][lane] = x[lane];
     }
   };
 
@@ -40,8 +41,7 @@ class Tile {
     if (Source::kOptional && !source.data) return;
     float rows[N * kMaxTileWidth];
     for (int i = 0; i < size_; i += Flat::kSize) {
-      store_whole(rows + i,
-                  source.template load<Flat>(begin_ + i, smaller(size_ - i, Flat::kSize)));
+      store_full(rows + i, source.template load<Flat>(begin_ + i, smaller(size_ - i, Flat::kSize)));
     }
     std::fill(rows + size_, rows + N * width_, 0.f);
     for (int k = 0; k < width_; ++k) {

@@ -12,6 +12,7 @@
 namespace jax_ops {
 namespace {
 
+// This empty kernel shows how the build's kernels were compiled, and serves for occupancy queries.
 __global__ void probe() {}
 
 int attribute(cudaDeviceAttr which, int ordinal) {
@@ -20,28 +21,29 @@ int attribute(cudaDeviceAttr which, int ordinal) {
   return value;
 }
 
-int lowered_by(const char* variable, int value, int least) {
+// Returns `value`, or the environment variable's value if that is set and smaller.
+int lowered_by(const char* variable, int value, int minimum) {
   const char* text = std::getenv(variable);
   if (!text || !*text) return value;
   char* end;
   const long limit = std::strtol(text, &end, 10);
-  if (*end || limit < least) {
+  if (*end || limit < minimum) {
     throw std::invalid_argument(std::string(variable) + " must be a whole number, at least " +
-                                std::to_string(least) + ", got " + text);
+                                std::to_string(minimum) + ", got " + text);
   }
   return std::min<long>(value, limit);
 }
 
-// A MIG slice may have too few multiprocessors side by side for kMaxCluster blocks.
+// A MIG slice may have too few multiprocessors in one GPC for a cluster of kMaxClusterSize blocks.
 int largest_cluster(int ordinal, int shared_bytes) {
   cudaFuncAttributes compiled;
   check(cudaFuncGetAttributes(&compiled, probe));
-  // A new GPU that runs PTX made for an old one has no cluster code.
+  // A new GPU that runs PTX compiled for an older one has no code for clusters.
   if (compiled.ptxVersion < 90 || !attribute(cudaDevAttrClusterLaunch, ordinal)) return 1;
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   cudaLaunchConfig_t config = {};
-  config.gridDim = kMaxCluster;
-  config.blockDim = kBlock;
+  config.gridDim = kMaxClusterSize;
+  config.blockDim = kBlockSize;
   config.dynamicSmemBytes = shared_bytes;
   int size;
   check(cudaOccupancyMaxPotentialClusterSize(&size, probe, &config));
@@ -49,14 +51,13 @@ int largest_cluster(int ordinal, int shared_bytes) {
 }
 
 Device query(int ordinal) {
-  const int shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
-  Device device{attribute(cudaDevAttrMultiProcessorCount, ordinal),
-                lowered_by("JAX_OPS_MAX_SHARED_BYTES", shared, 64 * 1024) - kSharedOverhead,
-                kMaxCluster};
-  const int largest =
-      lowered_by("JAX_OPS_MAX_CLUSTER_SIZE", largest_cluster(ordinal, device.shared_bytes), 1);
-  device.max_cluster = std::clamp(largest, 1, kMaxCluster);
-  return device;
+  const int opt_in = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
+  const int shared_bytes =
+      lowered_by("JAX_OPS_MAX_SHARED_BYTES", opt_in, 64 * 1024) - kSharedOverhead;
+  const int cluster_size =
+      lowered_by("JAX_OPS_MAX_CLUSTER_SIZE", largest_cluster(ordinal, shared_bytes), 1);
+  return {attribute(cudaDevAttrMultiProcessorCount, ordinal), shared_bytes,
+          std::clamp(cluster_size, 1, kMaxClusterSize)};
 }
 
 int current_ordinal() {
@@ -103,7 +104,8 @@ const Device& current_device() {
   static std::map<int, Device> known;
   const int ordinal = current_ordinal();
   if (std::lock_guard lock(mutex); known.count(ordinal)) return known.at(ordinal);
-  const Device device = query(ordinal);  // It loads a kernel, so it runs without the lock.
+  // The query loads a kernel, so it runs without the lock.
+  const Device device = query(ordinal);
   std::lock_guard lock(mutex);
   return known.emplace(ordinal, device).first->second;
 }

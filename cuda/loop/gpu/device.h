@@ -1,5 +1,5 @@
-// What the current GPU offers, loading the kernels onto it, and CUDA's errors in words that say
-// what to do.
+// This file queries the current GPU's limits, loads the kernels onto it, and turns CUDA's errors
+// into exceptions that say what to do.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,9 +8,11 @@
 
 namespace jax_ops {
 
-// Environment variables can lower its limits, to run a smaller GPU's plans on a larger one.
+// Returns the current GPU's limits. JAX_OPS_MAX_SHARED_BYTES and JAX_OPS_MAX_CLUSTER_SIZE can lower
+// them, to run a smaller GPU's plans on a larger one.
 const Device& current_device();
 
+// Throws unless `status` is cudaSuccess.
 void check(cudaError_t status);
 
 // Loads every registered kernel onto the current GPU, unless that has been done.
@@ -22,7 +24,7 @@ int devices_with_kernels_loaded();
 
 const void* register_kernel(const void* kernel);
 
-// A kernel's address, for launching it. Naming it here registers the kernel at import.
+// The address with which to launch a kernel. Using this variable registers the kernel at import.
 template <auto Kernel>
 inline const void* const kRegistered = register_kernel(reinterpret_cast<const void*>(Kernel));
 

@@ -6,116 +6,136 @@
 namespace jax_ops {
 namespace {
 
-constexpr int kPlaneBytes = kBlock * 16;
+constexpr int kBufferBytes = kBlockSize * 16;
 
-// With tiles of this size, registers and not shared memory limit a multiprocessor's warps.
+// With tiles of this size, occupancy is limited by registers rather than by shared memory.
 constexpr int kTileBytes = 4096;
 
-// A power of two within a warp, or whole warps.
-int team_size(int64_t threads, int limit) {
-  if (threads > kWarp) return std::min<int64_t>(ceil_div(threads, kWarp) * kWarp, limit);
+// Rounds up to a valid group size: a power of two up to a warp, or whole warps up to `limit`.
+int round_up_group_size(int64_t threads, int limit) {
+  if (threads > kWarpSize)
+    return std::min<int64_t>(ceil_div(threads, kWarpSize) * kWarpSize, limit);
   int size = 1;
   while (size < threads) size *= 2;
   return size;
 }
 
-// The largest team of at most that many threads.
-int64_t rounded_down(int64_t threads) {
-  if (threads >= kWarp) return threads / kWarp * kWarp;
-  return threads > 1 ? team_size(threads + 1, kWarp) / 2 : 1;
+// Rounds down to a valid group size.
+int64_t round_down_group_size(int64_t threads) {
+  if (threads >= kWarpSize) return threads / kWarpSize * kWarpSize;
+  return threads > 1 ? round_up_group_size(threads + 1, kWarpSize) / 2 : 1;
 }
 
-struct Shape {
+struct GroupShape {
   int threads = 0, blocks = 1;
 };
 
-// A team with column sums takes row after row, and is only as fast as its threads are evenly
-// loaded. Two packs each are best, unless more leave far fewer idle. It may find none.
-Shape evenly_loaded(const Device& device, int64_t packs, int most_packs) {
-  Shape best;
-  double best_load = 0;
-  for (int own = 2; own <= std::min(most_packs, 4); ++own) {
-    const int64_t blocks = ceil_div(packs, own * kBlock);
-    if (blocks > device.max_cluster) continue;
-    const int threads = team_size(ceil_div(packs, own * blocks), kBlock);
-    const double load = double(packs) / (own * threads * blocks);
-    if (load > best_load + 0.15) best = {threads, int(blocks)}, best_load = load;
+// A thread group with column sums handles row after row, so its speed depends on how evenly its
+// threads are loaded. Two packs per thread are best, unless more packs leave far fewer threads
+// idle. Returns a shape with no threads if none fits in a cluster.
+GroupShape balanced_shape(const Device& device, int64_t packs, int max_packs) {
+  GroupShape best;
+  double best_utilization = 0;
+  for (int packs_per_thread = 2; packs_per_thread <= std::min(max_packs, 4); ++packs_per_thread) {
+    const int64_t blocks = ceil_div(packs, packs_per_thread * kBlockSize);
+    if (blocks > device.max_cluster_size) continue;
+    const int threads = round_up_group_size(ceil_div(packs, packs_per_thread * blocks), kBlockSize);
+    const double utilization = double(packs) / (packs_per_thread * threads * blocks);
+    if (utilization > best_utilization + 0.15)
+      best = {threads, int(blocks)}, best_utilization = utilization;
   }
   return best;
 }
 
 }  // namespace
 
-Plan plan_packs(const Device& device, const Work& work, int64_t packs, int staged, int summed) {
+Plan plan_packs(const Device& device, const Work& work, int64_t packs, int input_buffers,
+                int sum_buffers) {
   packs = std::max<int64_t>(packs, 1);
-  const int planes = std::max(staged + summed, 1), most_planes = device.shared_bytes / kPlaneBytes;
-  // One block alone on a multiprocessor cannot overlap its loads with its stores.
-  const int shared_planes = most_planes / 2,
-            usual_planes = std::min(work.resident_planes, shared_planes);
-  // A thread with more slots than these would leave a multiprocessor too few threads.
-  const int usual_packs =
-      work.revisited ? std::max(usual_planes / planes, 1) : work.packs_per_thread;
-  const int64_t items = std::max(packs, work.side_items);
-  // With few tasks, more threads a task shorten the wait.
-  const int64_t to_fill_gpu = rounded_down(device.multiprocessors * work.threads_to_fill /
-                                           std::max<int64_t>(work.tasks, 1));
-  // Neighbours share sectors and cache lines, but each thread pays for starting the task.
-  const int64_t to_coalesce = packs < 6 ? 1 : packs < 24 ? 2 : 4;
-  int most_threads = kBlock;
-  while (work.lookahead * staged * most_threads > most_planes * kBlock) most_threads /= 2;
+  const int buffers_per_stage = std::max(input_buffers + sum_buffers, 1),
+            max_buffers = device.shared_bytes / kBufferBytes;
+  // A block that is alone on a multiprocessor cannot overlap its loads with its stores, so a block
+  // should use at most half of the shared memory.
+  const int half_of_buffers = max_buffers / 2,
+            preferred_buffers = std::min(work.resident_buffers, half_of_buffers);
+  // More packs per thread than this would leave too few threads on a multiprocessor.
+  const int preferred_packs =
+      work.revisited ? std::max(preferred_buffers / buffers_per_stage, 1) : work.packs_per_thread;
+  const int64_t items = std::max(packs, work.extra_items);
+  // With few tasks, more threads per task reduce the latency.
+  const int64_t threads_to_fill_gpu = round_down_group_size(
+      device.multiprocessors * work.threads_to_fill / std::max<int64_t>(work.tasks, 1));
+  // Neighboring threads coalesce their accesses, but each thread pays the cost of starting the
+  // task.
+  const int64_t threads_to_coalesce = packs < 6 ? 1 : packs < 24 ? 2 : 4;
+  int max_threads = kBlockSize;
+  while (work.lookahead * input_buffers * max_threads > max_buffers * kBlockSize) max_threads /= 2;
 
   Plan plan{work.tasks};
-  plan.size =
-      team_size(std::max({ceil_div(items, usual_packs), std::min(items, to_fill_gpu), to_coalesce}),
-                most_threads);
-  const bool is_busy = summed && most_threads == kBlock && to_fill_gpu < packs;
-  const Shape even = is_busy ? evenly_loaded(device, packs, shared_planes / planes) : Shape();
-  if (even.threads) plan.size = even.threads;
-  plan.block = plan.size <= kWarp ? std::min(kBlock / 2, most_threads) : plan.size;
+  plan.group_size =
+      round_up_group_size(std::max({ceil_div(items, preferred_packs),
+                                    std::min(items, threads_to_fill_gpu), threads_to_coalesce}),
+                          max_threads);
+  const bool needs_balance =
+      sum_buffers && max_threads == kBlockSize && threads_to_fill_gpu < packs;
+  const GroupShape balanced =
+      needs_balance ? balanced_shape(device, packs, half_of_buffers / buffers_per_stage)
+                    : GroupShape();
+  if (balanced.threads) plan.group_size = balanced.threads;
+  plan.block_size =
+      plan.group_size <= kWarpSize ? std::min(kBlockSize / 2, max_threads) : plan.group_size;
 
-  if (even.threads) {
-    plan.resident = true, plan.cluster = even.blocks, plan.size *= even.blocks;
+  if (balanced.threads) {
+    plan.resident = true, plan.cluster_size = balanced.blocks, plan.group_size *= balanced.blocks;
   } else if (work.revisited) {
-    const auto planes_with = [&](int cluster) {
-      return ceil_div(packs, int64_t{plan.size} * cluster) * planes;
+    const auto buffers_with = [&](int cluster_size) {
+      return ceil_div(packs, int64_t{plan.group_size} * cluster_size) * buffers_per_stage;
     };
-    // A reduce orders no memory across blocks, as sums outside shared memory would need.
-    const int max_cluster = work.column_sums && !summed ? 1 : device.max_cluster;
-    // The fewer blocks, the less of their time goes into starting and merging.
-    const int wanted = planes_with(max_cluster) <= usual_planes ? usual_planes : shared_planes;
-    while (plan.cluster < max_cluster && planes_with(plan.cluster) > wanted) ++plan.cluster;
-    // A GPU with little shared memory gives up that overlap before it reads such a row twice.
-    const int allowed =
-        summed ? most_planes : std::clamp(work.resident_planes, shared_planes, most_planes);
-    plan.resident = planes_with(plan.cluster) <= allowed;
-    if (!plan.resident) plan.cluster = 1;
-    plan.size *= plan.cluster;
+    // Column sums in global memory rely on reduce as a barrier, and reduce orders no memory
+    // accesses across blocks.
+    const int max_cluster_size = work.column_sums && !sum_buffers ? 1 : device.max_cluster_size;
+    // A smaller cluster spends less of its time on starting and on reductions.
+    const int wanted_buffers =
+        buffers_with(max_cluster_size) <= preferred_buffers ? preferred_buffers : half_of_buffers;
+    while (plan.cluster_size < max_cluster_size && buffers_with(plan.cluster_size) > wanted_buffers)
+      ++plan.cluster_size;
+    // On a GPU with little shared memory, one block per multiprocessor is still better than reading
+    // the range twice.
+    const int allowed_buffers =
+        sum_buffers ? max_buffers : std::clamp(work.resident_buffers, half_of_buffers, max_buffers);
+    plan.resident = buffers_with(plan.cluster_size) <= allowed_buffers;
+    if (!plan.resident) plan.cluster_size = 1;
+    plan.group_size *= plan.cluster_size;
   }
-  const int64_t own_packs = ceil_div(packs, plan.size);
-  const int slots = plan.resident ? own_packs : std::min<int64_t>(own_packs, work.lookahead);
-  plan.plane_bytes = plan.block * 16;
-  plan.slot_bytes = (plan.resident ? staged + summed : staged) * plan.plane_bytes;
-  plan.shared_bytes = slots * plan.slot_bytes;
-  if (plan.resident && summed) plan.first_sum = staged * plan.plane_bytes;
-  plan.allows_plain = work.column_sums == 0 || plan.first_sum >= 0;
+  const int64_t packs_per_thread = ceil_div(packs, plan.group_size);
+  const int stages =
+      plan.resident ? packs_per_thread : std::min<int64_t>(packs_per_thread, work.lookahead);
+  plan.buffer_bytes = plan.block_size * 16;
+  plan.stage_bytes =
+      (plan.resident ? input_buffers + sum_buffers : input_buffers) * plan.buffer_bytes;
+  plan.shared_bytes = stages * plan.stage_bytes;
+  if (plan.resident && sum_buffers) plan.sums_offset = input_buffers * plan.buffer_bytes;
+  plan.allows_fast_path = work.column_sums == 0 || plan.sums_offset >= 0;
   return plan;
 }
 
 Plan plan_block(const Device& device, int64_t tasks, int64_t threads, int64_t scratch_bytes) {
-  const int size = team_size(std::max<int64_t>(threads, kWarp), kLargestBlock);
+  const int size = round_up_group_size(std::max<int64_t>(threads, kWarpSize), kMaxBlockSize);
   Plan plan{tasks, size, size};
   if (scratch_bytes <= device.shared_bytes) plan.shared_bytes = scratch_bytes;
   return plan;
 }
 
-int tile_rows(int row_bytes) { return kWarp * std::max(kTileBytes / (kWarp * row_bytes), 1); }
+int tile_rows(int row_bytes) {
+  return kWarpSize * std::max(kTileBytes / (kWarpSize * row_bytes), 1);
+}
 
 Plan plan_warps(const Device& device, int64_t tasks, int bytes) {
   if (bytes > device.shared_bytes) throw std::invalid_argument("a tile is too large");
-  // Small blocks free their memory sooner, but a multiprocessor has room for only 16 to 32.
+  // Small blocks free their shared memory sooner, but a multiprocessor holds only 16 to 32 blocks.
   const int warps = bytes <= 2 * kTileBytes ? 2 : 1;
-  Plan plan{tasks, kWarp, warps * kWarp};
-  plan.slot_bytes = bytes, plan.shared_bytes = warps * bytes;
+  Plan plan{tasks, kWarpSize, warps * kWarpSize};
+  plan.stage_bytes = bytes, plan.shared_bytes = warps * bytes;
   return plan;
 }
 

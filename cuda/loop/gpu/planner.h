@@ -1,47 +1,57 @@
-// Sizes teams for a GPU. These are pure functions, which tests/test_planner.py runs on the host.
+// The planner sizes thread groups and their shared memory for a GPU. Its functions are pure, and
+// tests/test_planner.py runs them on the host.
 #pragma once
 
 #include "loop/work.h"
 
 namespace jax_ops {
 
-constexpr int kWarp = 32, kBlock = 256, kLargestBlock = 1024, kMaxCluster = 8;
+constexpr int kWarpSize = 32, kBlockSize = 256, kMaxBlockSize = 1024, kMaxClusterSize = 8;
 
-// A block's shared memory for the states of Team::reduce, and that with a margin for its barriers.
+// A block reserves kReduceBytes of shared memory for the states of ThreadGroup::reduce.
+// kSharedOverhead adds a margin for its mbarriers.
 constexpr int kReduceBytes = 2048, kSharedOverhead = kReduceBytes + 1024;
 
 struct Device {
   int multiprocessors;
-  int shared_bytes;  // That a block may ask for, less kSharedOverhead.
-  int max_cluster;   // 1 without clusters.
+  // A block may use this much dynamic shared memory. kSharedOverhead is already subtracted.
+  int shared_bytes;
+  int max_cluster_size;  // This is 1 on a GPU without clusters.
 };
 
-// Shared memory is cut into planes of 16 bytes a thread. A thread touches only its own 16 bytes, so
-// staging needs no barrier and has no bank conflicts. A slot is the planes that one pack needs.
+// Shared memory is divided into staging buffers, each of which has 16 bytes per thread of the
+// block. A thread accesses only its 16 bytes, so staging needs no barrier and has no bank
+// conflicts. A pipeline stage consists of the buffers that hold one pack per thread of every array.
 struct Plan {
   int64_t tasks;
-  int size;               // Threads in a team.
-  int block;              // Threads in a block.
-  int cluster = 1;        // Blocks in a team.
-  bool resident = false;  // A thread has a slot for each of its packs.
-  bool allows_plain = true;
-  int slot_bytes = 0;   // From one slot to the next.
-  int plane_bytes = 0;  // From one plane to the next.
-  int first_sum = -1;   // Where a slot's ColumnSums start, if they are in shared memory.
+  int group_size;        // A thread group has this many threads.
+  int block_size;        // A block has this many threads.
+  int cluster_size = 1;  // A thread group spans this many blocks.
+  // If `resident` is set, the whole range stays in shared memory, with one stage for each of a
+  // thread's packs.
+  bool resident = false;
+  bool allows_fast_path = true;
+  int stage_bytes = 0;
+  int buffer_bytes = 0;
+  // This is the byte offset of the ColumnSums within a stage, or -1 if they are not in shared
+  // memory.
+  int sums_offset = -1;
   int shared_bytes = 0;
 };
 
-// For `packs` a range, with `staged` planes a pack for its inputs and `summed` for ColumnSums. A
-// block has at most kBlock threads.
-Plan plan_packs(const Device& device, const Work& work, int64_t packs, int staged, int summed);
+// Plans ranges of `packs` packs. A stage needs `input_buffers` staging buffers for the inputs, and
+// `sum_buffers` for the ColumnSums. A block gets at most kBlockSize threads.
+Plan plan_packs(const Device& device, const Work& work, int64_t packs, int input_buffers,
+                int sum_buffers);
 
-// A block a task, with `scratch_bytes` of shared memory if they fit.
+// Plans one block per task, with `scratch_bytes` of shared memory if that fits, and else with none.
 Plan plan_block(const Device& device, int64_t tasks, int64_t threads, int64_t scratch_bytes);
 
-// How many rows make a tile, if each takes `row_bytes` of shared memory.
+// Returns the number of rows in a tile, if each row takes `row_bytes` of shared memory.
 int tile_rows(int row_bytes);
 
-// A warp a task. Each has `bytes` of shared memory, which is the plan's slot.
+// Plans one warp per task. Each warp gets `bytes` of shared memory, which is the plan's
+// stage_bytes.
 Plan plan_warps(const Device& device, int64_t tasks, int bytes);
 
 }  // namespace jax_ops

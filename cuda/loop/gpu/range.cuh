@@ -1,19 +1,20 @@
-// Reads a range on the GPU. Each thread copies its next few packs into shared memory
-// asynchronously, which keeps enough bytes in flight without registers or an unrolled loop body.
+// This file reads a range on the GPU. Each thread copies its next few packs into shared memory with
+// cp.async, which keeps enough bytes in flight without using registers or unrolling the loop.
 #pragma once
 
 #include "loop/gpu/team.cuh"
 
 namespace jax_ops {
 
-// Into shared memory. Before sm_80 a copy is a plain load and store, with nothing to wait for.
-// kSharesSectors says that other copies by this thread take the rest of its 32-byte sector.
+// Starts a copy from global to shared memory. Before sm_80 the copy is a synchronous load and
+// store. kSharesSectors says that other copies by this thread read the rest of the 32-byte sector,
+// so the copy should go through L1.
 template <int Bytes, bool kSharesSectors = false>
-INLINE void start_copy(uint32_t to, const void* from) {
+INLINE void cp_async(uint32_t to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "cp.async moves no other size");
 #if __CUDA_ARCH__ < 800
-  using Burst = typename Raw<uint8_t, Bytes>::Burst;
-  *static_cast<Burst*>(__cvta_shared_to_generic(to)) = *static_cast<const Burst*>(from);
+  using AccessType = typename RawPack<uint8_t, Bytes>::AccessType;
+  *static_cast<AccessType*>(__cvta_shared_to_generic(to)) = *static_cast<const AccessType*>(from);
 #else
   if constexpr (Bytes == 16 && !kSharesSectors) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
@@ -25,53 +26,55 @@ INLINE void start_copy(uint32_t to, const void* from) {
 #endif
 }
 
-INLINE void commit_copies() {
+INLINE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
 template <int Pending>
-INLINE void wait_for_copies() {
+INLINE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 #endif
 }
 
-// A pack in a thread's own shared memory, one burst to a plane.
+// One thread's pack in shared memory. Each of the pack's vector accesses has a separate staging
+// buffer.
 template <class S, int N>
-class Staged {
+class StagedPack {
  public:
-  using Stored = Raw<S, N>;
+  using Stored = RawPack<S, N>;
 
-  INLINE Staged(const Team& team, uint32_t address)
-      : address_(address), stride_(team.plan.plane_bytes) {}
+  INLINE StagedPack(const Team& team, uint32_t address)
+      : address_(address), stride_(team.plan.buffer_bytes) {}
 
   INLINE Stored read() const {
     Stored raw;
-    UNROLL for (int i = 0; i < Stored::kBursts; ++i) raw.burst[i] = burst(i);
+    UNROLL for (int i = 0; i < Stored::kAccesses; ++i) raw.access[i] = access(i);
     return raw;
   }
   INLINE void write(const Stored& raw) const {
-    UNROLL for (int i = 0; i < Stored::kBursts; ++i) burst(i) = raw.burst[i];
+    UNROLL for (int i = 0; i < Stored::kAccesses; ++i) access(i) = raw.access[i];
   }
-  INLINE void start_copy(const S* from) const {
-    UNROLL for (int i = 0; i < Stored::kBursts; ++i) {
-      jax_ops::start_copy<Stored::kBurstBytes, (Stored::kBursts > 1)>(
+  INLINE void start_load(const S* from) const {
+    UNROLL for (int i = 0; i < Stored::kAccesses; ++i) {
+      cp_async<Stored::kAccessBytes, (Stored::kAccesses > 1)>(
           address_ + i * stride_, reinterpret_cast<const char*>(from) + 16 * i);
     }
   }
 
  private:
-  INLINE auto& burst(int i) const {
-    return *static_cast<typename Stored::Burst*>(__cvta_shared_to_generic(address_ + i * stride_));
+  INLINE auto& access(int i) const {
+    return *static_cast<typename Stored::AccessType*>(
+        __cvta_shared_to_generic(address_ + i * stride_));
   }
   uint32_t address_, stride_;
 };
 
-// Packs lie on aligned addresses, so a range may have a short one at each end, which is not staged.
-// Thread r has packs r, r + size, ... Its slots form a ring, and its copies run Lookahead packs
-// ahead.
+// Packs start at aligned addresses, so a range may have a partial pack at each end. Partial packs
+// are read directly from global memory. Thread r of a group of n handles packs r, r + n, and so on.
+// The pipeline stages form a ring, and the copies run PrefetchDepth packs ahead of the computation.
 template <class V, int Lookahead = kUsualLookahead>
 class Range {
   static constexpr int N = V::kSize;
@@ -79,38 +82,41 @@ class Range {
   static_assert(Lookahead >= 1, "a thread waits for the oldest of its copies");
 
  public:
-  INLINE Range(const Team& team, int64_t begin, int length, bool plain = true)
-      : team_(team), begin_(begin), length_(length), plain_(plain && team.plan.allows_plain) {}
+  INLINE Range(const Team& team, int64_t begin, int length, bool fast_path = true)
+      : team_(team),
+        begin_(begin),
+        length_(length),
+        fast_path_(fast_path && team.plan.allows_fast_path) {}
 
   template <class F, class... Arrays>
   INLINE void each(F f, const Arrays&... arrays) const {
-    walk(f, true, arrays...);
+    run_pipeline(f, true, arrays...);
   }
 
   template <class F, class... Arrays>
   INLINE void again(F f, const Arrays&... arrays) const {
-    walk(f, !team_.plan.resident, arrays...);
+    run_pipeline(f, !team_.plan.resident, arrays...);
   }
 
-  // Stores x for `again` to read, and returns it as rounded. `output` takes over the plane of an
-  // input of its type.
+  // Stores x so that `revisit` can read it, and returns it rounded to the output's type. `output`
+  // must have the shared_offset of an input of the same type, whose staged pack it overwrites.
   template <class Output, class At>
   INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {
     return output.visit([&](auto* values) {
-      const auto place = staged(values, at.slot + output.plane);
-      const auto raw = decltype(place)::Stored::narrow(x);
+      const auto shared = staged_pack(values, at.stage + output.shared_offset);
+      const auto raw = decltype(shared)::Stored::narrow(x);
       raw.write(values + at.index, at.count);
-      if (team_.plan.resident) place.write(raw);
+      if (team_.plan.resident) shared.write(raw);
       return raw.template widen<typename V::Value>();
     });
   }
 
-  // Starts moving the range into L2. Elements must have at least two bytes.
+  // Prefetches the range into L2. The elements must have at least two bytes.
   template <class... Arrays>
   INLINE void prefetch(const Arrays&... arrays) const {
 #if __CUDA_ARCH__ >= 900
     if (begin_ % 8 == 0 && length_ % 8 == 0) {
-      if (team_.thread == 0) (prefetch_all(arrays), ...);
+      if (team_.thread == 0) (prefetch_bulk(arrays), ...);
       return;
     }
 #endif
@@ -120,85 +126,93 @@ class Range {
   }
 
  private:
-  // How far the first pack's aligned address lies before the range.
-  INLINE int lead() const { return length_ < N ? 0 : int(begin_ & (N - 1)); }
+  // Returns the number of elements by which the first pack's aligned address precedes the range.
+  INLINE int misalignment() const { return length_ < N ? 0 : int(begin_ & (N - 1)); }
   INLINE int step() const { return team_.size * N; }
 
   template <class S>
-  INLINE Staged<S, N> staged(const S*, uint32_t address) const {
+  INLINE StagedPack<S, N> staged_pack(const S*, uint32_t address) const {
     return {team_, address};
   }
 
+  // Calls f for each of this thread's packs. Without `loads`, the full packs are already in shared
+  // memory.
   template <class F, class... Arrays>
-  INLINE void walk(F& f, bool stage, const Arrays&... arrays) const {
+  INLINE void run_pipeline(F& f, bool loads, const Arrays&... arrays) const {
     const Plan& plan = team_.plan;
-    const uint32_t first_slot = team_.first_slot();
-    const auto next = [&](uint32_t slot) {
-      slot += plan.slot_bytes;
-      return slot == first_slot + plan.shared_bytes ? first_slot : slot;
+    const uint32_t first_stage = team_.first_stage();
+    const auto next_stage = [&](uint32_t stage) {
+      stage += plan.stage_bytes;
+      return stage == first_stage + plan.shared_bytes ? first_stage : stage;
     };
-    const uint32_t whole_starts = max(length_ - N + 1, 0);
-    const auto is_whole = [&](int start) { return uint32_t(start) < whole_starts; };
-    const auto copy = [&](int start, uint32_t slot) {
-      if (is_whole(start)) (start_copy(arrays, start, slot), ...);
-      commit_copies();
+    const uint32_t full_pack_limit = max(length_ - N + 1, 0);
+    const auto is_full = [&](int start) { return uint32_t(start) < full_pack_limit; };
+    const auto copy = [&](int start, uint32_t stage) {
+      if (is_full(start)) (start_load(arrays, start, stage), ...);
+      cp_async_commit();
     };
 
-    int start = team_.thread * N - lead();
-    uint32_t slot = first_slot, ahead = first_slot;
-    if (stage && whole_starts > 0) {
-      NO_UNROLL for (int i = 0; i < Lookahead; ++i, ahead = next(ahead)) {
-        copy(start + i * step(), ahead);
+    int start = team_.thread * N - misalignment();
+    uint32_t stage = first_stage, write_stage = first_stage;
+    if (loads && full_pack_limit > 0) {
+      NO_UNROLL for (int i = 0; i < Lookahead; ++i, write_stage = next_stage(write_stage)) {
+        copy(start + i * step(), write_stage);
       }
     }
-    const auto turn = [&](auto visit) {
-      if (stage) wait_for_copies<Lookahead - 1>();
+    const auto iterate = [&](auto visit) {
+      if (loads) cp_async_wait<Lookahead - 1>();
       visit();
-      if (stage) copy(start + Lookahead * step(), ahead), ahead = next(ahead);
-      start += step(), slot = next(slot);
+      if (loads)
+        copy(start + Lookahead * step(), write_stage), write_stage = next_stage(write_stage);
+      start += step(), stage = next_stage(stage);
     };
-    // The short pack at the end would otherwise keep the whole team waiting for memory.
-    if (stage && team_.thread == 0 && (begin_ + length_) % N)
+    // The partial pack at the end would otherwise keep the whole group waiting for global memory.
+    if (loads && team_.thread == 0 && (begin_ + length_) % N)
       (prefetch_at(arrays, length_ - 1), ...);
-    // A short first pack comes before the inner loop, so that its warp runs that loop together.
+    // A partial first pack is handled before the inner loop, so that its warp runs that loop
+    // converged.
     NO_UNROLL while (start < length_) {
-      if (!plain_ || !is_whole(start)) {
-        turn([&] {
+      if (!fast_path_ || !is_full(start)) {
+        iterate([&] {
           const int offset = max(start, 0);
-          const Pack<int> at{begin_ + offset, offset, min(start + N, length_) - offset, slot};
-          f(at, read_any(arrays, at)...);
+          const Pack<int> at{begin_ + offset, offset, min(start + N, length_) - offset, stage};
+          f(at, read_full_or_partial(arrays, at)...);
         });
       }
-      NO_UNROLL while (plain_ && is_whole(start)) {
-        turn([&] { f(Pack<Whole<N>>{begin_ + start, start, {}, slot}, read(arrays, slot)...); });
+      NO_UNROLL while (fast_path_ && is_full(start)) {
+        iterate([&] {
+          f(Pack<FullCount<N>>{begin_ + start, start, {}, stage}, read(arrays, stage)...);
+        });
       }
     }
   }
 
   template <class Input>
-  INLINE void start_copy(const Input& input, int start, uint32_t slot) const {
+  INLINE void start_load(const Input& input, int start, uint32_t stage) const {
     if (Input::kOptional && !input.data) return;
     input.visit([&](auto* values) {
-      staged(values, slot + input.plane).start_copy(values + begin_ + start);
+      staged_pack(values, stage + input.shared_offset).start_load(values + begin_ + start);
     });
   }
 
   template <class Input>
-  INLINE V read(const Input& input, uint32_t slot) const {
+  INLINE V read(const Input& input, uint32_t stage) const {
     if (Input::kOptional && !input.data) return V(0);
     return input.visit([&](auto* values) {
-      return staged(values, slot + input.plane).read().template widen<typename V::Value>();
+      return staged_pack(values, stage + input.shared_offset)
+          .read()
+          .template widen<typename V::Value>();
     });
   }
 
   template <class Input>
-  INLINE V read_any(const Input& input, const Pack<int>& at) const {
+  INLINE V read_full_or_partial(const Input& input, const Pack<int>& at) const {
     if (Input::kOptional && !input.data) return V(0);
     return input.visit([&](auto* values) {
-      const auto place = staged(values, at.slot + input.plane);
+      const auto shared = staged_pack(values, at.stage + input.shared_offset);
       const auto raw = at.count == N
-                           ? place.read()
-                           : decltype(place)::Stored::read_lanes(values + at.index, at.count);
+                           ? shared.read()
+                           : decltype(shared)::Stored::read_lanes(values + at.index, at.count);
       return raw.template widen<typename V::Value>();
     });
   }
@@ -210,7 +224,7 @@ class Range {
   }
 
   template <class Input>
-  INLINE void prefetch_all(const Input& input) const {
+  INLINE void prefetch_bulk(const Input& input) const {
     if (Input::kOptional && !input.data) return;
     const char* address = static_cast<char*>(input.data) + begin_ * input.element_bytes;
     const uint32_t bytes = min(length_, 1 << 16) * input.element_bytes;
@@ -220,52 +234,55 @@ class Range {
   const Team& team_;
   int64_t begin_;
   int length_;
-  bool plain_;
+  bool fast_path_;
 };
 
-// Adds up ranges of one length, column by column, into a row that belongs to the team. The sums
-// stay in shared memory where each thread always has the same columns. Otherwise they are in the
-// row itself, a reduce must come between ranges, and no range is plain.
+// Adds up ranges of equal length, column by column, into a row that belongs to the thread group.
+// The sums stay in shared memory if the plan has room and each thread always has the same columns.
+// Otherwise they accumulate in the row itself, in global memory. In that case a reduce must come
+// between any two ranges, and no range takes the fast path.
 template <class V>
 class ColumnSums {
   using A = typename V::Value;
-  using Stored = Raw<A, V::kSize>;
+  using Stored = RawPack<A, V::kSize>;
 
  public:
-  INLINE ColumnSums(const Team& team, int which, A* row, int length)
+  INLINE ColumnSums(const Team& team, int index, A* row, int length)
       : team_(team), row_(row), length_(length) {
     const Plan& plan = team.plan;
-    plane_ = plan.first_sum < 0 ? -1 : plan.first_sum + which * Stored::kBursts * plan.plane_bytes;
-    own_packs([&](const auto& at) { write(at, V(0)); });
+    shared_offset_ = plan.sums_offset < 0
+                         ? -1
+                         : plan.sums_offset + index * Stored::kAccesses * plan.buffer_bytes;
+    for_each_pack([&](const auto& at) { write(at, V(0)); });
   }
   template <class At>
   INLINE void add(const At& at, const V& x) const {
     if (row_) write(at, read(at) + x);
   }
   INLINE void finish() const {
-    if (plane_ < 0) return;
-    own_packs([&](const auto& at) { store(row_ + at.offset, at.count, read(at)); });
+    if (shared_offset_ < 0) return;
+    for_each_pack([&](const auto& at) { store(row_ + at.offset, at.count, read(at)); });
   }
 
  private:
   template <class F>
-  INLINE void own_packs(F f) const {
+  INLINE void for_each_pack(F f) const {
     if (row_) Range<V>(team_, 0, length_, false).each(f);
   }
   template <class At>
   INLINE V read(const At& at) const {
-    if (!at.kPlain && plane_ < 0) return load<V>(row_ + at.offset, int(at.count));
-    return Staged<A, V::kSize>(team_, at.slot + plane_).read().template widen<A>();
+    if (!at.kPlain && shared_offset_ < 0) return load<V>(row_ + at.offset, int(at.count));
+    return StagedPack<A, V::kSize>(team_, at.stage + shared_offset_).read().template widen<A>();
   }
   template <class At>
   INLINE void write(const At& at, const V& x) const {
-    if (!at.kPlain && plane_ < 0) return store(row_ + at.offset, int(at.count), x);
-    Staged<A, V::kSize>(team_, at.slot + plane_).write(Stored::narrow(x));
+    if (!at.kPlain && shared_offset_ < 0) return store(row_ + at.offset, int(at.count), x);
+    StagedPack<A, V::kSize>(team_, at.stage + shared_offset_).write(Stored::narrow(x));
   }
 
   const Team& team_;
   A* row_;
-  int length_, plane_;
+  int length_, shared_offset_;
 };
 
 }  // namespace jax_ops

@@ -1,78 +1,83 @@
-// A team on the GPU: up to a warp, a block, or a cluster of blocks.
+// This file implements a thread group on the GPU: part of a warp, a warp, a block or a cluster.
 #pragma once
 
-#include "loop/gpu/mailbox.cuh"
+#include "loop/gpu/cluster_all_gather.cuh"
 #include "loop/gpu/planner.h"
 
 namespace jax_ops {
 
-// Each aligned run of `span` threads in a warp. Every one of them gets a reduction's result.
-template <int Span>
-struct Peers {
-  int span = Span;
-  uint32_t members = ~0u;
+// Reduces over each aligned set of `width` threads in a warp, with shuffles. Every one of those
+// threads gets the result. A Width of 0 means that the width is known only at run time.
+template <int Width>
+struct WarpReducer {
+  int width = Width;
+  uint32_t member_mask = ~0u;
 
   template <class T, class F>
-  INLINE T fold(T x, F f) const {
-    if constexpr (Span > 0) {
-      UNROLL for (int step = Span / 2; step > 0; step /= 2) x = f(x, __shfl_xor_sync(~0u, x, step));
+  INLINE T all_reduce(T x, F f) const {
+    if constexpr (Width > 0) {
+      UNROLL for (int step = Width / 2; step > 0; step /= 2) {
+        x = f(x, __shfl_xor_sync(~0u, x, step));
+      }
     } else {
-      NO_UNROLL for (int step = span / 2; step > 0; step /= 2) {
-        x = f(x, __shfl_xor_sync(members, x, step));
+      NO_UNROLL for (int step = width / 2; step > 0; step /= 2) {
+        x = f(x, __shfl_xor_sync(member_mask, x, step));
       }
     }
     return x;
   }
-  // Whether this is the first peer with `condition`.
+  // Returns whether this thread is the first in its set for which `condition` holds.
   INLINE bool is_first(bool condition) const {
-    const int own = threadIdx.x % kWarp;
-    const uint32_t up_to_own = low_bits(own + 1) & ~low_bits(own & -span);
-    return (__ballot_sync(members, condition) & up_to_own) == 1u << own;
+    const int lane_id = threadIdx.x % kWarpSize;
+    const uint32_t up_to_this_thread = low_bits(lane_id + 1) & ~low_bits(lane_id & -width);
+    return (__ballot_sync(member_mask, condition) & up_to_this_thread) == 1u << lane_id;
   }
+  // Returns the first thread's x.
   template <class T>
   INLINE T first(T x) const {
-    return __shfl_sync(members, x, 0, span);
+    return __shfl_sync(member_mask, x, 0, width);
   }
   template <class T>
   INLINE T sum(T x) const {
-    return fold(x, [](T a, T b) { return a + b; });
+    return all_reduce(x, [](T a, T b) { return a + b; });
   }
   template <class T>
   INLINE T max(T x) const {
-    return fold(x, [](T a, T b) { return larger(a, b); });
+    return all_reduce(x, [](T a, T b) { return larger(a, b); });
   }
 };
 
 INLINE char* dynamic_shared() {
-  // A warp's packs then fill whole lines of shared memory, whatever static storage comes before.
+  // With this alignment a warp's packs fill whole 128-byte lines of shared memory, whatever static
+  // storage comes before them.
   extern __shared__ __align__(128) char bytes[];
   return bytes;
 }
 
 struct Block {
-  static constexpr int kThreads = kLargestBlock;
+  static constexpr int kThreads = kMaxBlockSize;
   const Plan& plan;
-  const int size = plan.size, thread = threadIdx.x;
+  const int size = plan.group_size, thread = threadIdx.x;
   const int64_t task = blockIdx.x;
 
   INLINE explicit Block(const Plan& plan) : plan(plan) {}
 
   // Orders the block's earlier memory accesses before its later ones.
   INLINE void sync() const { __syncthreads(); }
-  // Fast memory for the block, or null.
+  // Returns the block's scratch in shared memory, or null if it did not fit.
   INLINE void* scratch() const { return plan.shared_bytes ? dynamic_shared() : nullptr; }
 };
 
 class Team {
  public:
-  static constexpr int kThreads = kBlock;
+  static constexpr int kThreads = kBlockSize;
   const Plan& plan;
   const int size;
   int thread;
   int64_t task;
 
-  INLINE explicit Team(const Plan& plan) : plan(plan), size(plan.size) {
-    if (size <= kWarp) {
+  INLINE explicit Team(const Plan& plan) : plan(plan), size(plan.group_size) {
+    if (size <= kWarpSize) {
       const int shift = __ffs(size) - 1;
       thread = threadIdx.x & (size - 1);
       task = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> shift;
@@ -80,9 +85,9 @@ class Team {
       thread = threadIdx.x, task = blockIdx.x;
     }
 #if __CUDA_ARCH__ >= 900
-    if (plan.cluster > 1) {
+    if (plan.cluster_size > 1) {
       thread += __clusterRelativeBlockRank() * blockDim.x, task = __clusterIdx().x;
-      Mailbox::open_both();
+      ClusterAllGather::init_barriers();
     }
 #endif
   }
@@ -90,47 +95,53 @@ class Team {
   template <class State, class... Context>
   INLINE State reduce(State state, const Context&... context) {
     require_reducible<State>();
-    if (size < kWarp) {
-      if (size > 1) state.combine(Peers<0>{size, members()}, context...);
+    if (size < kWarpSize) {
+      if (size > 1) state.combine(WarpReducer<0>{size, member_mask()}, context...);
       return sync(), state;
     }
-    state.combine(Peers<kWarp>(), context...);
-    if (size == kWarp) return sync(), state;
+    state.combine(WarpReducer<kWarpSize>(), context...);
+    if (size == kWarpSize) return sync(), state;
 
-    // Two sets, so that a warp may start the next reduction while others still read this one.
-    constexpr int kSpan = kThreads / kWarp;
-    static_assert(kMaxCluster <= kSpan, "a cluster's blocks are merged like a block's warps");
-    static_assert(2 * 2 * kSpan * kMaxStateBytes <= kReduceBytes, "plans leave room for storage");
-    __shared__ __align__(16) char storage[2][2 * kSpan * sizeof(State)];
-    State* by_warp = reinterpret_cast<State*>(storage[++turn_ % 2]);
-    const int entry = threadIdx.x % kSpan;
-    if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = state;
+    // The storage is double-buffered, so that a warp may start the next reduction while other warps
+    // still read this one.
+    constexpr int kWarpsPerBlock = kThreads / kWarpSize;
+    static_assert(kMaxClusterSize <= kWarpsPerBlock,
+                  "a cluster's blocks are merged like a block's warps");
+    static_assert(2 * 2 * kWarpsPerBlock * kMaxStateBytes <= kReduceBytes,
+                  "plans leave room for storage");
+    __shared__ __align__(16) char storage[2][2 * kWarpsPerBlock * sizeof(State)];
+    State* by_warp = reinterpret_cast<State*>(storage[++round_ % 2]);
+    const int entry = threadIdx.x % kWarpsPerBlock;
+    if (threadIdx.x % kWarpSize == 0) by_warp[threadIdx.x / kWarpSize] = state;
     __syncthreads();  // Every warp's state is written.
-    state = entry < blockDim.x / kWarp ? by_warp[entry] : State();
-    state.combine(Peers<kSpan>(), context...);
+    state = entry < blockDim.x / kWarpSize ? by_warp[entry] : State();
+    state.combine(WarpReducer<kWarpsPerBlock>(), context...);
 #if __CUDA_ARCH__ >= 900
-    if (plan.cluster > 1) {
-      State* by_block = by_warp + kSpan;
-      Mailbox(turn_).exchange(state, by_block, plan.cluster);
-      state = entry < plan.cluster ? by_block[entry] : State();
-      state.combine(Peers<kSpan>(), context...);
+    if (plan.cluster_size > 1) {
+      State* by_block = by_warp + kWarpsPerBlock;
+      ClusterAllGather(round_).exchange(state, by_block, plan.cluster_size);
+      state = entry < plan.cluster_size ? by_block[entry] : State();
+      state.combine(WarpReducer<kWarpsPerBlock>(), context...);
     }
 #endif
     return state;
   }
 
-  // The shared-memory address of this thread's first slot.
-  INLINE uint32_t first_slot() const {
+  // Returns the shared-memory address of this thread's first pipeline stage.
+  INLINE uint32_t first_stage() const {
     uint32_t address = __cvta_generic_to_shared(dynamic_shared()) + threadIdx.x * 16;
-    asm("" : "+r"(address));  // Or the compiler recomputes it for every pack.
+    // The empty asm keeps the compiler from recomputing the address for every pack.
+    asm("" : "+r"(address));
     return address;
   }
 
  private:
-  INLINE uint32_t members() const { return low_bits(size) << (threadIdx.x % kWarp - thread); }
-  INLINE void sync() const { size <= kWarp ? __syncwarp(members()) : __syncthreads(); }
+  INLINE uint32_t member_mask() const {
+    return low_bits(size) << (threadIdx.x % kWarpSize - thread);
+  }
+  INLINE void sync() const { size <= kWarpSize ? __syncwarp(member_mask()) : __syncthreads(); }
 
-  uint32_t turn_ = ~0u;
+  uint32_t round_ = ~0u;
 };
 
 }  // namespace jax_ops

@@ -1,15 +1,18 @@
-// tile.h on the GPU. A team is a warp, and its tiles stay in shared memory as they are stored.
+// This file implements loop/tile.h on the GPU. A thread group is one warp, and its tiles stay in
+// shared memory in their storage type, row by row.
 #pragma once
 
 namespace jax_ops {
 
 using FewLanes = Vec<float, 1>;
-// They share the cost of a round, which outweighs a few columns.
+// Several rows per thread amortize the overhead of an iteration, which outweighs the work on a few
+// columns.
 using ManyLanes = Vec<float, 4>;
 
 inline bool has_room_for_many(int64_t row_bytes) { return row_bytes <= 48; }
 
-// An odd number of words from one row to the next puts a column's lanes in different banks.
+// Returns the bytes from one row to the next. An odd number of words avoids bank conflicts when a
+// warp reads a column.
 __host__ __device__ inline int tile_stride(int row_bytes) {
   return row_bytes % 8 ? row_bytes : row_bytes + 4;
 }
@@ -21,12 +24,12 @@ Plan plan_tiles(int64_t tasks, TileShape& shape, Arrays&... arrays) {
   };
   shape.rows = V::kSize * tile_rows(V::kSize * (stride(arrays) + ...));
   int bytes = 0;
-  ((arrays.plane = bytes, bytes += shape.rows * stride(arrays) + 16), ...);
+  ((arrays.shared_offset = bytes, bytes += shape.rows * stride(arrays) + 16), ...);
   return plan_warps(current_device(), tasks, bytes);
 }
 
 INLINE void await_tiles() {
-  commit_copies(), wait_for_copies<0>();
+  cp_async_commit(), cp_async_wait<0>();
   __syncwarp();
 }
 
@@ -54,13 +57,14 @@ class Tile {
     template <class Column>
     INLINE V read(Column column) const {
       return V::generate([&](int lane) {
-        // The compiler would branch on the type, and then no two loads could overlap.
+        // The loads are predicated by hand. The compiler would branch on the dtype, and then no two
+        // loads could overlap.
         uint32_t bits;
         asm volatile(
             "{ .reg .pred wide; setp.ne.u32 wide, %2, 0;"
             "@wide ld.shared.u32 %0, [%1]; @!wide ld.shared.u16 %0, [%1]; }"
             : "=r"(bits)
-            : "r"(uint32_t(__cvta_generic_to_shared(at(lane, column(lane))))),
+            : "r"(uint32_t(__cvta_generic_to_shared(address_of(lane, column(lane))))),
               "r"(int{source.template holds<float>()})
             : "memory");
         const float value = __uint_as_float(bits << (source.template holds<float>() ? 0 : 16));
@@ -70,7 +74,7 @@ class Tile {
     template <class Column>
     INLINE void write(Column column, const V& x) const {
       UNROLL for (int lane = 0; lane < V::kSize; ++lane) {
-        char* address = at(lane, column(lane));
+        char* address = address_of(lane, column(lane));
         const uint16_t bits = source.template holds<Half>() ? from_float<Half>(x[lane]).bits
                                                             : from_float<BFloat>(x[lane]).bits;
         if (source.template holds<float>()) {
@@ -80,25 +84,25 @@ class Tile {
         }
       }
     }
-    INLINE char* at(int lane, int column) const {
-      return row + lane * kWarp * stride + column * (source.template holds<float>() ? 4 : 2);
+    INLINE char* address_of(int lane, int column) const {
+      return row + lane * kWarpSize * stride + column * (source.template holds<float>() ? 4 : 2);
     }
   };
 
   INLINE Tile(const Team& team, const Source& source, TileShape shape, int64_t first, int count)
-      : source_(source), thread_(team.thread) {
+      : source_(source), thread_rank_(team.thread) {
     row_bytes_ = shape.width * source.element_bytes;
     begin_ = first * row_bytes_, bytes_ = count * row_bytes_;
-    // It lies in 16 bytes as it does in the array.
-    shared_ =
-        dynamic_shared() + threadIdx.x / kWarp * team.plan.slot_bytes + source.plane + begin_ % 16;
+    // The tile has the same alignment modulo 16 bytes in shared memory as in the array.
+    shared_ = dynamic_shared() + threadIdx.x / kWarpSize * team.plan.stage_bytes +
+              source.shared_offset + begin_ % 16;
     if (Source::kOptional && !source.data) return;
-    __syncwarp();  // The last tile has been read.
-    each_piece(source, [](auto& shared, const auto& global) {
+    __syncwarp();  // The previous tile has been read.
+    for_each_access(source, [](auto& shared, const auto& global) {
       if constexpr (sizeof(shared) < 4) {
         shared = global;
       } else {
-        start_copy<sizeof(shared)>(__cvta_generic_to_shared(&shared), &global);
+        cp_async<sizeof(shared)>(__cvta_generic_to_shared(&shared), &global);
       }
     });
   }
@@ -110,34 +114,39 @@ class Tile {
 
   INLINE void store(const Source& out) const {
     __syncwarp();  // Every row is written.
-    each_piece(out, [](const auto& shared, auto& global) { global = shared; });
+    for_each_access(out, [](const auto& shared, auto& global) { global = shared; });
   }
 
  private:
-  // Calls f(shared, global) for pieces that are as large as the padding and the alignment allow.
+  // Calls f(shared, global) for the whole tile, in accesses as wide as the padding and the
+  // alignment allow.
   template <class F>
-  INLINE void each_piece(const Source& array, F f) const {
+  INLINE void for_each_access(const Source& array, F f) const {
     char* global = static_cast<char*>(array.data) + begin_;
     if (tile_stride(row_bytes_) > row_bytes_) {
-      // The high half of this times a word's number is its row, which is how far padding moves it.
+      // The high half of per_row times a word's index is the word's row, which is also the number
+      // of padding words before it.
       const uint32_t per_row = UINT32_MAX / (row_bytes_ / 4) + 1;
-      return each<uint32_t>(global, 0, bytes_, f, [&](uint32_t i) { return __umulhi(i, per_row); });
+      return for_each_between<uint32_t>(global, 0, bytes_, f,
+                                        [&](uint32_t i) { return __umulhi(i, per_row); });
     }
-    const auto unmoved = [](uint32_t) { return 0; };
+    const auto no_padding = [](uint32_t) { return 0; };
     const int head = min(int(-begin_ & 15), bytes_), tail = bytes_ - (bytes_ - head) % 16;
-    each<uint4>(global, head, tail, f, unmoved);
-    // Up to seven halves of words at either end.
-    const int edge = 2 * thread_ < head ? 2 * thread_ : tail + 2 * thread_ - head;
+    for_each_between<uint4>(global, head, tail, f, no_padding);
+    // Up to seven 16-bit units remain at either end, and one thread copies each.
+    const int edge = 2 * thread_rank_ < head ? 2 * thread_rank_ : tail + 2 * thread_rank_ - head;
     if (edge < bytes_) f(as<uint16_t>(shared_ + edge)[0], as<uint16_t>(global + edge)[0]);
   }
 
-  template <class Piece, class F, class Shift>
-  INLINE void each(char* global, int begin, int end, F f, Shift shift) const {
-    const int turns = ((end - begin) / int(sizeof(Piece)) - thread_ + kWarp - 1) / kWarp;
-    Piece *own_shared = as<Piece>(shared_ + begin) + thread_,
-          *own = as<Piece>(global + begin) + thread_;
-    UNROLL_BY_4 for (int turn = 0; turn < turns; ++turn) {
-      f((own_shared + shift(turn * kWarp + thread_))[turn * kWarp], own[turn * kWarp]);
+  template <class AccessType, class F, class Padding>
+  INLINE void for_each_between(char* global, int begin, int end, F f, Padding padding) const {
+    const int steps =
+        ((end - begin) / int(sizeof(AccessType)) - thread_rank_ + kWarpSize - 1) / kWarpSize;
+    AccessType *thread_shared = as<AccessType>(shared_ + begin) + thread_rank_,
+               *thread_global = as<AccessType>(global + begin) + thread_rank_;
+    UNROLL_BY_4 for (int step = 0; step < steps; ++step) {
+      f((thread_shared + padding(step * kWarpSize + thread_rank_))[step * kWarpSize],
+        thread_global[step * kWarpSize]);
     }
   }
 
@@ -147,7 +156,7 @@ class Tile {
   }
 
   const Source& source_;
-  int thread_, row_bytes_, bytes_;
+  int thread_rank_, row_bytes_, bytes_;
   int64_t begin_;
   char* shared_;
 };
