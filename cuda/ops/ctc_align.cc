@@ -38,8 +38,10 @@ struct BestPath {
   const A* all_scores;        // [example, frame, (blank, labels...)]
   const int32_t* all_labels;  // [example, label]
   int32_t* all_paths;         // [example, frame]
-  uint8_t* all_backpointers;  // [example, frame / kRun, position, frame % kRun]
-  State* global_states;       // [example, 2, position]
+  // The backpointers have the shape
+  // [example, frame / kRun, position, frame % kRun].
+  uint8_t* all_backpointers;
+  State* global_states;  // [example, 2, position]
 
   INLINE void operator()(Block& block, int64_t example) const {
     run_with_states(*this, block, example, global_states + example * 2 * lengths.positions());
