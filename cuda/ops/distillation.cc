@@ -1,113 +1,124 @@
-// q and p are the softmaxes of the student's scores x and the teacher's y, at the temperature. With
-// a the side that weights a KL divergence, b the other, and gap = (max - score) / temperature on
-// each,
-//   KL = cross / sum_a + log(sum_b / sum_a),   cross = sum_k exp(-gap_a) (gap_b - gap_a).
-// The JSD needs both sums first, and then a second pass. With e = exp(-gap_x), the gradient is
-//   forward KL   pull * e - tilt * exp(-gap_y)
-//   reverse KL   e * (pull + tilt * log(q / p))
-//   JSD          e * (pull + tilt * log(q / m)),   m = share * p + (1 - share) * q
-// The label's loss sees the scores z at a temperature of 1, through `own`, the label's z, and
-//   others = sum_{k != label} exp(z_k - label_max).
+// Distillation. q and p are the softmaxes of the student's scores x and the teacher's scores y,
+// both at the temperature. Each side has its gap_k = (max - score_k) / temperature, and its
+// sum_exp = sum_k exp(-gap_k). One pass gives KL(a, b), where (a, b) is (p, q) for the forward KL
+// and (q, p) for the reverse KL:
+//   cross = sum_k exp(-gap_a) (gap_b - gap_a)
+//   KL(a, b) = cross / sum_exp_a + log(sum_exp_b / sum_exp_a)
+// The JSD needs both normalizers first, and so takes a second pass:
+//   JSD = student_share * KL(q, m) + teacher_share * KL(p, m)
+//   m = student_share * q + teacher_share * p
 // Both sides go through the same roundings, so that equal logits give exactly 0.
+//
+// With e = exp(-gap_x), the gradient with respect to x / temperature is
+//   forward KL   dx = softmax_scale * e - log_term_scale * exp(-gap_y)
+//   reverse KL   dx = e * (softmax_scale + log_term_scale * log(q / p))
+//   JSD          dx = e * (softmax_scale + log_term_scale * log(q / m))
+//
+// The cross-entropy with the label uses the student's scores at a temperature of 1, through
+//   label_max = max_k x_k
+//   own = x_label
+//   others = sum_{k != label} exp(x_k - label_max)
 #include "shared/mixture.h"
 #include "shared/row_loss.h"
 
 namespace jax_ops {
 namespace {
 
-enum Divergence { kForwardKl, kReverseKl, kJsd };  // DIVERGENCES in distillation.py
-
-template <class A>
-INLINE A finite(A max) {
-  return larger(max, kLowest<A>);
-}
-
-// A weight of 0 wins over an infinite or NaN x, which is rare.
+// Returns sum(weights * x), where a weight of 0 wins over an infinite or NaN x. That is rare, so
+// the weights are tested only if the sum comes out as NaN.
 template <class A, int N>
 INLINE A weighted_sum(const Vec<A, N>& weights, const Vec<A, N>& x) {
-  const A quick = sum(weights * x);
-  return quick == quick ? quick : sum(weights * select(weights == A(0), A(0), x));
+  const A unguarded = sum(weights * x);
+  return unguarded == unguarded ? unguarded : sum(weights * select(weights == A(0), A(0), x));
 }
 
-// What a kernel is compiled for. All but kAny are lean: they have no cap, labels or tiny share,
-// and logits of one type. Of those, only kAnyTempered has a temperature and padding.
-enum Kind { kAny, kAnyTempered, kOnlyKl, kOnlyJsd };
+// The options that a kernel is compiled for. Every kernel but kAll is specialized: it has no soft
+// cap, labels or tiny share, and both sides' logits have one dtype. kOnlyKl and kOnlyJsd also have
+// no temperature or padding.
+enum Options { kAll, kWithTemperature, kOnlyKl, kOnlyJsd };
 
-// What the losses here share: the teacher's scores, and the terms of the JSD.
-template <class T, Kind kKind = kAny>
-struct Taught : RowLoss<T> {
-  static constexpr bool kLean = kKind != kAny;
+// The base of the two losses below, which computes the teacher's scores and the JSD's terms.
+template <class T, Options kOptions = kAll>
+struct LossWithTeacher : RowLoss<T> {
+  static constexpr bool kSpecialized = kOptions != kAll;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  using Other = std::conditional_t<std::is_same_v<T, float>, BFloat, A>;
-  using Teacher = LogitArray<T, std::conditional_t<kLean, T, Other>>;
+  using OtherTeacherType = std::conditional_t<std::is_same_v<T, float>, BFloat, A>;
+  using Teacher = LogitArray<T, std::conditional_t<kSpecialized, T, OtherTeacherType>>;
 
   static constexpr int kRegisters = 80;
-  static constexpr Has kCap = kLean ? Has::kNo : Has::kRarely;
-  static constexpr Has kTempered = kKind >= kOnlyKl ? Has::kNo : Has::kIfAsked;
+  static constexpr Applied kSoftCap = kSpecialized ? Applied::kNever : Applied::kOnSlowPath;
+  static constexpr Applied kTemperature = kOptions >= kOnlyKl ? Applied::kNever : Applied::kIfGiven;
 
-  Teacher second = this->operand("teacher");
-  A softcap = this->call.real("teacher_softcap"), inverse_softcap = softcap ? 1 / softcap : 0;
-  Shares<A> shares{this->call};
+  Teacher paired = this->operand("teacher");
+  A teacher_softcap = this->call.real("teacher_softcap"),
+    inverse_teacher_softcap = teacher_softcap ? 1 / teacher_softcap : 0;
+  MixtureShares<A> shares{this->call};
 
-  // The CPU and float64 gain too little from a second copy of these long loops.
-  INLINE bool plain() const {
-    return kLean || (kOnGpu && std::is_same_v<A, float> && softcap == 0);
+  // On the CPU and in float64, a second copy of these long loops gains too little.
+  INLINE bool allows_fast_path() const {
+    return kSpecialized || (kOnGpu && std::is_same_v<A, float> && teacher_softcap == 0);
   }
 
   template <class At>
   INLINE V teacher_scores(const Row<V>& row, const At& at, const V& logit) const {
-    if (kTempered == Has::kNo) return inside(at, logit, -kInfinity<A>);
-    const V capped = !kLean && !At::kPlain && softcap != 0
-                         ? SoftCap<V>(logit, softcap, inverse_softcap).value
+    if (kTemperature == Applied::kNever) return inside(at, logit, -kInfinity<A>);
+    const V capped = !kSpecialized && !At::kPlain && teacher_softcap != 0
+                         ? SoftCap<V>(logit, teacher_softcap, inverse_teacher_softcap).value
                          : logit;
-    const bool divides = !At::kPlain && this->divides_first;
+    // Released exports of 0.2.0 need this division: see RowLoss::scores_are_divided.
+    const bool divides = !At::kPlain && this->scores_are_divided;
     return inside(at, divides ? product_alone(capped, row.inverse_temperature) : capped,
                   -kInfinity<A>);
   }
-  INLINE bool has_tiny_share() const {
-    return !kLean && (shares.student_is_tiny || shares.teacher_is_tiny);
-  }
 
-  // Adds a pack's terms of KL(q, m) and KL(p, m).
-  INLINE void mix(Total<A>& student, Total<A>& teacher, V log_q, V log_p) const {
+  // Adds a pack's terms of KL(q, m) to `student`, and its terms of KL(p, m) to `teacher`. In each
+  // lane, `high` is the larger of q and p, and `low` is the smaller.
+  INLINE void add_jsd_terms(Total<A>& student, Total<A>& teacher, V log_q, V log_p) const {
     log_q = at_least(log_q, -kFar<A>), log_p = at_least(log_p, -kFar<A>);
-    const V lead = log_p - log_q, decay = exponential(-abs(lead));
-    const auto student_leads = lead < A(0);
-    const V high = exponential(select(student_leads, log_q, log_p)), low = high * decay;
-    // log(max(q, p) / m). The other side's ratio is less by |lead|.
-    const V ratio = -logarithm(select(student_leads, shares.student + shares.teacher * decay,
-                                      shares.teacher + shares.student * decay));
-    const V of_high = high * ratio, of_low = low * (ratio - abs(lead));
-    V of_student = select(student_leads, of_high, of_low),
-      of_teacher = select(student_leads, of_low, of_high);
-    if (has_tiny_share()) {
+    const V log_p_over_q = log_p - log_q, low_over_high = exponential(-abs(log_p_over_q));
+    const auto q_is_high = log_p_over_q < A(0);
+    const V high = exponential(select(q_is_high, log_q, log_p)), low = high * low_over_high;
+    const V log_high_over_m =
+        -logarithm(select(q_is_high, shares.student + shares.teacher * low_over_high,
+                          shares.teacher + shares.student * low_over_high));
+    const V high_terms = high * log_high_over_m,
+            low_terms = low * (log_high_over_m - abs(log_p_over_q));
+    V student_terms = select(q_is_high, high_terms, low_terms),
+      teacher_terms = select(q_is_high, low_terms, high_terms);
+    if (!kSpecialized && (shares.student_is_tiny || shares.teacher_is_tiny)) {
+      // The mixture is close to the major side, which has the larger share, so that side's terms
+      // need a more precise logarithm.
       const bool student_is_major = shares.teacher < shares.student;
-      const V minor_lead = student_is_major ? lead : -lead;
-      const V coarse = at_least(minor_lead, A(0)) - ratio;
-      const V terms = -select(minor_lead < A(0), high, low) *
-                      shares.refined(coarse, smaller(shares.student, shares.teacher), minor_lead);
-      student_is_major ? of_student = terms : of_teacher = terms;
+      const V log_minor_over_major = student_is_major ? log_p_over_q : -log_p_over_q;
+      const V log_m_over_major = at_least(log_minor_over_major, A(0)) - log_high_over_m;
+      const V terms = -select(log_minor_over_major < A(0), high, low) *
+                      shares.refine_log(log_m_over_major, smaller(shares.student, shares.teacher),
+                                        log_minor_over_major);
+      student_is_major ? student_terms = terms : teacher_terms = terms;
     }
-    student += sum(of_student), teacher += sum(of_teacher);
+    student += sum(student_terms), teacher += sum(teacher_terms);
   }
 
-  // log(m / q) from log(p / q). It is a factor of q, which is too small to count past the limit.
-  INLINE V to_mixture(const V& lead) const {
+  // Returns log(m / q). The gradient multiplies it by q, which is negligible where the clamp acts.
+  INLINE V log_m_over_q(const V& log_p_over_q) const {
     const V coarse =
-        logarithm(shares.student + shares.teacher * exponential(-at_least(-lead, A(-60))));
-    return !kLean && shares.teacher_is_tiny ? shares.refined(coarse, shares.teacher, lead) : coarse;
+        logarithm(shares.student + shares.teacher * exponential(-at_least(-log_p_over_q, A(-60))));
+    return !kSpecialized && shares.teacher_is_tiny
+               ? shares.refine_log(coarse, shares.teacher, log_p_over_q)
+               : coarse;
   }
 };
 
-// The JSD's second pass as a loss of its own, for rows that no team holds whole.
+// The JSD's second pass as a separate loss, for rows that are split among thread groups or devices.
+// The normalizers of the whole rows are operands.
 template <class T>
-struct Mixture : Taught<T> {
+struct JsdSecondPass : LossWithTeacher<T> {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
 
   struct Statistics {
-    Total<A> student = 0, teacher = 0;
+    Total<A> student = 0, teacher = 0;  // KL(q, m) and KL(p, m)
     FIELDS(student, teacher)
 
     template <class Peers>
@@ -115,59 +126,58 @@ struct Mixture : Taught<T> {
       student = peers.sum(student), teacher = peers.sum(teacher);
     }
   };
-  struct Normalisers {
+  struct Normalizers {
     A max, log_sum, teacher_max, teacher_log_sum;
     FIELDS(max, log_sum, teacher_max, teacher_log_sum)
   };
-  struct Normalised : Row<V>, Normalisers {};
+  struct RowWithNormalizers : Row<V>, Normalizers {};
 
-  RecordOperands<Normalisers, A> normalisers{*this};
+  RecordOperands<Normalizers, A> normalizers{*this};
 
-  INLINE Normalised start(const Row<V>& row) const { return {row, normalisers.get(row.first)}; }
+  INLINE RowWithNormalizers prepare(const Row<V>& row) const {
+    return {row, normalizers.get(row.first_index)};
+  }
 
   template <class At>
-  INLINE void add(Statistics& s, const Normalised& row, const At& at, const V& x,
-                  const V& teacher) const {
-    const V y = this->teacher_scores(row, at, teacher);
-    this->mix(s.student, s.teacher, row.temperature.divide(x - row.max) - row.log_sum,
-              row.temperature.divide(y - row.teacher_max) - row.teacher_log_sum);
+  INLINE void add(Statistics& s, const RowWithNormalizers& row, const At& at, const V& x,
+                  const V& teacher_logits) const {
+    const V y = this->teacher_scores(row, at, teacher_logits);
+    this->add_jsd_terms(s.student, s.teacher, row.temperature.divide(x - row.max) - row.log_sum,
+                        row.temperature.divide(y - row.teacher_max) - row.teacher_log_sum);
   }
 };
 
-template <class T, Kind kKind = kAny>
-struct Distillation : Taught<T, kKind> {
-  using Taught<T, kKind>::kLean;
+template <class T, Options kOptions = kAll>
+struct Distillation : LossWithTeacher<T, kOptions> {
+  using LossWithTeacher<T, kOptions>::kSpecialized;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
 
   struct Statistics {
-    A max_a = -kInfinity<A>, max_b = -kInfinity<A>, label_max = -kInfinity<A>, own = 0;
-    Total<A> sum_a = 0, sum_b = 0, cross = 0, others = 0;
+    LogSumExp<A> a, b;  // The JSD orders the sides as the forward KL does.
+    Total<A> cross = 0;
+    // This softmax is at a temperature of 1, and its sum leaves out the label's term.
+    LogSumExp<A> for_label;
+    A own = 0;  // This stays 0 in every thread but the one that meets the label.
 
-    INLINE void raise(A top_a, A top_b, const Temperature<A>& temperature) {
-      const A shift_a = temperature.divide(finite(top_a) - finite(max_a));
-      const A shift_b = temperature.divide(finite(top_b) - finite(max_b));
-      const Total<A> scale = exponential(-shift_a);
-      sum_a = product_alone(sum_a, scale);
-      sum_b = product_alone(sum_b, Total<A>(exponential(-shift_b)));
-      cross = times_or_zero(scale, cross) + times_or_zero<Total<A>>(sum_a, shift_b - shift_a);
-      max_a = top_a, max_b = top_b;
-    }
-    INLINE void raise_label(A top) {
-      others *= exponential(finite(label_max) - finite(top));
-      label_max = top;
+    INLINE void raise_maxima(A max_a, A max_b, const Temperature<A>& temperature) {
+      const auto of_a = a.raise_max(max_a, temperature), of_b = b.raise_max(max_b, temperature);
+      cross = times_or_zero<Total<A>>(of_a.scale, cross) +
+              times_or_zero<Total<A>>(a.sum, of_b.shift - of_a.shift);
     }
     template <class Peers>
     INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
-      raise(peers.max(max_a), peers.max(max_b), temperature);
-      sum_a = peers.sum(sum_a), sum_b = peers.sum(sum_b), cross = peers.sum(cross);
-      if (kLean) return;
-      raise_label(peers.max(label_max));
-      others = peers.sum(others), own = peers.sum(own);
+      const A max_a = peers.max(a.max), max_b = peers.max(b.max);
+      // `cross` needs both sides' shifts at once, so the first callback raises both maxima.
+      a.combine(peers, max_a, [&] { raise_maxima(max_a, max_b, temperature); });
+      b.combine(peers, max_b, [] {});
+      cross = peers.sum(cross);
+      if (!kSpecialized) for_label.combine(peers), own = peers.sum(own);
     }
   };
 
-  // As Statistics in distillation.py.
+  // These are the fields of Statistics in distillation.py. `deficit` is minus the probability that
+  // side a has on classes which side b masks, and `to_mixture` is KL(q, m).
   struct Stored {
     A max, sum_exp_minus_one, teacher_max, teacher_sum_exp_minus_one, divergence, deficit,
         to_mixture, label_max, others, own;
@@ -175,198 +185,217 @@ struct Distillation : Taught<T, kKind> {
            to_mixture, label_max, others, own)
   };
 
-  // offset = log1p(rest) - log1p(teacher_rest)
+  // offset = log1p(sum_exp_minus_one) - log1p(teacher_sum_exp_minus_one), so that
+  // log(q / p) = gap_y - gap_x - offset. The last two fields are cotangents of statistics.
   struct Factors {
     A max, teacher_max, offset, softmax_scale, log_term_scale, label_max, dothers, down;
     FIELDS(max, teacher_max, offset, softmax_scale, log_term_scale, label_max, dothers, down)
   };
 
-  struct Tempered : Row<V> {
-    A temperature_value;
+  struct RowWithTemperature : Row<V> {
+    A temperature_value;  // 1 / inverse_temperature
   };
 
-  int chosen = int(this->call.integer("divergence"));
-  bool has_labels = this->call.integer("with_labels");
+  int requested_divergence = int(this->call.integer("divergence"));
+  bool labels_requested = this->call.integer("with_labels");
   Broadcast<A> label_weight = this->operand("label_weight");
 
+  // These two return the attributes, narrowed so that a specialized kernel drops the other cases.
   INLINE int divergence() const {
-    if (kKind == kOnlyKl) return chosen == kReverseKl ? kReverseKl : kForwardKl;
-    return kKind == kOnlyJsd ? kJsd : chosen;
+    if (kOptions == kOnlyKl) return requested_divergence == kReverseKl ? kReverseKl : kForwardKl;
+    return kOptions == kOnlyJsd ? kJsd : requested_divergence;
   }
-  INLINE bool with_labels() const { return !kLean && has_labels; }
-  INLINE Tempered start(const Row<V>& row) const { return {row, 1 / row.inverse_temperature}; }
+  INLINE bool with_labels() const { return !kSpecialized && labels_requested; }
 
-  // The scores at a temperature of 1.
+  INLINE RowWithTemperature prepare(const Row<V>& row) const {
+    return {row, 1 / row.inverse_temperature};
+  }
+
+  // Released exports of 0.2.0 have scores that are divided by the temperature (see
+  // RowLoss::scores_are_divided). This undoes the division for the label's cross-entropy.
   template <class At, class Values>
-  INLINE Values untempered(const Tempered& row, const At&, const Values& x) const {
-    return !At::kPlain && this->divides_first ? product_alone(x, row.temperature_value) : x;
+  INLINE Values undivided(const RowWithTemperature& row, const At&, const Values& x) const {
+    return !At::kPlain && this->scores_are_divided ? product_alone(x, row.temperature_value) : x;
   }
 
   template <class At>
-  INLINE void add(Statistics& s, const Tempered& row, const At& at, const V& x,
-                  const V& teacher) const {
-    const V y = this->teacher_scores(row, at, teacher);
+  INLINE void add(Statistics& s, const RowWithTemperature& row, const At& at, const V& x,
+                  const V& teacher_logits) const {
+    const V y = this->teacher_scores(row, at, teacher_logits);
     const bool reversed = divergence() == kReverseKl;
-    const A top_x = largest(x), top_y = largest(y);
-    const A top_a = reversed ? top_x : top_y, top_b = reversed ? top_y : top_x;
-    if (top_a > s.max_a || top_b > s.max_b)
-      s.raise(larger(top_a, s.max_a), larger(top_b, s.max_b), row.temperature);
-    // Choosing among the sums, and not among the scores, saves two instructions an element.
-    const V below_x = row.temperature.divide(x - finite(reversed ? s.max_a : s.max_b));
-    const V e_x = exponential(below_x);
-    const V below_y = row.temperature.divide(y - finite(reversed ? s.max_b : s.max_a));
-    const V e_y = exponential(below_y);
+    const A max_x = largest(x), max_y = largest(y);
+    const A max_a = reversed ? max_x : max_y, max_b = reversed ? max_y : max_x;
+    if (max_a > s.a.max || max_b > s.b.max)
+      s.raise_maxima(larger(max_a, s.a.max), larger(max_b, s.b.max), row.temperature);
+    // Swapping the maxima and sums, and not the scores, saves two instructions per element.
+    const V minus_gap_x = row.temperature.divide(x - safe(reversed ? s.a.max : s.b.max));
+    const V e_x = exponential(minus_gap_x);
+    const V minus_gap_y = row.temperature.divide(y - safe(reversed ? s.b.max : s.a.max));
+    const V e_y = exponential(minus_gap_y);
     const A sum_x = sum(e_x), sum_y = sum(e_y);
-    s.sum_a += reversed ? sum_x : sum_y, s.sum_b += reversed ? sum_y : sum_x;
-    if (divergence() == kForwardKl) s.cross += weighted_sum(e_y, below_y - below_x);
-    if (reversed) s.cross += weighted_sum(e_x, below_x - below_y);
+    s.a.sum += reversed ? sum_x : sum_y, s.b.sum += reversed ? sum_y : sum_x;
+    if (divergence() == kForwardKl) s.cross += weighted_sum(e_y, minus_gap_y - minus_gap_x);
+    if (reversed) s.cross += weighted_sum(e_x, minus_gap_x - minus_gap_y);
     if (!with_labels()) return;
 
-    const A top = untempered(row, at, top_x);
-    if (top > s.label_max) s.raise_label(top);
-    V z = untempered(row, at, x);
+    const A max_z = undivided(row, at, max_x);
+    if (max_z > s.for_label.max) s.for_label.raise_max(max_z);
+    V z = undivided(row, at, x);
     if (row.has_label(at)) {
       s.own = sum(select(row.label_lane(at), z, A(0)));
       z = select(row.label_lane(at), -kInfinity<A>, z);
     }
-    s.others += sum(exponential(z - finite(s.label_max)));
+    s.for_label.sum += sum(exponential(z - s.for_label.reference()));
   }
 
   INLINE Stored stored(const Statistics& s, bool skipped) const {
     if (skipped) return {};
-    const A rest_a = s.sum_a - (s.sum_a != 0), rest_b = s.sum_b - (s.sum_b != 0);
-    // With no class on side b, cross is infinite.
-    const Total<A> ratio = s.sum_b == 0 ? 1 : s.sum_b / s.sum_a;
-    const A kl = s.sum_a == 0 ? 0 * s.sum_b : s.cross / s.sum_a + ::log(ratio);
-    Stored out{s.max_b, rest_b, s.max_a, rest_a, kl, 0, 0, 0, A(s.others), s.own};
-    if (with_labels()) out.label_max = s.label_max;
+    const A minus_one_a = s.a.sum_exp_minus_one(), minus_one_b = s.b.sum_exp_minus_one();
+    // If side b masks every class, `cross` is already infinite.
+    const Total<A> ratio = s.b.sum == 0 ? 1 : s.b.sum / s.a.sum;
+    const A kl = s.a.sum == 0 ? 0 * s.b.sum : s.cross / s.a.sum + ::log(ratio);
+    Stored out{s.b.max, minus_one_b, s.a.max, minus_one_a, kl, 0, 0, 0, A(s.for_label.sum), s.own};
+    if (with_labels()) out.label_max = s.for_label.max;
     if (divergence() == kReverseKl) {
-      out.max = s.max_a, out.sum_exp_minus_one = rest_a, out.teacher_max = s.max_b,
-      out.teacher_sum_exp_minus_one = rest_b;
+      out.max = s.a.max, out.sum_exp_minus_one = minus_one_a;
+      out.teacher_max = s.b.max, out.teacher_sum_exp_minus_one = minus_one_b;
     }
     return out;
   }
+  // `finalize` has already converted the statistics.
   INLINE Stored stored(const Stored& s, bool) const { return s; }
 
-  template <class Again>
-  INLINE Stored refined(const Tempered& row, const Statistics& first, Again again) const {
-    Stored s = stored(first, row.skipped);
-    // `cross` may be infinite for a class that only the later maxima showed to have no probability.
+  // Runs the JSD's second pass. An infinite KL takes a second pass too, because `cross` may be
+  // infinite for a class whose probability only the final maxima show to be 0.
+  template <class ExtraPass>
+  INLINE Stored finalize(const RowWithTemperature& row, const Statistics& first_pass,
+                         ExtraPass extra_pass) const {
+    Stored s = stored(first_pass, row.skipped);
     if (divergence() != kJsd && s.divergence != kInfinity<A>) return s;
     const A log_sum = ::log1p(s.sum_exp_minus_one),
             teacher_log_sum = ::log1p(s.teacher_sum_exp_minus_one);
-    // A kernel reduces one type. While its maxima stay as they start, its sums are plain sums.
+    // A kernel can reduce only one type, so this pass borrows a.sum and b.sum, which are ordinary
+    // sums while the maxima stay at -inf. For the JSD they hold KL(q, m) and KL(p, m). For a KL
+    // they hold its finite terms, and side a's probability on the classes that side b masks.
     const Statistics sums =
-        again([&](Statistics& sums, const auto& at, const V& x, const V& teacher) {
-          const V y = this->teacher_scores(row, at, teacher);
-          const V log_q = row.temperature.divide(x - finite(s.max)) - log_sum;
-          const V log_p = row.temperature.divide(y - finite(s.teacher_max)) - teacher_log_sum;
-          if (divergence() == kJsd) return this->mix(sums.sum_a, sums.sum_b, log_q, log_p);
+        extra_pass([&](Statistics& sums, const auto& at, const V& x, const V& teacher_logits) {
+          const V y = this->teacher_scores(row, at, teacher_logits);
+          const V log_q = row.temperature.divide(x - safe(s.max)) - log_sum;
+          const V log_p = row.temperature.divide(y - safe(s.teacher_max)) - teacher_log_sum;
+          if (divergence() == kJsd)
+            return this->add_jsd_terms(sums.a.sum, sums.b.sum, log_q, log_p);
           const bool reversed = divergence() == kReverseKl;
           const V log_a = reversed ? log_q : log_p, log_b = reversed ? log_p : log_q;
-          const V a = exponential(log_a), lost = select(log_b == -kInfinity<A>, a, A(0));
-          sums.sum_a += sum(times_or_zero(a - lost, log_a - log_b)), sums.sum_b += sum(lost);
+          const V a = exponential(log_a), masked = select(log_b == -kInfinity<A>, a, A(0));
+          sums.a.sum += sum(times_or_zero(a - masked, log_a - log_b)), sums.b.sum += sum(masked);
         });
+    // A NaN in either side's row must reach the divergence.
+    const A nan_or_zero = 0 * (s.sum_exp_minus_one + s.teacher_sum_exp_minus_one);
     if (divergence() == kJsd) {
-      const A nan_or_zero = 0 * (s.sum_exp_minus_one + s.teacher_sum_exp_minus_one);
-      s.to_mixture = sums.sum_a;
+      s.to_mixture = sums.a.sum;
       s.divergence =
-          this->shares.student * sums.sum_a + this->shares.teacher * sums.sum_b + nan_or_zero;
+          this->shares.student * sums.a.sum + this->shares.teacher * sums.b.sum + nan_or_zero;
     } else {
-      s.divergence = sums.sum_a + 0 * (s.sum_exp_minus_one + s.teacher_sum_exp_minus_one),
-      s.deficit = -sums.sum_b;
+      s.divergence = sums.a.sum + nan_or_zero, s.deficit = -sums.b.sum;
     }
     return s;
   }
 
-  INLINE Factors factors(const Tempered& row, const Stored& s, A weight) const {
-    const A to_label = kLean ? A(0) : label_weight.template get<A>(row.first);
+  // Returns the factors for the gradient of weight * loss, where
+  //   loss = (1 - label_weight) * temperature^2 * divergence + label_weight * cross-entropy.
+  INLINE Factors factors(const RowWithTemperature& row, const Stored& s, A weight) const {
+    const A label_share = kSpecialized ? A(0) : label_weight.template get<A>(row.first_index);
     // A side whose classes are all masked has no distribution. See `losses` in distillation.py.
     const bool undefined =
         s.teacher_max == -kInfinity<A> || (s.max == -kInfinity<A> && divergence() != kForwardKl);
-    const A d = undefined
-                    ? kNaN<A>
-                    : weight * (1 - to_label) * row.temperature_value * row.temperature_value +
-                          0 * s.teacher_sum_exp_minus_one;
-    Factors f{s.max, s.teacher_max, 0, 0, d * reciprocal(1 + s.sum_exp_minus_one), s.label_max};
+    // The last term carries a NaN in the teacher's row into the gradient.
+    const A ddivergence =
+        undefined ? kNaN<A>
+                  : weight * (1 - label_share) * row.temperature_value * row.temperature_value +
+                        0 * s.teacher_sum_exp_minus_one;
+    Factors f{s.max,      s.teacher_max, 0, 0, ddivergence * reciprocal(1 + s.sum_exp_minus_one),
+              s.label_max};
     if (divergence() == kForwardKl) {
       f.softmax_scale = f.log_term_scale,
-      f.log_term_scale = d * reciprocal(1 + s.teacher_sum_exp_minus_one);
+      f.log_term_scale = ddivergence * reciprocal(1 + s.teacher_sum_exp_minus_one);
     } else {
       f.offset = A(::log1p(s.sum_exp_minus_one)) - A(::log1p(s.teacher_sum_exp_minus_one));
+      // A reverse KL with a deficit is infinite, and gets a gradient of 0.
       f.log_term_scale *= divergence() == kJsd ? this->shares.student : s.deficit == 0;
       f.softmax_scale =
           -times_or_zero(f.log_term_scale, divergence() == kJsd ? s.to_mixture : s.divergence);
     }
     if (!with_labels()) return f;
-    const A total = s.others + exponential(s.own - finite(s.label_max));
-    f.dothers = total == 0 ? A(0) : weight * to_label / total;
-    f.down = total == 0 ? -weight * to_label : -f.dothers * s.others;
+    const A sum_exp = s.others + exponential(s.own - safe(s.label_max));
+    f.dothers = sum_exp == 0 ? A(0) : weight * label_share / sum_exp;
+    f.down = sum_exp == 0 ? -weight * label_share : -f.dothers * s.others;
     return f;
   }
 
   template <class At>
-  INLINE V gradient(const Factors& f, const Tempered& row, const At& at, const V& x,
-                    const V& teacher) const {
-    const V below = row.temperature.divide(x - finite(f.max)), e = exponential(below);
-    const V teacher_below =
-        row.temperature.divide(this->teacher_scores(row, at, teacher) - finite(f.teacher_max));
+  INLINE V gradient(const Factors& f, const RowWithTemperature& row, const At& at, const V& x,
+                    const V& teacher_logits) const {
+    const V minus_gap_x = row.temperature.divide(x - safe(f.max)), e = exponential(minus_gap_x);
+    const V minus_gap_y =
+        row.temperature.divide(this->teacher_scores(row, at, teacher_logits) - safe(f.teacher_max));
     V dx;
     if (divergence() == kForwardKl) {
       dx = product_alone(e, f.softmax_scale) -
-           product_alone(exponential(teacher_below), f.log_term_scale);
+           product_alone(exponential(minus_gap_y), f.log_term_scale);
     } else if (divergence() == kReverseKl) {
       dx = e * f.softmax_scale +
-           times_or_zero(e * f.log_term_scale, below - teacher_below - f.offset);
+           times_or_zero(e * f.log_term_scale, minus_gap_x - minus_gap_y - f.offset);
     } else {
       dx = e * (f.softmax_scale -
-                f.log_term_scale * this->to_mixture(teacher_below - below + f.offset));
+                f.log_term_scale * this->log_m_over_q(minus_gap_y - minus_gap_x + f.offset));
     }
     if (!with_labels()) return dx;
-    V dz = f.dothers * exponential(untempered(row, at, x) - finite(f.label_max));
+    // dz is with respect to x itself, so the temperature converts it to one for x / temperature.
+    V dz = f.dothers * exponential(undivided(row, at, x) - safe(f.label_max));
     if (row.has_label(at)) dz = select(row.label_lane(at), f.down, dz);
     return dx + dz * row.temperature_value;
   }
 };
 
 template <class T>
-using General = Distillation<T>;
+using GeneralDistillation = Distillation<T>;
 
-// The single pass is bound by its instructions, and the options are a fifth of them.
+// Runs a specialized kernel where one can serve the call. The single pass is limited by instruction
+// issue, and the options take a fifth of its instructions.
 void run_single_pass(const Call& call) {
 #ifdef __CUDACC__
   const auto is_bfloat = [&](const char* name) { return call.operand(name).dtype == DType::kBF16; };
   const bool capped = call.real("softcap") != 0 || call.real("teacher_softcap") != 0;
-  const Shares<float> shares(call);
-  const bool tiny =
+  const MixtureShares<float> shares(call);
+  const bool has_tiny_share =
       call.integer("divergence") == kJsd && (shares.student_is_tiny || shares.teacher_is_tiny);
-  if (is_bfloat("logits") && is_bfloat("teacher") && !capped && !tiny &&
+  if (is_bfloat("logits") && is_bfloat("teacher") && !capped && !has_tiny_share &&
       !call.integer("with_labels")) {
-    if (!call.lacks("classes")) return RowSinglePass<Distillation<BFloat, kAnyTempered>>::run(call);
+    if (!call.lacks("classes"))
+      return RowSinglePass<Distillation<BFloat, kWithTemperature>>::run(call);
     if (call.integer("divergence") == kJsd)
       return RowSinglePass<Distillation<BFloat, kOnlyJsd>>::run(call);
     return RowSinglePass<Distillation<BFloat, kOnlyKl>>::run(call);
   }
 #endif
-  kForLoss<RowSinglePass, General>(call);
+  kForLoss<RowSinglePass, GeneralDistillation>(call);
 }
 
 #define STATISTICS                                                                             \
   "max sum_exp_minus_one teacher_max teacher_sum_exp_minus_one divergence deficit to_mixture " \
   "label_max others own"
 const RowTarget statistics("distillation_statistics", "logits label teacher label_weight",
-                           STATISTICS, kForLoss<RowStatistics, General>);
-const RowTarget gradient(
-    "distillation_gradient",
-    "logits label teacher label_weight "
-    "max teacher_max offset softmax_scale log_term_scale label_max dothers down",
-    "gradient", kForLoss<RowGradient, General>);
-const RowTarget both("distillation_statistics_and_gradient",
-                     "logits label teacher label_weight weights", STATISTICS " gradient",
-                     run_single_pass);
-const RowTarget mixture("mixture_statistics",
-                        "logits label teacher max log_sum teacher_max teacher_log_sum",
-                        "student teacher", kForLoss<RowStatistics, Mixture>);
+                           STATISTICS, kForLoss<RowStatistics, GeneralDistillation>);
+const RowTarget gradient("distillation_gradient",
+                         "logits label teacher label_weight max teacher_max offset softmax_scale "
+                         "log_term_scale label_max dothers down",
+                         "gradient", kForLoss<RowGradient, GeneralDistillation>);
+const RowTarget single_pass("distillation_statistics_and_gradient",
+                            "logits label teacher label_weight weights", STATISTICS " gradient",
+                            run_single_pass);
+const RowTarget jsd_second_pass("mixture_statistics",
+                                "logits label teacher max log_sum teacher_max teacher_log_sum",
+                                "student teacher", kForLoss<RowStatistics, JsdSecondPass>);
 #undef STATISTICS
 
 }  // namespace

@@ -1,9 +1,13 @@
-// With x the scores, gap_k = (max - x_k) / temperature, 1 + rest = sum_k exp(-gap_k) and
-// spread = sum_k exp(-gap_k) gap_k:
-//   log_prob = -gap_id - log1p(rest),    entropy = log1p(rest) + spread / (1 + rest).
-// No term cancels another, so a confident row keeps its precision. At a class that is no id,
-//   dx_k = exp(-gap_k) * (pull - tilt * gap_k).
-// That of the ids' scores comes ready-made, in the operand "entries".
+// The log-probabilities of chosen ids, and the entropy. With x the scores:
+//   gap_k = (max - x_k) / temperature
+//   sum_exp = sum_k exp(-gap_k),   sum_exp_gap = sum_k exp(-gap_k) gap_k
+//   log_prob = -gap_id - log1p(sum_exp_minus_one)
+//   entropy = log1p(sum_exp_minus_one) + sum_exp_gap / sum_exp
+// No term cancels another, so a confident row keeps its precision.
+//
+// At a class that is not one of the ids, the gradient with respect to x_k / temperature is
+//   dx_k = exp(-gap_k) * (softmax_scale - log_term_scale * gap_k).
+// The caller computes dx at the ids, and passes it in the operand "entries".
 #include "shared/row_loss.h"
 
 namespace jax_ops {
@@ -16,25 +20,19 @@ struct LogProbs : RowLoss<T> {
   bool with_entropy = this->call.integer("with_entropy");
 
   struct Statistics {
-    A max = -kInfinity<A>;
-    Total<A> sum_exp_minus_one = 0, spread = 0;
+    LogSumExp<A, /*kMinusOne=*/true> softmax;
+    Total<A> sum_exp_gap = 0;
 
-    INLINE A reference() const { return larger(max, kLowest<A>); }
-
-    // The top class so far joins the rest, and another's score, at least as large, takes its place.
-    INLINE void yield_to(A new_max, const Temperature<A>& temperature) {
-      const A shift =
-          smaller(temperature.divide(larger(new_max, kLowest<A>) - reference()), kFar<A>);
-      const A scale = exponential(-shift);
-      sum_exp_minus_one = (sum_exp_minus_one + A(max > -kInfinity<A>)) * scale;
-      spread = spread * scale + sum_exp_minus_one * shift;
-      max = new_max;
+    INLINE void raise_max(A new_max, const Temperature<A>& temperature) {
+      const auto [shift, scale] = softmax.raise_max(new_max, temperature);
+      // An infinite shift makes the sum 0, and clamping the shift avoids 0 * inf.
+      sum_exp_gap = sum_exp_gap * scale + softmax.sum * smaller(shift, kFar<A>);
     }
     template <class Peers>
     INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
-      const A top = peers.max(max);
-      if (!peers.is_first(max == top)) yield_to(top, temperature);
-      sum_exp_minus_one = peers.sum(sum_exp_minus_one), spread = peers.sum(spread);
+      const A new_max = peers.max(softmax.max);
+      softmax.combine(peers, new_max, [&] { raise_max(new_max, temperature); });
+      sum_exp_gap = peers.sum(sum_exp_gap);
     }
   };
 
@@ -50,119 +48,122 @@ struct LogProbs : RowLoss<T> {
 
   template <class At>
   INLINE void add(Statistics& s, const Row<V>& row, const At&, const V& x, const V&) const {
-    const A top = largest(x);
-    const bool leads = top > s.max;
-    if (leads) s.yield_to(top, row.temperature);
-    const V below = x - s.reference(), e = exponential_of_product(below, row.temperature.inverse);
-    A others = sum(e) - A(leads);
-    // A sum that held the top's 1 has lost what is much smaller.
-    if (leads && others < A(0.0625)) others = sum(select(e < A(0.5), e, A(0)));
-    s.sum_exp_minus_one += others;
-    if (with_entropy) s.spread -= row.temperature.divide(sum(e * at_least(below, kLowest<A>)));
+    const A pack_max = largest(x);
+    const bool has_new_max = pack_max > s.softmax.max;
+    if (has_new_max) s.raise_max(pack_max, row.temperature);
+    const V shifted = x - s.softmax.reference(),
+            e = exponential_of_product(shifted, row.temperature.inverse);
+    s.softmax.add_terms(e, A(has_new_max), /*precise=*/has_new_max);
+    if (with_entropy)
+      s.sum_exp_gap -= row.temperature.divide(sum(e * at_least(shifted, kLowest<A>)));
   }
 
   INLINE Stored stored(const Statistics& s, bool skipped) const {
     if (skipped) return {};
-    const A sum_exp_minus_one = s.sum_exp_minus_one, spread = s.spread;
-    return {s.max, sum_exp_minus_one,
-            A(::log1p(sum_exp_minus_one)) + spread / (1 + sum_exp_minus_one)};
+    const A sum_exp_minus_one = s.softmax.sum_exp_minus_one(), sum_exp_gap = s.sum_exp_gap;
+    return {s.softmax.max, sum_exp_minus_one,
+            A(::log1p(sum_exp_minus_one)) + sum_exp_gap / (1 + sum_exp_minus_one)};
   }
 
   template <class At>
   INLINE V gradient(const Factors& f, const Row<V>& row, const At&, const V& x, const V&) const {
-    const V below = row.temperature.divide(x - larger(f.max, kLowest<A>));
-    return exponential(below) * (f.softmax_scale + f.log_term_scale * at_least(below, -kFar<A>));
+    const V minus_gap = row.temperature.divide(x - safe(f.max));
+    return exponential(minus_gap) *
+           (f.softmax_scale + f.log_term_scale * at_least(minus_gap, -kFar<A>));
   }
 };
 
-// An operand with `count` values for each row. Copies for other shards may follow them.
+// An operand with one value for each of a row's `count` ids. In each row, copies for other shards
+// may follow those values.
 template <class Value>
-struct ById {
+struct PerId {
   const Value* values;
   int64_t stride;
   int count;
 
-  ById(const Functor& of, const char* name)
-      : values(data_of<Value>(of.call.operand(name))),
-        stride(of.call.operand(name).extent(1)),
-        count(int(of.call.integer("ids_per_row"))) {
-    const Buffer& buffer = of.call.operand(name);
-    buffer.sized(of.main.size(0, of.main.rank - 1) * stride);
+  PerId(const Functor& op, const char* name)
+      : values(data_of<Value>(op.call.operand(name))),
+        stride(op.call.operand(name).extent(1)),
+        count(int(op.call.integer("ids_per_row"))) {
+    const Buffer& buffer = op.call.operand(name);
+    buffer.sized(op.main.size(0, op.main.rank - 1) * stride);
     buffer.require(0 <= count && count <= stride, "has too few values for each row");
   }
-  INLINE Value get(const Part& part, int i) const { return values[part.row * stride + i]; }
-  // They are needed after the pass, where a short row's team would wait for them alone.
-  INLINE void prefetch(const Team& team, const Part& part) const {
-    if (kOnGpu && team.thread == 0) jax_ops::prefetch(values + part.row * stride);
+  INLINE Value get(const Part& segment, int i) const { return values[segment.row * stride + i]; }
+  // The values are read after the pass, when nothing else would hide the latency in a short row.
+  INLINE void prefetch(const Team& team, const Part& segment) const {
+    if (kOnGpu && team.thread == 0) jax_ops::prefetch(values + segment.row * stride);
   }
 };
 
-// Also gives each id's log-probability within each part.
+// Writes the statistics, and each id's log-probability under the softmax of its segment alone.
 template <class Loss>
-struct Picks : RowStatistics<Loss> {
+struct StatisticsWithIds : RowStatistics<Loss> {
   using A = typename Loss::A;
-  static constexpr A kElsewhere = 1;  // ELSEWHERE in log_probs.py
-  ById<int32_t> ids{*this, "ids"};
+  // This marks an id that is not in the segment. It equals ELSEWHERE in log_probs.py.
+  static constexpr A kElsewhere = 1;
+  PerId<int32_t> ids{*this, "ids"};
   A* log_probs = data_of<A>(this->call.result("log_probs").sized(this->rows.tasks() * ids.count));
 
   INLINE void operator()(Team& team, int64_t task) const {
     const auto row = this->row(task);
-    ids.prefetch(team, row.part);
-    const auto s = this->loss.stored(this->measure(team, row), row.skipped);
+    ids.prefetch(team, row.segment);
+    const auto s = this->loss.stored(this->compute_statistics(team, row), row.skipped);
     if (team.thread == 0) this->out.set(task, s);
     NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
-      A found = kElsewhere;
-      if (const int offset = row.offset_of(ids.get(row.part, i)); offset >= 0 && !row.skipped) {
-        const A logit = this->logits.template get<A>(row.part.begin + offset);
-        const A x = this->scored(row, logit).value[0];
-        found =
-            row.temperature.divide(x - larger(s.max, kLowest<A>)) - A(::log1p(s.sum_exp_minus_one));
+      A log_prob = kElsewhere;
+      if (const int offset = row.offset_of(ids.get(row.segment, i)); offset >= 0 && !row.skipped) {
+        const A logit = this->logits.template get<A>(row.segment.begin + offset);
+        const A x = this->scores(row, logit).value[0];
+        log_prob = row.temperature.divide(x - safe(s.max)) - A(::log1p(s.sum_exp_minus_one));
       }
-      log_probs[task * ids.count + i] = found;
+      log_probs[task * ids.count + i] = log_prob;
     }
   }
 
   static void run(const Call& call) {
-    Picks op{{{call}}};
-    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kSums), op);
+    StatisticsWithIds op{{{call}}};
+    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
   }
 };
 
-// Then writes the entries. A row's ids are all different, or negative.
+// Writes the gradient, and then overwrites it at the ids from "entries". A row's ids must all
+// differ, except for negative ones.
 template <class Loss>
-struct Patches : RowGradient<Loss> {
+struct GradientWithIds : RowGradient<Loss> {
   using A = typename Loss::A;
-  ById<int32_t> ids{*this, "ids"};
-  ById<A> entries{*this, "entries"};
+  PerId<int32_t> ids{*this, "ids"};
+  PerId<A> entries{*this, "entries"};
 
   INLINE void operator()(Team& team, int64_t task) const {
     const auto row = this->row(task);
-    ids.prefetch(team, row.part), entries.prefetch(team, row.part);
+    ids.prefetch(team, row.segment), entries.prefetch(team, row.segment);
     RowGradient<Loss>::operator()(team, task);
     if (row.skipped) return;
     team.reduce(Barrier());  // Another thread may have written an id's pack.
     NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
-      const int offset = row.offset_of(ids.get(row.part, i));
+      const int offset = row.offset_of(ids.get(row.segment, i));
       if (offset < 0) continue;
-      const int64_t index = row.part.begin + offset;
+      const int64_t index = row.segment.begin + offset;
       const A logit = this->softcap != 0 ? this->logits.template get<A>(index) : 0;
-      const A slope = this->scored(row, logit).slope[0];
-      this->gradient.set(index, entries.get(row.part, i) * slope);
+      const A derivative = this->scores(row, logit).derivative[0];
+      this->gradient.set(index, entries.get(row.segment, i) * derivative);
     }
   }
 
   static void run(const Call& call) {
-    Patches op{{{call}}};
+    GradientWithIds op{{{call}}};
     op.rows.split();
     launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
   }
 };
 
 const RowTarget statistics("log_probs_statistics", "logits label ids",
-                           "max sum_exp_minus_one entropy log_probs", kForLoss<Picks, LogProbs>);
+                           "max sum_exp_minus_one entropy log_probs",
+                           kForLoss<StatisticsWithIds, LogProbs>);
 const RowTarget gradient("log_probs_gradient",
                          "logits label ids entries max softmax_scale log_term_scale", "gradient",
-                         kForLoss<Patches, LogProbs>);
+                         kForLoss<GradientWithIds, LogProbs>);
 
 }  // namespace
 }  // namespace jax_ops

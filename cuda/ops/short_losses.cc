@@ -1,166 +1,192 @@
-// The three row losses on short rows. Their math is stated in softmax_cross_entropy.cc,
-// log_probs.cc and distillation.cc. Here a gap is max - logit, before the temperature.
+// The three row losses on short rows. softmax_cross_entropy.cc, log_probs.cc and distillation.cc
+// explain their formulas. Here the sums are over drop_k = max - x_k, and are divided by the
+// temperature afterwards, so a gap in those files is drop / temperature.
 #include "shared/mixture.h"
 #include "shared/short_rows.h"
 
 namespace jax_ops {
 namespace {
 
-template <bool kSoft, class Types = AnyLogits>
+// loss = mass * log_sum + weighted_drop / temperature + z_loss * logsumexp^2, where
+//   mass = sum_k class_mass_k,   weighted_drop = sum_k class_mass_k drop_k
+//   dx_k = softmax_scale * e_k - target_scale * class_mass_k
+template <bool kSoftLabels, class LogitTypes = AnyLogits>
 struct CrossEntropy : ShortLoss {
-  using Logits = Types;
-  static constexpr int kRegisters = std::is_same_v<Types, AnyLogits> ? 128 : 80;
-  std::conditional_t<kSoft, AnyLogits, Absent<float>> second = operand("soft_labels");
+  using Logits = LogitTypes;
+  static constexpr int kRegisters = std::is_same_v<LogitTypes, AnyLogits> ? 128 : 80;
+  std::conditional_t<kSoftLabels, AnyLogits, Absent<float>> paired = operand("soft_labels");
   Broadcast<float> label_mass = operand("label_mass"), smoothing_mass = operand("smoothing_mass");
   float z_loss = call.real("z_loss");
   int width = main.extent(1);
 
-  struct ByClass {
+  // A row group's values of an operand that has one value per class, or one for all classes.
+  struct PerClass {
     const float* values;
     bool varies;
     float first = values[0];
 
     INLINE float operator[](int k) const { return varies ? values[k] : first; }
     template <class V>
-    INLINE V at(const V& classes) const {
+    INLINE V gather(const V& classes) const {
       return varies ? V::generate([&](int lane) { return values[int(classes[lane])]; }) : V(first);
     }
   };
-  INLINE ByClass along(const Broadcast<float>& operand, int64_t first) const {
-    const Run run = operand.along_row(first, width);
+  INLINE PerClass per_class(const Broadcast<float>& operand, int64_t first_index) const {
+    const Run run = operand.along_row(first_index, width);
     return {static_cast<const float*>(operand.values.data) + run.start, run.step != 0};
   }
   struct Masses {
-    ByClass label_mass, smoothing_mass;
+    PerClass label_mass, smoothing_mass;
   };
-  INLINE Masses start(int64_t first) const {
-    return {along(label_mass, first), along(smoothing_mass, first)};
+  INLINE Masses prepare(int64_t first_index) const {
+    return {per_class(label_mass, first_index), per_class(smoothing_mass, first_index)};
   }
 
   template <class Rows>
   INLINE void run(const Masses& masses, const Rows& rows) const {
     using V = typename Rows::Values;
-    const ByClass &label_mass = masses.label_mass, &smoothing_mass = masses.smoothing_mass;
-    // All of a class's mass but an integer label's share.
-    const auto spread = [&](int k) {
-      return kSoft ? label_mass[k] * rows.second.get(k) + smoothing_mass[k] : V(smoothing_mass[k]);
+    const PerClass &label_mass = masses.label_mass, &smoothing_mass = masses.smoothing_mass;
+    // Returns class_mass_k, without the label_mass of an integer label.
+    const auto dense_mass = [&](int k) {
+      return kSoftLabels ? label_mass[k] * rows.paired.get(k) + smoothing_mass[k]
+                         : V(smoothing_mass[k]);
     };
-    V gaps = 0.f;  // Scaled down, lest classes that are masked by a large number overflow it.
-    V mass = 0.f, weighted_gap = 0.f, own_gap = 0.f, own_mass = 0.f;
-    const auto add_spread = [&](int k, const V& gap) {
-      const V a = spread(k);
-      mass = mass + a, weighted_gap = weighted_gap + times_or_zero(a, gap);
+    // This sum is divided by kMaxTileWidth, or classes masked by a huge logit would overflow it.
+    V scaled_drops = 0.f;
+    V mass = 0.f, weighted_drop = 0.f, label_drop = 0.f, mass_at_label = 0.f;
+    const auto add_dense_mass = [&](int k, const V& drop) {
+      const V class_mass = dense_mass(k);
+      mass = mass + class_mass, weighted_drop = weighted_drop + times_or_zero(class_mass, drop);
     };
-    const ShortSoftmax<V> s(rows.x, width, rows.factor, [&](int k, const V& gap, const V&) {
-      kSoft ? add_spread(k, gap) : void(gaps = gaps + gap * (1.f / kMaxTileWidth));
-    });
-    if constexpr (!kSoft) {
+    const ShortSoftmax<V> s(
+        rows.x, width, rows.inverse_temperature, [&](int k, const V& drop, const V&) {
+          kSoftLabels ? add_dense_mass(k, drop)
+                      : void(scaled_drops = scaled_drops + drop * (1.f / kMaxTileWidth));
+        });
+    if constexpr (!kSoftLabels) {
       if (smoothing_mass.varies) {
-        each_column<V>(width, [&](int k) { add_spread(k, s.reference - rows.x.get(k)); });
+        for_each_class<V>(width, [&](int k) { add_dense_mass(k, s.safe_max - rows.x.get(k)); });
       } else {
         mass = smoothing_mass.first * width,
-        weighted_gap = times_or_zero(V(smoothing_mass.first * kMaxTileWidth), gaps);
+        weighted_drop = times_or_zero(V(smoothing_mass.first * kMaxTileWidth), scaled_drops);
       }
-      const V label_on = label_mass.at(rows.label());
-      own_gap = s.reference - rows.x.pick(rows.label()),
-      own_mass = label_on + smoothing_mass.at(rows.label());
-      mass = mass + label_on, weighted_gap = weighted_gap + times_or_zero(label_on, own_gap);
+      const V row_label_mass = label_mass.gather(rows.label());
+      label_drop = s.safe_max - rows.x.pick(rows.label()),
+      mass_at_label = row_label_mass + smoothing_mass.gather(rows.label());
+      mass = mass + row_label_mass,
+      weighted_drop = weighted_drop + times_or_zero(row_label_mass, label_drop);
     }
-    const V logsumexp = z_loss != 0 ? s.max * rows.factor + s.log_sum : V(0.f);
-    rows.give(mass * s.log_sum + weighted_gap * rows.factor + z_loss * logsumexp * logsumexp);
-    if (!rows.differentiates()) return;
+    const V logsumexp = z_loss != 0 ? s.max * rows.inverse_temperature + s.log_sum : V(0.f);
+    rows.set_loss(mass * s.log_sum + weighted_drop * rows.inverse_temperature +
+                  z_loss * logsumexp * logsumexp);
+    if (!rows.wants_gradient()) return;
 
-    const V target_scale = rows.target_scale(),
-            dlogsumexp = select(s.is_masked(), 0.f, 2 * z_loss * logsumexp);
-    const V softmax_scale = target_scale * (mass + dlogsumexp) * s.share,
+    const V target_scale = rows.gradient_scale(),
+            dlogsumexp = select(s.all_masked(), 0.f, 2 * z_loss * logsumexp);
+    const V softmax_scale = target_scale * (mass + dlogsumexp) * s.inverse_sum,
             top_gradient = target_scale * dlogsumexp - softmax_scale * s.sum_exp_minus_one;
-    const auto gradient = [&](const V& gap, const V& a) {
-      return softmax_scale * s.decay(gap) - target_scale * a;
+    const auto gradient = [&](const V& drop, const V& class_mass) {
+      return softmax_scale * s.term(drop) - target_scale * class_mass;
     };
-    const auto careful_gradient = [&](const V& gap, const V& a) {
-      return select(gap == 0.f && s.sum_exp_minus_one < 0.5f,
-                    top_gradient + target_scale * (mass - a), gradient(gap, a));
+    // This form does not cancel at the argmax of a confident row.
+    const auto precise_gradient = [&](const V& drop, const V& class_mass) {
+      return select(drop == 0.f && s.sum_exp_minus_one < 0.5f,
+                    top_gradient + target_scale * (mass - class_mass), gradient(drop, class_mass));
     };
-    const auto put_each = [&](auto of, auto mass_of) {
-      each_column<V>(width,
-                     [&](int k) { rows.put(k, of(s.reference - rows.x.get(k), mass_of(k))); });
+    const auto set_all = [&](auto gradient_of, auto mass_of) {
+      for_each_class<V>(width, [&](int k) {
+        rows.set_gradient(k, gradient_of(s.safe_max - rows.x.get(k), mass_of(k)));
+      });
     };
-    if constexpr (kSoft) return put_each(careful_gradient, spread);
-    smoothing_mass.varies ? put_each(gradient, spread)
-                          : put_each(gradient, [&](int) { return V(smoothing_mass.first); });
-    rows.put_at_label(careful_gradient(own_gap, own_mass));
+    if constexpr (kSoftLabels) return set_all(precise_gradient, dense_mass);
+    smoothing_mass.varies ? set_all(gradient, dense_mass)
+                          : set_all(gradient, [&](int) { return V(smoothing_mass.first); });
+    rows.set_gradient_at_label(precise_gradient(label_drop, mass_at_label));
   }
 };
 
-void cross_entropy(const Call& call) {
+void run_cross_entropy(const Call& call) {
   if (call.operand("soft_labels").rank) return run_short<CrossEntropy<true>>(call, "soft_labels");
-  // Not knowing the type takes a third of the instructions.
-  using Lean = CrossEntropy<false, std::conditional_t<kOnGpu, Array<BFloat>, AnyLogits>>;
-  if (call.operand("logits").dtype == DType::kBF16) return run_short<Lean>(call);
+  // On the GPU, choosing the dtype at run time takes a third of the instructions.
+  using ForBFloat = CrossEntropy<false, std::conditional_t<kOnGpu, Array<BFloat>, AnyLogits>>;
+  if (call.operand("logits").dtype == DType::kBF16) return run_short<ForBFloat>(call);
   run_short<CrossEntropy<false>>(call);
 }
 
-// The label is the row's one id, and its log-probability takes the loss's place.
+// The label is the row's only id, and its log-probability takes the place of the loss:
+//   log_prob = -drop_label / temperature - log_sum
+//   entropy = log_sum + mean_drop / temperature,   mean_drop = sum_k e_k drop_k / sum_exp
 struct LogProbs : ShortLoss {
-  ByRow dentropies = operand("dentropies");
+  RowOperand dentropies = operand("dentropies");
   float* entropies =
       call.integer("with_entropy") && call.integer("values")
           ? data_of<float>(call.result("entropies").sized(main.size(0, main.rank - 1)))
           : nullptr;
 
-  INLINE float start(int64_t first) const { return dentropies.of_group(first); }
+  INLINE float prepare(int64_t first_index) const { return dentropies.group_value(first_index); }
 
   template <class Rows>
   INLINE void run(float group_dentropy, const Rows& rows) const {
     using V = typename Rows::Values;
-    V gaps = 0.f;
-    const ShortSoftmax<V> s(rows.x, rows.width(), rows.factor, [&](int, const V& gap, const V& e) {
-      gaps = gaps + times_or_zero(e, gap);
-    });
-    const V own_gap = s.reference - rows.x.pick(rows.label()), mean_gap = gaps * s.share;
-    rows.give(0.f - (own_gap * rows.factor + s.log_sum));
-    if (entropies) rows.write(entropies, rows.masked(s.log_sum + mean_gap * rows.factor));
-    if (!rows.differentiates()) return;
+    V sum_exp_drop = 0.f;
+    const ShortSoftmax<V> s(rows.x, rows.width(), rows.inverse_temperature,
+                            [&](int, const V& drop, const V& e) {
+                              sum_exp_drop = sum_exp_drop + times_or_zero(e, drop);
+                            });
+    const V label_drop = s.safe_max - rows.x.pick(rows.label()),
+            mean_drop = sum_exp_drop * s.inverse_sum;
+    rows.set_loss(0.f - (label_drop * rows.inverse_temperature + s.log_sum));
+    if (entropies)
+      rows.write(entropies, rows.zero_if_masked(s.log_sum + mean_drop * rows.inverse_temperature));
+    if (!rows.wants_gradient()) return;
 
     const V dentropy = dentropies.get(group_dentropy, rows);
-    const V target_scale = select(rows.cotangent == 0.f, 0.f, rows.target_scale());
-    const V log_term_scale = dentropy * (rows.factor * rows.factor) * s.share;
-    // The entropy's cotangent gives a row a gradient too.
+    const V log_prob_scale = select(rows.cotangent == 0.f, 0.f, rows.gradient_scale());
+    const V entropy_scale =
+        dentropy * (rows.inverse_temperature * rows.inverse_temperature) * s.inverse_sum;
+    // A row has a gradient if either of its two cotangents is not 0.
     Rows out = rows;
     out.cotangent = abs(rows.cotangent) + abs(dentropy);
-    const auto through_entropy = [&](const V& gap, const V& e) {
-      return times_or_zero(e, log_term_scale * (gap - mean_gap));
+    const auto entropy_gradient = [&](const V& drop, const V& e) {
+      return times_or_zero(e, entropy_scale * (drop - mean_drop));
     };
-    each_column<V>(rows.width(), [&](int k) {
-      const V gap = s.reference - rows.x.get(k), e = s.decay(gap);
-      out.put(k, through_entropy(gap, e) - target_scale * s.share * e);
+    for_each_class<V>(rows.width(), [&](int k) {
+      const V drop = s.safe_max - rows.x.get(k), e = s.term(drop);
+      out.set_gradient(k, entropy_gradient(drop, e) - log_prob_scale * s.inverse_sum * e);
     });
-    const V own = s.decay(own_gap);
-    out.put_at_label(through_entropy(own_gap, own) + target_scale * s.remainder(own));
+    const V label_e = s.term(label_drop);
+    out.set_gradient_at_label(entropy_gradient(label_drop, label_e) +
+                              log_prob_scale * s.one_minus_probability(label_e));
   }
 };
 
+// loss = (1 - label_weight) * temperature^2 * divergence + label_weight * cross-entropy. With q the
+// student's softmax, p the teacher's and m their mixture, the divergence and its gradient are
+//   forward KL   KL(p, q)                 dx = q - p
+//   reverse KL   KL(q, p)                 dx = q (log(q / p) - KL(q, p))
+//   JSD          student_share * KL(q, m) + teacher_share * KL(p, m)
+//                                         dx = student_share * q (log(q / m) - KL(q, m))
 struct Distillation : ShortLoss {
-  enum Divergence { kForwardKl, kReverseKl, kJsd };  // DIVERGENCES in distillation.py
   static constexpr int kRegisters = 128;
-  AnyLogits second = operand("teacher");
-  ByRow temperature = operand("temperature");
+  AnyLogits paired = operand("teacher");
+  RowOperand temperature = operand("temperature");
   Broadcast<float> label_weight = operand("label_weight");
   int divergence = call.integer("divergence");
   bool with_labels = call.integer("with_labels");
-  Shares<float> shares{call};
+  MixtureShares<float> shares{call};
 
-  struct Group {
+  struct GroupValues {
     float temperature, label_weight;
   };
-  INLINE Group start(int64_t first) const {
-    return {temperature.of_group(first), label_weight.get<float>(first)};
+  INLINE GroupValues prepare(int64_t first_index) const {
+    return {temperature.group_value(first_index), label_weight.get<float>(first_index)};
   }
 
-  // A class's probabilities, and their logarithms' excess over the other side's or the mixture's.
+  // A class's two probabilities, and the logarithm of each one's ratio to the distribution that it
+  // is compared with: the other side for a KL, or the mixture for the JSD.
   template <class V>
   struct Terms {
-    V q, p, student, teacher;
+    V q, p, q_log_ratio, p_log_ratio;
   };
   template <class V>
   INLINE Terms<V> terms(V log_q, V log_p, bool for_gradient) const {
@@ -168,77 +194,89 @@ struct Distillation : ShortLoss {
     const V q = for_gradient || divergence != kForwardKl ? exponential(log_q) : V(0.f);
     const V p = divergence != kReverseKl ? exponential(log_p) : V(0.f);
     if (divergence != kJsd) return {q, p, log_q - log_p, log_p - log_q};
-    const V lead = at_least(log_p, -kFar<float>) - at_least(log_q, -kFar<float>);
-    const V high = select(lead < 0.f, shares.student, shares.teacher);
-    const V low = select(lead < 0.f, shares.teacher, shares.student);
-    const V of_larger = -logarithm(high + low * exponential(-abs(lead)));
-    Terms<V> t{q, p, of_larger - at_least(lead, 0.f), of_larger - at_least(-lead, 0.f)};
-    if (shares.teacher_is_tiny) t.student = -shares.refined(-t.student, shares.teacher, lead);
-    if (shares.student_is_tiny) t.teacher = -shares.refined(-t.teacher, shares.student, -lead);
+    // `high` refers to the larger of q and p, and `low` to the smaller.
+    const V log_p_over_q = at_least(log_p, -kFar<float>) - at_least(log_q, -kFar<float>);
+    const V high_share = select(log_p_over_q < 0.f, shares.student, shares.teacher);
+    const V low_share = select(log_p_over_q < 0.f, shares.teacher, shares.student);
+    const V log_high_over_m = -logarithm(high_share + low_share * exponential(-abs(log_p_over_q)));
+    Terms<V> t{q, p, log_high_over_m - at_least(log_p_over_q, 0.f),
+               log_high_over_m - at_least(-log_p_over_q, 0.f)};
+    if (shares.teacher_is_tiny)
+      t.q_log_ratio = -shares.refine_log(-t.q_log_ratio, shares.teacher, log_p_over_q);
+    if (shares.student_is_tiny)
+      t.p_log_ratio = -shares.refine_log(-t.p_log_ratio, shares.student, -log_p_over_q);
     return t;
   }
 
-  // A weight of 0 wins over infinity, but not over NaN.
+  // Returns weight * term, where a weight of 0 wins over infinity, but not over NaN.
   template <class V>
   static INLINE V weighted(float weight, const V& term) {
     return weight == 0 ? select(term == kInfinity<float>, 0.f, 0.f * term) : weight * term;
   }
 
   template <class Rows>
-  INLINE void run(const Group& group, const Rows& rows) const {
+  INLINE void run(const GroupValues& group, const Rows& rows) const {
     using V = typename Rows::Values;
     const int width = rows.width();
-    const ShortSoftmax<V> student(rows.x, width, rows.factor),
-        teacher(rows.second, width, rows.factor);
+    const ShortSoftmax<V> student(rows.x, width, rows.inverse_temperature),
+        teacher(rows.paired, width, rows.inverse_temperature);
     const auto terms_of = [&](int k, bool for_gradient) LONG_LAMBDA {
       return terms(student.log_probability(rows.x.get(k)),
-                   teacher.log_probability(rows.second.get(k)), for_gradient);
+                   teacher.log_probability(rows.paired.get(k)), for_gradient);
     };
-    V from_student = 0.f, from_teacher = 0.f;
+    V student_kl = 0.f, teacher_kl = 0.f;
     NO_UNROLL for (int k = 0; k < width; ++k) {
       const Terms<V> t = terms_of(k, false);
-      from_student = from_student + times_or_zero(t.q, t.student);
-      from_teacher = from_teacher + times_or_zero(t.p, t.teacher);
+      student_kl = student_kl + times_or_zero(t.q, t.q_log_ratio);
+      teacher_kl = teacher_kl + times_or_zero(t.p, t.p_log_ratio);
     }
-    const V total = divergence == kJsd
-                        ? shares.student * from_student + shares.teacher * from_teacher
-                    : divergence == kReverseKl ? from_student
-                                               : from_teacher;
+    const V total = divergence == kJsd ? shares.student * student_kl + shares.teacher * teacher_kl
+                    : divergence == kReverseKl ? student_kl
+                                               : teacher_kl;
     // A side whose classes are all masked has no distribution. See `losses` in distillation.py.
-    V nan_or_zero = select(teacher.is_masked(), kNaN<float>,
+    V nan_or_zero = select(teacher.all_masked(), kNaN<float>,
                            0.f * (student.sum_exp_minus_one + teacher.sum_exp_minus_one));
     if (divergence != kForwardKl)
-      nan_or_zero = select(student.is_masked(), kNaN<float>, nan_or_zero);
+      nan_or_zero = select(student.all_masked(), kNaN<float>, nan_or_zero);
     const auto row_temperature = temperature.temperatures(group.temperature, rows);
-    const auto square = row_temperature * row_temperature;
+    const auto temperature_squared = row_temperature * row_temperature;
     V loss =
-        weighted(1 - group.label_weight, select(total < 0.f, 0.f, total)) * square + nan_or_zero;
-    const ShortSoftmax<V> plain = with_labels ? ShortSoftmax<V>(rows.x, width, 1.f) : student;
-    if (with_labels)
-      loss = loss + weighted(group.label_weight, -plain.log_probability(rows.x.pick(rows.label())));
-    rows.give(loss);
-    if (!rows.differentiates()) return;
+        weighted(1 - group.label_weight, select(total < 0.f, 0.f, total)) * temperature_squared +
+        nan_or_zero;
+    // The cross-entropy with the label uses the student's softmax at a temperature of 1.
+    const ShortSoftmax<V> for_label = with_labels ? ShortSoftmax<V>(rows.x, width, 1.f) : student;
+    if (with_labels) {
+      loss = loss +
+             weighted(group.label_weight, -for_label.log_probability(rows.x.pick(rows.label())));
+    }
+    rows.set_loss(loss);
+    if (!rows.wants_gradient()) return;
 
-    const V target_scale = rows.target_scale() * ((1 - group.label_weight) * square) + nan_or_zero;
-    const V to_label = rows.weight * rows.cotangent * group.label_weight, label = rows.label();
-    const V log_term_scale = divergence == kJsd ? target_scale * shares.student : target_scale;
-    const auto is_stuck = from_student == kInfinity<float>;
+    const V divergence_scale =
+        rows.gradient_scale() * ((1 - group.label_weight) * temperature_squared) + nan_or_zero;
+    const V label_scale = rows.weight * rows.cotangent * group.label_weight, label = rows.label();
+    const V log_term_scale =
+        divergence == kJsd ? divergence_scale * shares.student : divergence_scale;
+    // An infinite reverse KL gets a gradient of 0.
+    const auto is_infinite = student_kl == kInfinity<float>;
     NO_UNROLL for (int k = 0; k < width; ++k) {
       const Terms<V> t = terms_of(k, true);
       V dx = divergence == kForwardKl
-                 ? target_scale * (t.q - t.p)
+                 ? divergence_scale * (t.q - t.p)
                  : log_term_scale *
-                       select(is_stuck, 0.f, times_or_zero(t.q, t.student - from_student));
+                       select(is_infinite, 0.f, times_or_zero(t.q, t.q_log_ratio - student_kl));
       if (with_labels) {
-        const V e = plain.decay(plain.reference - rows.x.get(k));
-        dx = dx + to_label * select(label == float(k), -plain.remainder(e), e * plain.share);
+        const V e = for_label.term(for_label.safe_max - rows.x.get(k));
+        dx = dx + label_scale * select(label == float(k), -for_label.one_minus_probability(e),
+                                       e * for_label.inverse_sum);
       }
-      rows.put(k, dx);
+      rows.set_gradient(k, dx);
     }
   }
 };
 
-const ShortTarget softmax("softmax", "soft_labels label_mass smoothing_mass", "", cross_entropy);
+const ShortTarget softmax("softmax", "soft_labels label_mass smoothing_mass", "",
+                          run_cross_entropy);
 const ShortTarget log_probs("log_probs", "dentropies", "entropies",
                             [](const Call& call) { run_short<LogProbs>(call); });
 const ShortTarget distillation("distillation", "teacher temperature label_weight", "",

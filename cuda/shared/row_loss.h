@@ -1,306 +1,315 @@
-// The kernels of a loss over rows of logits. They own the staging, the scores, skipped rows, the
-// parts of a wide row and the second pass. The loss is a struct Loss<T> : RowLoss<T>, which has
+// The kernels of a loss over rows of logits. They stream the rows, apply the soft cap, leave out
+// padding columns and skipped rows, and cut a wide row into segments. The loss supplies only its
+// math, as a struct Loss<T> : RowLoss<T> with these members:
 //
-//   Statistics                              a State of team.reduce, with FIELDS. The context of its
-//                                           `combine` is the row's Temperature.
-//   add(statistics, row, at, x, second)     takes in a pack of scores; lanes outside it are -inf
-//   Factors                                 what a row's gradient is made from, with FIELDS of A
-//   gradient(factors, row, at, x, second)   the gradient for x / temperature, for a pack of scores
-//   factors(row, statistics, weight)        those of weight * loss, for RowSinglePass only
+//   Statistics
+//     holds a row's running sums, usually around the online softmax of simd/logsumexp.h. It is a
+//     State for team.reduce, whose `combine` also takes the row's Temperature. It needs FIELDS,
+//     unless `stored` converts it.
+//   add(statistics, row, at, x, paired)
+//     adds a pack of scores x, from column at.offset of the segment. Lanes outside it are -inf.
+//   Factors
+//     holds the scalars that a row's gradient is computed from. It needs FIELDS, all of type A.
+//   gradient(factors, row, at, x, paired)
+//     returns a pack of the gradient with respect to x / temperature.
+//   factors(row, statistics, weight)
+//     returns the Factors of weight * loss. Only RowSinglePass needs it.
 //
-// The scores x are the logits after the cap. A loss subtracts the row's maximum from them first and
-// divides by row.temperature second, so that large scores neither overflow nor lose their
-// differences to rounding. A loss never sees padding columns.
+// The scores x are the logits after the soft cap. A loss subtracts the row's maximum from them
+// before it divides by row.temperature, so that large scores neither overflow nor lose their
+// differences to rounding. `paired` is the same pack of RowLoss::paired.
 //
 // Every target has the operands "logits" and "label", and the attribute softcap.
 #pragma once
 
 #include "ffi/record.h"
 #include "loop/rows.h"
+#include "simd/logsumexp.h"
 
 namespace jax_ops {
 
-// Labels below 0 match no class; this one also means that the row is not to be read.
+// A negative label matches no class. This one also tells the kernel not to read the row.
 constexpr int32_t kSkipRow = -2;
 
-// On the CPU the kernels for float take the 16-bit types too, which halves their build.
+// The type whose kernel handles logits of type T. On the CPU the kernels for float also take the
+// 16-bit types, which halves their build time.
 template <class T>
-using Compiled = std::conditional_t<kOnGpu, T, Arithmetic<T>>;
-// An array of logits for the kernel that is compiled for T, which also takes the types `Also`.
+using KernelType = std::conditional_t<kOnGpu, T, Arithmetic<T>>;
+// An array of logits for the kernel that is compiled for T. It may also have the types `Also`.
 template <class T, class... Also>
 using LogitArray = std::conditional_t<!kOnGpu && std::is_same_v<T, float>,
                                       Array<float, BFloat, Half>, Array<T, Also...>>;
 
-// Ends the operands with two that a call has only if it is tempered: if it has a temperature or
-// padding. Columns from "classes" on are padding.
-//
-// A tempered call also has the attribute subtracts_max_first, unless version 0.2.0 exported it.
-// Such a program expects every maximum to be divided by the temperature already, so its scores are
-// divided before the loss sees them, and the loss gets a temperature of 1.
+// A Target with two more operands, which a call passes only if it has a temperature or padding.
+// The columns from "classes" on are padding.
 struct RowTarget : Target {
   RowTarget(const std::string& name, const std::string& operands, const char* results,
             Handler handler)
       : Target(name, operands + " | inverse_temperature classes", results, handler) {}
 };
 
-template <class A>
-struct Temperature {
-  A inverse;
-  bool applies;  // Constant in a GPU kernel, so that one without a temperature pays nothing.
-
-  template <class Values>
-  INLINE Values divide(const Values& x) const {
-    return applies || !kOnGpu ? product_alone(x, inverse) : x;
-  }
-};
-
-// One team's part of a row.
+// The segment of a row that one thread group handles. It is the whole row unless that is split.
 template <class V>
 struct Row {
-  Part part;             // Without its padding.
-  int64_t first, width;  // Of the whole row. Operands with one value a row are read at `first`.
-  uint32_t first_class;  // Of the part. Lane i of a pack is class first_class + at.offset + i.
-  int label_offset;      // In the part, or -1.
+  Part segment;          // segment.length excludes the padding.
+  int64_t first_index;   // The whole row starts here, and per-row operands are read at this index.
+  int64_t width;         // The whole row has this many columns.
+  uint32_t first_class;  // Lane i of a pack is class first_class + at.offset + i.
+  int label_offset;      // This is offset_of(label).
   bool skipped;
-  int padding;
+  int padding;  // This many padding columns follow the segment.
   Temperature<typename V::Value> temperature;
-  // The caller's, also where `temperature` is 1 in its place.
+  // This is the caller's value even if RowLoss::scores_are_divided has made `temperature` 1.
   typename V::Value inverse_temperature;
 
   template <class At>
   INLINE bool has_label(const At& at) const {
     return uint32_t(label_offset - at.offset) < uint32_t(at.count);
   }
-  // Where a class is in the part, or -1.
+  // Returns a class's offset in the segment, or -1 if the class is elsewhere.
   INLINE int offset_of(int32_t id) const {
     const uint32_t offset = id - first_class;
-    return id >= 0 && offset < uint32_t(part.length) ? int(offset) : -1;
+    return id >= 0 && offset < uint32_t(segment.length) ? int(offset) : -1;
   }
-  // For a pack that has the label.
+  // Returns the mask of the label's lane. The pack must have the label.
   template <class At>
   INLINE auto label_lane(const At& at) const {
     return V::lanes(1u << (label_offset - at.offset));
   }
-  // For Broadcast::load of an operand that has a value for each class.
+  // Locates the segment in an operand that may have one value per class, for Broadcast::load.
   template <class Operand>
-  INLINE Run along(const Operand& by_class) const {
-    Run run = by_class.along_row(first, width);
-    if (part.length > 0) run.start += run.step * part.column;
+  INLINE Run locate_in(const Operand& per_class) const {
+    Run run = per_class.along_row(first_index, width);
+    if (segment.length > 0) run.start += run.step * segment.column;
     return run;
   }
 };
 
-// Whether a kernel has an option. Knowing it when compiling saves a test in every pack.
-// A row that has an option of kind kRarely is not plain.
-enum class Has { kNo, kYes, kIfAsked, kRarely };
+// Says when a kernel applies an option. Knowing that at compile time saves a test in every pack.
+// kOnSlowPath also decides at run time, but keeps the option out of the fast path's loop.
+enum class Applied { kNever, kAlways, kIfGiven, kOnSlowPath };
 
-// What a loss has unless it declares its own. Its operands and attributes are members, such as
+// The base of a loss, with defaults that the loss may hide. A loss declares its operands and
+// attributes as members, such as
 //   Broadcast<A> margin = this->operand("margin");
 template <class T>
 struct RowLoss : Functor {
   using Functor::Functor;
   using Logit = T;
-  static constexpr Has kCap = Has::kIfAsked, kTempered = Has::kIfAsked;
-  static constexpr int kRegisters = 64;  // For a GPU thread. A single pass gets at least 80.
-  Absent<T> second;  // An array that is streamed beside the logits. Without one, its packs are 0.
-  // See RowTarget.
-  bool divides_first = !call.lacks("classes") && !call.has("subtracts_max_first");
+  // kTemperature also covers padding, because the two operands come together.
+  static constexpr Applied kSoftCap = Applied::kIfGiven, kTemperature = Applied::kIfGiven;
+  // A GPU thread may use this many registers. RowSinglePass allows at least 80.
+  static constexpr int kRegisters = 64;
+  // A loss may stream another array beside the logits, such as soft labels or a teacher's logits.
+  // If it has none, the packs are 0.
+  Absent<T> paired;
+  // Released exports of 0.2.0 lack the attribute subtracts_max_first, and expect every maximum to
+  // be divided by the temperature. For them the kernel divides the scores before the loss sees
+  // them, and gives the loss a temperature of 1.
+  bool scores_are_divided = !call.lacks("classes") && !call.has("subtracts_max_first");
 
-  // Whether ranges are plain; see loop/team.h.
-  INLINE bool plain() const { return true; }
-  // Runs once a part. What it returns, a Row or a struct derived from one, is every `row` argument.
-  INLINE Row<VecOf<T>> start(const Row<VecOf<T>>& row) const { return row; }
-  // Sees each pack of logits before the cap. Unlike in `add`, lanes outside it hold anything.
+  // Returns whether full packs may take the fast path, which loop/team.h describes.
+  INLINE bool allows_fast_path() const { return true; }
+  // Runs once per segment. Its result, a Row or a struct derived from Row, becomes the `row`
+  // argument of the other methods.
+  INLINE Row<VecOf<T>> prepare(const Row<VecOf<T>>& row) const { return row; }
+  // Sees each pack of logits before the soft cap. Lanes outside the row hold garbage here.
   template <class Statistics, class AnyRow, class At>
   INLINE void add_uncapped(Statistics&, const AnyRow&, const At&, const VecOf<T>&) const {}
-  // The statistics, after any more passes that need the first's. again(add) makes one: see
-  // `gather`.
-  template <class AnyRow, class Statistics, class Again>
-  INLINE Statistics refined(const AnyRow&, const Statistics& first, Again) const {
-    return first;
+  // Returns the final statistics, given those of the first pass. A loss that needs another pass
+  // calls extra_pass(add), which runs RowKernel::accumulate.
+  template <class AnyRow, class Statistics, class ExtraPass>
+  INLINE Statistics finalize(const AnyRow&, const Statistics& first_pass, ExtraPass) const {
+    return first_pass;
   }
-  // What leaves the kernel, which may be another struct with FIELDS. A skipped row's must be
-  // finite.
+  // Returns what the kernel writes for a segment, which may be another struct with FIELDS. The
+  // values for a skipped row must be finite.
   template <class Statistics>
   INLINE Statistics stored(Statistics statistics, bool skipped) const {
     if (skipped) statistics.each_field([](int, auto& field) { field = 0; });
     return statistics;
   }
-  // Whether the gradient is 0 whatever the row holds.
+  // Returns whether these factors make the gradient 0 whatever the row holds.
   template <class Factors>
-  INLINE bool vanishes(const Factors&) const {
+  INLINE bool gradient_is_zero(const Factors&) const {
     return false;
   }
 };
 
-enum class Passes { kSums, kGradient, kBoth };
+enum class Passes { kStatistics, kGradient, kBoth };
 
-// What the three kernels share.
-template <class Loss, int Lookahead = kUsualLookahead>
-struct RowPasses : Functor {
+// The base of the three kernels below, with their operands and their passes over a row.
+template <class Loss, int PrefetchDepth = kUsualLookahead>
+struct RowKernel : Functor {
   using T = typename Loss::Logit;
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   using Statistics = typename Loss::Statistics;
   using Stored = decltype(std::declval<Loss>().stored(Statistics(), false));
-  // A linear loss's products take the gradient of its float32 logits in their own type.
+  // A linear loss has float32 logits, but its backward matmuls may take 16-bit dlogits.
   using Gradient = std::conditional_t<std::is_same_v<T, float>, Array<T, BFloat, Half>, Array<T>>;
   Rows<V> rows{main, std::max(main.rank - 1, 0)};
   LogitArray<T> logits = operand("logits");
   Broadcast<int32_t> label = operand("label");
   ShardOrigin origin{call};
-  A softcap = call.real("softcap"), inverse_softcap = softcap ? 1 / softcap : 0;  // 0 for none.
+  // A softcap of 0 means that there is none.
+  A softcap = call.real("softcap"), inverse_softcap = softcap ? 1 / softcap : 0;
   Loss loss{call};
-  Broadcast<A> inverse_temperature = if_given<A>("inverse_temperature");
-  Broadcast<int32_t> classes = if_given<int32_t>("classes");
+  Broadcast<A> inverse_temperature = optional_operand<A>("inverse_temperature");
+  Broadcast<int32_t> classes = optional_operand<int32_t>("classes");
 
   Plan plan(Passes passes, int registers = Loss::kRegisters) {
     main.require(main.extent(1) > 0, "has no classes");
     Work work = rows.work();
     work.revisited = passes == Passes::kBoth;
-    // In rows of a few thousand classes, merging favours few threads, and storing favours many.
-    if (work.length <= 1280 * V::kSize) work.packs_per_thread = passes == Passes::kSums ? 20 : 10;
-    work.lookahead = Lookahead;
-    work.threads_to_fill = 65536 / registers / 256 * 256;
-    return plan_teams<V>(work, logits, loss.second);
+    // In rows of a few thousand classes, the reduction is faster with few threads per row, and
+    // storing the gradient is faster with many.
+    if (work.length <= 1280 * V::kSize)
+      work.packs_per_thread = passes == Passes::kStatistics ? 20 : 10;
+    work.lookahead = PrefetchDepth;
+    work.threads_to_fill = 65536 / registers / 256 * 256;  // An SM has 65536 registers.
+    return plan_teams<V>(work, logits, loss.paired);
   }
 
   INLINE auto row(int64_t task) const {
-    Part part = rows.part(task);
-    const int64_t first = part.begin - part.column;
-    const int32_t own = label.template get<int32_t>(first);
-    const uint32_t first_class = origin.get() + part.column;
+    Part segment = rows.part(task);
+    const int64_t first_index = segment.begin - segment.column;
+    const int32_t row_label = label.template get<int32_t>(first_index);
+    const uint32_t first_class = origin.get() + segment.column;
     int padding = 0;
-    A factor = 1;
-    if (is_tempered()) {
-      const int64_t wanted = classes.template get<int32_t>(first) - int64_t{first_class};
-      padding = part.length - int(clamp(wanted, 0, part.length));
-      part.length -= padding;
-      factor = inverse_temperature.template get<A>(first);
+    A inverse = 1;
+    if (kHasTemperature && classes.values.data != nullptr) {
+      const int64_t unpadded = classes.template get<int32_t>(first_index) - int64_t{first_class};
+      padding = segment.length - int(clamp(unpadded, 0, segment.length));
+      segment.length -= padding;
+      inverse = inverse_temperature.template get<A>(first_index);
     }
-    const Temperature<A> temperature{divides_first() ? A(1) : factor, Loss::kTempered != Has::kNo};
-    Row<V> row{part,    first,       rows.width, first_class, -1, own == kSkipRow,
-               padding, temperature, factor};
-    row.label_offset = row.offset_of(own);
-    return loss.start(row);
+    const Temperature<A> temperature{scores_are_divided() ? A(1) : inverse, kHasTemperature};
+    Row<V> row{segment, first_index, rows.width, first_class, -1, row_label == kSkipRow,
+               padding, temperature, inverse};
+    row.label_offset = row.offset_of(row_label);
+    return loss.prepare(row);
   }
 
-  struct Scored {
-    V value, slope;  // The slope is that of value / temperature.
+  struct Scores {
+    V value, derivative;  // derivative = d(value / temperature) / dlogit
   };
-  template <bool kPlain = false>
-  INLINE Scored scored(const Row<V>& row, const V& logit) const {
+  template <bool kFastPath = false>
+  INLINE Scores scores(const Row<V>& row, const V& logit) const {
     const auto value = [&](const V& x) {
-      return !kPlain && divides_first() ? tempered(row, x) : x;
+      return !kFastPath && scores_are_divided() ? over_temperature(row, x) : x;
     };
-    if ((kPlain && Loss::kCap == Has::kRarely) || !has_cap())
-      return {value(logit), tempered(row, A(1))};
+    if ((kFastPath && Loss::kSoftCap == Applied::kOnSlowPath) || !has_soft_cap())
+      return {value(logit), over_temperature(row, A(1))};
     const SoftCap<V> x(logit, softcap, inverse_softcap);
-    return {value(x.value), tempered(row, x.slope())};
+    return {value(x.value), over_temperature(row, x.slope())};
   }
 
-  // A pass that calls add(statistics, at, x, second). Every thread gets the team's result.
-  template <bool kAgain, class Add>
-  INLINE Statistics gather(Team& team, const Row<V>& row, Add add) const {
+  // Calls add(statistics, at, x, paired) for each pack, and returns the thread group's merged
+  // statistics to every thread. kReread says that an earlier pass left the row in shared memory.
+  template <bool kReread, class Add>
+  INLINE Statistics accumulate(Team& team, const Row<V>& row, Add add) const {
     Statistics statistics;
     if (!row.skipped) {
-      pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) INLINE_LAMBDA {
+      pass<kReread>(team, row, [&](auto at, const V& logit, const V& paired) INLINE_LAMBDA {
         loss.add_uncapped(statistics, row, at, logit);
-        add(statistics, at, inside(at, scored<at.kPlain>(row, logit).value, -kInfinity<A>), second);
+        add(statistics, at, inside(at, scores<at.kPlain>(row, logit).value, -kInfinity<A>), paired);
       });
       statistics = team.reduce(statistics, row.temperature);
     }
     return statistics;
   }
 
-  // kRevisited is for a plan with both passes.
-  template <bool kRevisited = false, class AnyRow>
-  INLINE auto measure(Team& team, const AnyRow& row) const {
-    const Statistics first = gather<false>(
-        team, row, [&](Statistics& s, const auto& at, const V& x, const V& second) INLINE_LAMBDA {
-          loss.add(s, row, at, x, second);
+  // kRowIsKept says that the plan is for Passes::kBoth, which keeps the row in shared memory.
+  template <bool kRowIsKept = false, class AnyRow>
+  INLINE auto compute_statistics(Team& team, const AnyRow& row) const {
+    const Statistics first_pass = accumulate<false>(
+        team, row, [&](Statistics& s, const auto& at, const V& x, const V& paired) INLINE_LAMBDA {
+          loss.add(s, row, at, x, paired);
         });
-    return loss.refined(row, first, [&](auto add) { return gather<kRevisited>(team, row, add); });
+    return loss.finalize(row, first_pass,
+                         [&](auto add) { return accumulate<kRowIsKept>(team, row, add); });
   }
 
-  template <bool kAgain, class AnyRow, class Factors>
-  INLINE void differentiate(const Team& team, const AnyRow& row, const Factors& factors, bool zero,
-                            const Gradient& out) const {
-    if (zero || row.skipped || loss.vanishes(factors)) return clear(range(team, row), out);
-    pass<kAgain>(team, row, [&](auto at, const V& logit, const V& second) INLINE_LAMBDA {
-      const Scored x = scored<at.kPlain>(row, logit);
-      out.store(at, loss.gradient(factors, row, at, x.value, second) * x.slope);
+  template <bool kReread, class AnyRow, class Factors>
+  INLINE void write_gradient(const Team& team, const AnyRow& row, const Factors& factors,
+                             bool is_zero, const Gradient& out) const {
+    if (is_zero || row.skipped || loss.gradient_is_zero(factors))
+      return write_zeros(range(team, row), out);
+    pass<kReread>(team, row, [&](auto at, const V& logit, const V& paired) INLINE_LAMBDA {
+      const Scores x = scores<at.kPlain>(row, logit);
+      out.store(at, loss.gradient(factors, row, at, x.value, paired) * x.derivative);
     });
   }
 
-  // Comes before the passes, so that they need no register for it.
-  INLINE void clear_padding(const Team& team, const Row<V>& row, const Gradient& out) const {
-    if (row.padding > 0) clear({team, row.part.begin + row.part.length, row.padding, false}, out);
+  // Kernels call this before their passes, so that `padding` holds no register during those.
+  INLINE void zero_padding(const Team& team, const Row<V>& row, const Gradient& out) const {
+    if (row.padding > 0)
+      write_zeros({team, row.segment.begin + row.segment.length, row.padding, false}, out);
   }
 
  private:
-  template <bool kAgain, class Step>
+  static constexpr bool kHasTemperature = Loss::kTemperature != Applied::kNever;
+
+  template <bool kReread, class Step>
   INLINE void pass(const Team& team, const Row<V>& row, Step step) const {
-    if constexpr (kAgain) {
-      range(team, row).again(step, logits, loss.second);
+    if constexpr (kReread) {
+      range(team, row).again(step, logits, loss.paired);
     } else {
-      range(team, row).each(step, logits, loss.second);
+      range(team, row).each(step, logits, loss.paired);
     }
   }
-  static INLINE void clear(const Range<V, Lookahead>& range, const Gradient& out) {
+  static INLINE void write_zeros(const Range<V, PrefetchDepth>& range, const Gradient& out) {
     range.each([&](const auto& at) { out.store(at, V(0)); });
   }
-  INLINE Range<V, Lookahead> range(const Team& team, const Row<V>& row) const {
-    const bool rare = (Loss::kCap == Has::kRarely && has_cap()) || divides_first();
-    return {team, row.part.begin, row.part.length, loss.plain() && !rare};
+  INLINE Range<V, PrefetchDepth> range(const Team& team, const Row<V>& row) const {
+    const bool slow_path =
+        (Loss::kSoftCap == Applied::kOnSlowPath && has_soft_cap()) || scores_are_divided();
+    return {team, row.segment.begin, row.segment.length, loss.allows_fast_path() && !slow_path};
   }
   template <class Value>
-  Broadcast<Value> if_given(const char* name) const {
+  Broadcast<Value> optional_operand(const char* name) const {
     return call.lacks(name) ? Broadcast<Value>() : operand(name);
   }
-  INLINE bool has_cap() const {
-    return Loss::kCap >= Has::kIfAsked ? softcap != 0 : Loss::kCap == Has::kYes;
+  INLINE bool has_soft_cap() const {
+    return Loss::kSoftCap >= Applied::kIfGiven ? softcap != 0 : Loss::kSoftCap == Applied::kAlways;
   }
-  INLINE bool is_tempered() const {
-    return Loss::kTempered != Has::kNo && classes.values.data != nullptr;
-  }
-  INLINE bool divides_first() const { return Loss::kTempered != Has::kNo && loss.divides_first; }
-  // Multiplying by 1 costs no more than testing for it.
-  INLINE V tempered(const Row<V>& row, const V& x) const {
-    if constexpr (Loss::kTempered == Has::kNo) return x;
-    return product_alone(x, row.inverse_temperature);
+  INLINE bool scores_are_divided() const { return kHasTemperature && loss.scores_are_divided; }
+  // A call without a temperature multiplies by 1, which costs no more than testing for it.
+  INLINE V over_temperature(const Row<V>& row, const V& x) const {
+    return kHasTemperature ? product_alone(x, row.inverse_temperature) : x;
   }
 };
 
-// The Statistics of each part of each row. The caller merges the parts.
+// Writes the statistics of each segment of each row. The caller merges a row's segments.
 template <class Loss>
-struct RowStatistics : RowPasses<Loss> {
+struct RowStatistics : RowKernel<Loss> {
   using Out = RecordResults<typename RowStatistics::Stored, Arithmetic<typename Loss::Logit>>;
   Out out{this->call, this->rows.split_for(this->call.result(Out::name(0))).tasks()};
 
   INLINE void operator()(Team& team, int64_t task) const {
     const auto row = this->row(task);
-    const auto statistics = this->measure(team, row);
+    const auto statistics = this->compute_statistics(team, row);
     if (team.thread == 0) out.set(task, this->loss.stored(statistics, row.skipped));
   }
 
   static void run(const Call& call) {
     RowStatistics op{{call}};
-    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kSums), op);
+    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
   }
 };
 
-// The result "gradient", from operands that are each row's Factors.
+// Writes the result "gradient". Each field of the rows' Factors is an operand.
 template <class Loss>
-struct RowGradient : RowPasses<Loss> {
+struct RowGradient : RowKernel<Loss> {
   using T = typename Loss::Logit;
   RecordOperands<typename Loss::Factors, Arithmetic<T>> factors{*this};
   typename RowGradient::Gradient gradient = this->result("gradient");
 
   INLINE void operator()(Team& team, int64_t task) const {
     const auto row = this->row(task);
-    this->clear_padding(team, row, gradient);
-    this->template differentiate<false>(team, row, factors.get(row.first), false, gradient);
+    this->zero_padding(team, row, gradient);
+    this->template write_gradient<false>(team, row, factors.get(row.first_index), false, gradient);
   }
 
   static void run(const Call& call) {
@@ -310,10 +319,10 @@ struct RowGradient : RowPasses<Loss> {
   }
 };
 
-// The Statistics of whole rows, and the "gradient" of the losses' sum times the operand "weights".
-// It looks further ahead than usual, because a block is loading for only some of its life.
+// Writes the statistics of whole rows, and the "gradient" of sum(weights * losses), from one read
+// of the logits. It prefetches deeper than usual, because a block loads for only some of its life.
 template <class Loss>
-struct RowSinglePass : RowPasses<Loss, 8> {
+struct RowSinglePass : RowKernel<Loss, 8> {
   using T = typename Loss::Logit;
   using A = Arithmetic<T>;
   RecordResults<typename RowSinglePass::Stored, A> out{this->call, this->rows.count};
@@ -322,12 +331,12 @@ struct RowSinglePass : RowPasses<Loss, 8> {
 
   INLINE void operator()(Team& team, int64_t task) const {
     const auto row = this->row(task);
-    this->clear_padding(team, row, gradient);
-    const A weight = weights.template get<A>(row.first);
-    const auto statistics = this->template measure<true>(team, row);
+    this->zero_padding(team, row, gradient);
+    const A weight = weights.template get<A>(row.first_index);
+    const auto statistics = this->template compute_statistics<true>(team, row);
     if (team.thread == 0) out.set(task, this->loss.stored(statistics, row.skipped));
     const auto factors = this->loss.factors(row, statistics, weight);
-    this->template differentiate<true>(team, row, factors, weight == 0, gradient);
+    this->template write_gradient<true>(team, row, factors, weight == 0, gradient);
   }
 
   static void run(const Call& call) {
@@ -341,13 +350,13 @@ struct RowSinglePass : RowPasses<Loss, 8> {
 };
 
 template <template <class> class Kernel, template <class> class Loss>
-struct Around {
+struct KernelOfLoss {
   template <class T>
-  using For = Kernel<Loss<Compiled<T>>>;
+  using For = Kernel<Loss<KernelType<T>>>;
 };
 
-// The handler that runs one of these kernels around Loss<T>.
+// The handler that runs Kernel<Loss<T>> for the dtype T of the logits.
 template <template <class> class Kernel, template <class> class Loss>
-static constexpr Handler kForLoss = kForFloats<Around<Kernel, Loss>::template For>;
+static constexpr Handler kForLoss = kForFloats<KernelOfLoss<Kernel, Loss>::template For>;
 
 }  // namespace jax_ops

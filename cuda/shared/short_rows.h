@@ -1,9 +1,14 @@
-// The kernel of a loss over many short rows of logits, with a row in each lane. It goes from the
-// caller's labels to weighted losses or their sums, and to the gradient, and stores no statistics.
-// The loss is a struct Loss : ShortLoss, which has
+// The kernel of a loss over many short rows of logits, in which each lane of a Vec holds a whole
+// row. It goes from the caller's labels to the weighted losses or their sums, and to the gradient,
+// and stores no statistics.
 //
-//   start(first)           its operands' values for the group of rows that has that logit
-//   run(started, rows)     calls rows.give, and if rows.differentiates() then rows.put
+// A row group is a set of consecutive rows that share the loss's operands and are summed together,
+// such as one instance of a vmap. The loss is a struct Loss : ShortLoss with these members:
+//
+//   prepare(first_index)
+//     returns the values of the loss's operands for the row group whose logits start at that index.
+//   run(prepared, rows)
+//     calls rows.set_loss, and then rows.set_gradient for each class if rows.wants_gradient().
 #pragma once
 
 #include "loop/tile.h"
@@ -12,68 +17,72 @@ namespace jax_ops {
 
 using AnyLogits = Array<float, BFloat, Half>;
 
+// The base of a loss, with defaults that the loss may hide.
 struct ShortLoss : Functor {
   using Functor::Functor;
   using Logits = AnyLogits;
-  static constexpr int kRegisters = 80;  // For a GPU thread.
-  Absent<float> second;                  // An array of the logits' shape.
+  static constexpr int kRegisters = 80;  // A GPU thread may use this many.
+  Absent<float> paired;                  // A loss may read another array of the logits' shape.
 };
 
-// The rows in a thread's lanes.
+// Says which rows a thread's lanes hold: lane i holds row first + i * kStride.
 template <class V>
 struct RowLanes {
-  static constexpr int kStep = kOnGpu ? 32 : 1;
+  static constexpr int kStride = kOnGpu ? 32 : 1;
   int64_t first;
-  int count;  // Of the tile's rows from the first on.
+  int count;  // The tile has this many rows from `first` on.
 
-  INLINE bool has(int lane) const { return lane == 0 || lane * kStep < count; }
+  INLINE bool has_row(int lane) const { return lane == 0 || lane * kStride < count; }
   template <class S, class F>
-  INLINE V read(const S* by_row, S fill, F converted) const {
+  INLINE V read(const S* per_row, S fill, F to_float) const {
     return V::generate(
-        [&](int lane) { return converted(has(lane) ? by_row[first + lane * kStep] : fill); });
+        [&](int lane) { return to_float(has_row(lane) ? per_row[first + lane * kStride] : fill); });
   }
-  INLINE void write(float* by_row, const V& x) const {
+  INLINE void write(float* per_row, const V& x) const {
     UNROLL for (int lane = 0; lane < V::kSize; ++lane) {
-      if (has(lane)) by_row[first + lane * kStep] = x[lane];
+      if (has_row(lane)) per_row[first + lane * kStride] = x[lane];
     }
   }
 };
 
-// A temperature of a thread's rows. Several lanes share one, because a GPU thread has no registers
-// to spare for more, so a call with a temperature for each row takes the kernel with few lanes.
+// The temperatures of a thread's rows. With ManyLanes all lanes share one, because a GPU thread has
+// no registers to spare for more. A call with one temperature per row therefore takes FewLanes.
 template <class V>
 using Temperatures = std::conditional_t<std::is_same_v<V, FewLanes>, V, float>;
 
-// A float for each row, or one for each group of rows.
-class ByRow {
+// An operand with one float per row, or one per row group.
+class RowOperand {
  public:
-  ByRow(Beside x) : values_(x), dense_(is_dense(x)) {}
+  RowOperand(Beside x) : values_(x), per_row_(is_per_row(x)) {}
 
-  static bool is_dense(Beside x) { return x.buffer.size() == x.main.size(0, x.main.rank - 1); }
+  static bool is_per_row(Beside x) { return x.buffer.size() == x.main.size(0, x.main.rank - 1); }
 
-  INLINE float of_group(int64_t first) const { return dense_ ? 0 : values_.get<float>(first); }
+  // Kernels call this once per row group, and pass its result to `get` or `temperatures`.
+  INLINE float group_value(int64_t first_index) const {
+    return per_row_ ? 0 : values_.get<float>(first_index);
+  }
   template <class V>
-  INLINE V get(float of_group, const RowLanes<V>& lanes) const {
-    if (!dense_) return of_group;
+  INLINE V get(float group_value, const RowLanes<V>& lanes) const {
+    if (!per_row_) return group_value;
     return lanes.read(static_cast<const float*>(values_.values.data), 0.f,
                       [](float x) { return x; });
   }
   template <class V>
-  INLINE Temperatures<V> temperatures(float of_group, const RowLanes<V>& lanes) const {
+  INLINE Temperatures<V> temperatures(float group_value, const RowLanes<V>& lanes) const {
     if constexpr (std::is_same_v<V, FewLanes>) {
-      return get(of_group, lanes);
+      return get(group_value, lanes);
     } else {
-      return of_group;
+      return group_value;
     }
   }
 
  private:
   Broadcast<float> values_;
-  bool dense_;
+  bool per_row_;
 };
 
 template <class V, class F>
-INLINE void each_column(int width, F f) {
+INLINE void for_each_class(int width, F f) {
   if constexpr (V::kSize == 1) {
     UNROLL_BY_4 for (int k = 0; k < width; ++k) f(k);
   } else {
@@ -81,149 +90,165 @@ INLINE void each_column(int width, F f) {
   }
 }
 
-// The softmax of `factor` times a row. Of its sum of exponentials, `rest` leaves out the top's 1.
+// The softmax of each lane's row at a temperature. The row is already in a tile, so this takes one
+// loop for the maximum and one for the sum, and needs no online softmax. With drop_k = max - x_k,
+//   e_k = exp(-drop_k / temperature),   sum_exp = sum_k e_k,
+// and log_sum and inverse_sum are the logarithm and the reciprocal of sum_exp.
 template <class V>
 struct ShortSoftmax {
-  V max = -kInfinity<float>, reference, sum_exp_minus_one = 0.f, log_sum, share;
-  Temperatures<V> factor;
+  V max = -kInfinity<float>, safe_max, sum_exp_minus_one = 0.f, log_sum, inverse_sum;
+  Temperatures<V> inverse_temperature;
 
-  // also(k, gap, e) sees every class.
-  template <class Lanes, class Also>
-  INLINE ShortSoftmax(const Lanes& x, int width, const Temperatures<V>& factor, Also also)
-      : factor(factor) {
-    each_column<V>(width, [&](int k) { max = larger(max, x.get(k)); });
-    reference = at_least(max, kLowest<float>);
-    V tops = 0.f;
-    each_column<V>(width, [&](int k) {
-      const V gap = reference - x.get(k), e = decay(gap);
-      tops = select(gap == 0.f, tops + e, tops),
-      sum_exp_minus_one = select(gap == 0.f, sum_exp_minus_one, sum_exp_minus_one + e);
-      also(k, gap, e);
+  // The loop for the sum also calls visit(k, drop, e) for every class.
+  template <class Lanes, class Visit>
+  INLINE ShortSoftmax(const Lanes& x, int width, const Temperatures<V>& inverse_temperature,
+                      Visit visit)
+      : inverse_temperature(inverse_temperature) {
+    for_each_class<V>(width, [&](int k) { max = larger(max, x.get(k)); });
+    safe_max = at_least(max, kLowest<float>);
+    // The classes at the maximum are counted apart, so that their 1s round away no small terms.
+    V ties = 0.f;
+    for_each_class<V>(width, [&](int k) {
+      const V drop = safe_max - x.get(k), e = term(drop);
+      ties = select(drop == 0.f, ties + e, ties),
+      sum_exp_minus_one = select(drop == 0.f, sum_exp_minus_one, sum_exp_minus_one + e);
+      visit(k, drop, e);
     });
-    sum_exp_minus_one = sum_exp_minus_one + select(tops == 0.f, 0.f, tops - 1.f);
+    sum_exp_minus_one = sum_exp_minus_one + select(ties == 0.f, 0.f, ties - 1.f);
     log_sum = select(sum_exp_minus_one >= 1.f, logarithm(1.f + sum_exp_minus_one),
                      log1p_unit(sum_exp_minus_one));
-    share = reciprocal(1.f + sum_exp_minus_one);
+    inverse_sum = reciprocal(1.f + sum_exp_minus_one);
   }
   template <class Lanes>
-  INLINE ShortSoftmax(const Lanes& x, int width, const Temperatures<V>& factor)
-      : ShortSoftmax(x, width, factor, [](int, const V&, const V&) {}) {}
+  INLINE ShortSoftmax(const Lanes& x, int width, const Temperatures<V>& inverse_temperature)
+      : ShortSoftmax(x, width, inverse_temperature, [](int, const V&, const V&) {}) {}
 
-  INLINE V decay(const V& gap) const { return exponential_of_product(gap, -factor); }
-  INLINE V log_probability(const V& x) const { return (x - reference) * factor - log_sum; }
-  // 1 - probability, in which nothing cancels.
-  INLINE V remainder(const V& e) const { return (1.f - e + sum_exp_minus_one) * share; }
-  INLINE auto is_masked() const { return max == -kInfinity<float>; }
+  // Returns a class's e.
+  INLINE V term(const V& drop) const { return exponential_of_product(drop, -inverse_temperature); }
+  INLINE V log_probability(const V& x) const {
+    return (x - safe_max) * inverse_temperature - log_sum;
+  }
+  // This form does not cancel at the argmax of a confident row.
+  INLINE V one_minus_probability(const V& e) const {
+    return (1.f - e + sum_exp_minus_one) * inverse_sum;
+  }
+  INLINE auto all_masked() const { return max == -kInfinity<float>; }
 };
 
-// The attribute group_rank counts the leading dimensions whose rows share the loss's operands and
-// their partial sums. The result "sums" has an entry for each task, also if it is not wanted.
+// The attribute group_rank counts the leading dimensions that number the row groups. A row group is
+// cut into tasks, and the result "sums" has one partial sum per task, even if no sum is wanted.
 template <class Loss, class V>
 struct ShortRowKernel : Functor {
   using Logits = typename Loss::Logits;
-  using Second = decltype(Loss::second);
-  enum Values { kNoValues, kByRow, kSummed };  // _Values in short_rows.py
-  // As for classify().
-  static constexpr float kBad = -1, kIgnored = -2;
-
-  static constexpr int kRound = RowLanes<V>::kStep * V::kSize;
+  using Paired = decltype(Loss::paired);
+  // The attribute `values` says how the losses are returned. _Values in short_rows.py matches this.
+  enum LossOutput { kNoLosses, kPerRow, kSummed };
+  // read_labels returns these in place of a label that is out of range or ignored.
+  static constexpr float kOutOfRange = -1, kIgnored = -2;
+  // A thread group handles this many rows at once.
+  static constexpr int kRowsPerStep = RowLanes<V>::kStride * V::kSize;
 
   int group_rank = call.leading_rank("group_rank", main);
   TileShape shape{int(main.extent(1))};
   int64_t row_count = main.size(0, main.rank - 1), groups = main.size(0, group_rank);
   int64_t rows_per_group = main.size(group_rank, main.rank - 1);
-  Divisor parts{call.result("sums").size() / std::max<int64_t>(groups, 1)};
-  int64_t rows_per_part = ceil_div(ceil_div(rows_per_group, parts.value), kRound) * kRound;
+  Divisor tasks_per_group{call.result("sums").size() / std::max<int64_t>(groups, 1)};
+  int64_t rows_per_task =
+      ceil_div(ceil_div(rows_per_group, tasks_per_group.value), kRowsPerStep) * kRowsPerStep;
   Logits logits = operand("logits");
   Loss loss{call};
-  // A scalar stands for none.
+  // A scalar operand means that there are no labels.
   Array<int32_t, uint8_t> labels = call.operand("labels").rank
                                        ? decltype(labels)(call.operand("labels").sized(row_count))
                                        : decltype(labels)();
   int32_t ignore_index = call.integer("ignore_index");
-  bool ignores = ignore_index == call.integer("ignore_index");
-  ByRow weights = operand("weights"), cotangents = operand("cotangents");
-  ByRow inverse_temperature = operand("inverse_temperature");
-  int values = call.integer("values");
+  // An attribute outside the range of int32 means that no label is ignored.
+  bool has_ignore_index = ignore_index == call.integer("ignore_index");
+  RowOperand weights = operand("weights"), cotangents = operand("cotangents");
+  RowOperand inverse_temperature = operand("inverse_temperature");
+  int loss_output = call.integer("values");
   float* losses =
-      values == kByRow ? data_of<float>(call.result("losses").sized(row_count)) : nullptr;
-  float* sums = data_of<float>(call.result("sums").sized(groups * parts.value));
+      loss_output == kPerRow ? data_of<float>(call.result("losses").sized(row_count)) : nullptr;
+  float* sums = data_of<float>(call.result("sums").sized(groups * tasks_per_group.value));
   Logits gradient = call.integer("differentiate") ? Logits(result("gradient")) : Logits();
 
-  // One row a lane.
+  // The inputs and outputs of a thread's rows, with one row per lane.
   struct Rows : RowLanes<V> {
     using Values = V;
     const ShortRowKernel& kernel;
     typename Tile<V, Logits>::Lanes x;
-    typename Tile<V, Second>::Lanes second;
-    Temperatures<V> factor;  // The inverse temperature.
-    V kind;                  // The label, kBad or kIgnored.
-    V weight;                // 0 for a masked row, and NaN for a bad one.
+    typename Tile<V, Paired>::Lanes paired;
+    Temperatures<V> inverse_temperature;
+    V label_code;  // This is the label, kOutOfRange or kIgnored.
+    V weight;      // This is 0 for a masked row, and otherwise NaN if the label is out of range.
     V cotangent;
     Total<float>& total;
 
     INLINE int width() const { return kernel.shape.width; }
-    INLINE V label() const { return at_least(kind, 0.f); }
-    INLINE bool differentiates() const { return kernel.gradient.data; }
-    INLINE V masked(const V& value) const { return select(weight == 0.f, 0.f, value); }
-    INLINE void give(const V& loss) const {
-      const V weighted = masked(weight * loss);
+    INLINE V label() const { return at_least(label_code, 0.f); }
+    INLINE bool wants_gradient() const { return kernel.gradient.data; }
+    INLINE V zero_if_masked(const V& value) const { return select(weight == 0.f, 0.f, value); }
+    INLINE void set_loss(const V& loss) const {
+      const V weighted = zero_if_masked(weight * loss);
       kernel.losses ? this->write(kernel.losses, weighted) : void(total += sum(weighted));
     }
-    // What multiplies the loss's gradient for the scores.
-    INLINE V target_scale() const { return weight * cotangent * factor; }
-    // A row without a weight or a cotangent has a gradient of 0, whatever it holds.
+    // Returns the factor that turns dloss / d(x / temperature) into dlogits.
+    INLINE V gradient_scale() const { return weight * cotangent * inverse_temperature; }
+    // A row whose weight or cotangent is 0 has a gradient of 0, whatever its logits are.
     INLINE auto has_gradient() const { return weight != 0.f && cotangent != 0.f; }
-    // These overwrite the logits.
-    INLINE void put(int k, const V& dx) const { x.set(k, select(has_gradient(), dx, 0.f)); }
-    INLINE void put_at_label(const V& dx) const {
+    // These two overwrite the logits in the tile.
+    INLINE void set_gradient(int k, const V& dx) const {
+      x.set(k, select(has_gradient(), dx, 0.f));
+    }
+    INLINE void set_gradient_at_label(const V& dx) const {
       x.place(label(), select(has_gradient(), dx, 0.f));
     }
   };
 
-  INLINE V classify(const RowLanes<V>& lanes) const {
-    const auto kind = [&](int32_t label) {
-      return ignores && label == ignore_index          ? kIgnored
+  // Returns each lane's Rows::label_code. A lane past the end of the tile counts as ignored.
+  INLINE V read_labels(const RowLanes<V>& lanes) const {
+    const auto encode = [&](int32_t label) {
+      return has_ignore_index && label == ignore_index ? kIgnored
              : uint32_t(label) < uint32_t(shape.width) ? float(label)
-                                                       : kBad;
+                                                       : kOutOfRange;
     };
-    const V kinds = labels.data
-                        ? labels.visit([&](auto* given) { return lanes.read(given, {}, kind); })
+    const V codes = labels.data
+                        ? labels.visit([&](auto* data) { return lanes.read(data, {}, encode); })
                         : V(0.f);
-    return V::generate([&](int lane) { return lanes.has(lane) ? kinds[lane] : kIgnored; });
+    return V::generate([&](int lane) { return lanes.has_row(lane) ? codes[lane] : kIgnored; });
   }
 
-  // Otherwise each round would wait for memory.
-  INLINE void prefetch_by_row(const Team& team, int64_t first, int count) const {
+  // Without this prefetch, each step of the loop over a tile would wait for its labels.
+  INLINE void prefetch_labels(const Team& team, int64_t first, int count) const {
     if (const int row = team.thread * 32; labels.data && row < count) {
       prefetch(static_cast<char*>(labels.data) + (first + row) * labels.element_bytes);
     }
   }
 
   INLINE void operator()(Team& team, int64_t task) const {
-    const int64_t group = parts.divide(task), group_row = group * rows_per_group;
-    const int64_t begin = group_row + (task - group * parts.value) * rows_per_part;
-    const int64_t end = smaller(begin + rows_per_part, group_row + rows_per_group);
-    const int64_t group_begin = group_row * shape.width;
-    const auto started = loss.start(group_begin);
-    const float group_factor = inverse_temperature.of_group(group_begin);
-    const float group_weight = weights.of_group(group_begin),
-                group_cotangent = cotangents.of_group(group_begin);
+    const int64_t group = tasks_per_group.divide(task), group_row = group * rows_per_group;
+    const int64_t begin = group_row + (task - group * tasks_per_group.value) * rows_per_task;
+    const int64_t end = smaller(begin + rows_per_task, group_row + rows_per_group);
+    const int64_t first_index = group_row * shape.width;
+    const auto prepared = loss.prepare(first_index);
+    const float group_inverse_temperature = inverse_temperature.group_value(first_index);
+    const float group_weight = weights.group_value(first_index),
+                group_cotangent = cotangents.group_value(first_index);
     Sums<float, 1> total;
     NO_UNROLL for (int64_t first = begin; first < end; first += shape.rows) {
       const int count = smaller<int64_t>(shape.rows, end - first);
       Tile<V, Logits> x(team, logits, shape, first, count);
-      Tile<V, Second> second(team, loss.second, shape, first, count);
-      prefetch_by_row(team, first, count);
+      Tile<V, Paired> paired(team, loss.paired, shape, first, count);
+      prefetch_labels(team, first, count);
       await_tiles();
-      NO_UNROLL for (int i = team.thread; i < count; i += kRound) {
+      NO_UNROLL for (int i = team.thread; i < count; i += kRowsPerStep) {
         const RowLanes<V> lanes{first + i, count - i};
-        const V kind = classify(lanes), given = weights.get(group_weight, lanes);
-        const V weight =
-            select(kind != kIgnored && given != 0.f, select(kind == kBad, kNaN<float>, given), 0.f);
-        const auto factor = inverse_temperature.temperatures(group_factor, lanes);
-        loss.run(started, Rows{lanes, *this, x.lanes(i), second.lanes(i), factor, kind, weight,
-                               cotangents.get(group_cotangent, lanes), total.value[0]});
+        const V code = read_labels(lanes), given_weight = weights.get(group_weight, lanes);
+        const V weight = select(code != kIgnored && given_weight != 0.f,
+                                select(code == kOutOfRange, kNaN<float>, given_weight), 0.f);
+        const auto inverse = inverse_temperature.temperatures(group_inverse_temperature, lanes);
+        loss.run(prepared, Rows{lanes, *this, x.lanes(i), paired.lanes(i), inverse, code, weight,
+                                cotangents.get(group_cotangent, lanes), total.value[0]});
       }
       if (gradient.data) x.store(gradient);
     }
@@ -238,24 +263,25 @@ struct ShortRowKernel : Functor {
     ShortRowKernel op{call};
     x.require(!op.gradient.data || op.gradient.dtype == x.dtype,
               "differs from its gradient's dtype");
-    const int64_t tasks = op.groups * op.parts.value;
+    const int64_t tasks = op.groups * op.tasks_per_group.value;
     launch<Budget<Loss::kRegisters>>(call,
-                                     plan_tiles<V>(tasks, op.shape, op.logits, op.loss.second), op);
+                                     plan_tiles<V>(tasks, op.shape, op.logits, op.loss.paired), op);
   }
 };
 
-// `second` names the operand that the loss streams beside the logits.
+// Runs Loss with as many lanes as the call allows. `paired` names the operand of Loss::paired.
 template <class Loss>
-void run_short(const Call& call, const char* second = "logits") {
-  const Buffer &x = call.operand("logits"), &y = call.operand(second);
+void run_short(const Call& call, const char* paired = "logits") {
+  const Buffer &x = call.operand("logits"), &y = call.operand(paired);
   const auto bytes = [&](const Buffer& buffer) { return buffer.dtype == DType::kF32 ? 4 : 2; };
-  const bool many =
-      !ByRow::is_dense({call.operand("inverse_temperature"), x}) &&
+  const bool many_lanes =
+      !RowOperand::is_per_row({call.operand("inverse_temperature"), x}) &&
       has_room_for_many(x.extent(1) * (bytes(x) + (&y != &x && y.rank ? bytes(y) : 0)));
-  many ? ShortRowKernel<Loss, ManyLanes>::run(call) : ShortRowKernel<Loss, FewLanes>::run(call);
+  many_lanes ? ShortRowKernel<Loss, ManyLanes>::run(call)
+             : ShortRowKernel<Loss, FewLanes>::run(call);
 }
 
-// The target short_<name>, with the loss's own operands and results last.
+// The target short_<name>. The loss's operands and results follow those of the kernel.
 struct ShortTarget : Target {
   ShortTarget(const std::string& name, const std::string& operands, const std::string& results,
               Handler handler)

@@ -1,4 +1,9 @@
-// log(sum(exp(x))) in one pass, as a maximum and a sum taken relative to it.
+// The online softmax, which finds in one pass over scores x
+//   max = max_k x_k,   sum_exp = sum_k exp(-gap_k),   where gap_k = (max - x_k) / temperature.
+// When a larger maximum arrives, every gap so far grows by the same shift:
+//   shift = (new_max - max) / temperature,   sum_exp <- sum_exp * exp(-shift),   max <- new_max.
+// Threads merge their states by raising each to the largest maximum, and then adding the sums.
+// A loss that keeps further sums over the gaps updates them from the same shift.
 #pragma once
 
 #include "simd/math.h"
@@ -6,31 +11,83 @@
 namespace jax_ops {
 
 template <class A>
+struct Temperature {
+  A inverse = 1;
+  // A GPU kernel knows this at compile time, so that one without a temperature pays nothing.
+  bool applies = false;
+
+  template <class Values>
+  INLINE Values divide(const Values& x) const {
+    return applies || !kOnGpu ? product_alone(x, inverse) : x;
+  }
+};
+
+// Returns a maximum that is safe to subtract. It is finite even if every score is -inf, so that
+// such scores add exp(-inf) = 0 and not NaN.
+template <class A>
+INLINE A safe(A max) {
+  return larger(max, kLowest<A>);
+}
+
+// A row is confident if its sum_exp - 1 is below this. Only the argmax of such a row has an
+// exp(-gap) that is this large.
+constexpr float kConfident = 0.5f;
+
+// The argmax adds exactly 1 to sum_exp, which in a confident row rounds away what the other classes
+// add. With kMinusOne the running sum therefore leaves that 1 out.
+template <class A, bool kMinusOne = false>
 struct LogSumExp {
   A max = -kInfinity<A>;
-  Total<A> sum = 0;  // Of exp(x - reference()).
+  Total<A> sum = 0;
 
-  // Finite, so that a stretch of -inf adds 0 and not NaN.
-  INLINE A reference() const { return larger(max, kLowest<A>); }
+  INLINE A reference() const { return safe(max); }
+  // Both sums are 0 if no score is above -inf.
+  INLINE Total<A> sum_exp() const { return kMinusOne ? sum + A(max > -kInfinity<A>) : sum; }
+  INLINE Total<A> sum_exp_minus_one() const { return kMinusOne ? sum : sum - (sum != 0); }
 
-  // `new_max` is at least max.
-  INLINE void raise(A new_max) {
-    const A before = reference();
+  struct Rescaling {
+    A shift, scale;  // scale = exp(-shift)
+  };
+  // Applies the recurrence for a `new_max` of at least max. With kMinusOne, new_max must be the
+  // score of another class, because the old argmax's term joins the sum.
+  INLINE Rescaling raise_max(A new_max, const Temperature<A>& temperature = {}) {
+    const A shift = temperature.divide(safe(new_max) - reference()), scale = exponential(-shift);
+    sum = product_alone(sum_exp(), Total<A>(scale));
     max = new_max;
-    sum *= exponential(before - reference());
+    return {shift, scale};
   }
 
+  // Adds a pack of scores at a temperature of 1.
   template <int N>
   INLINE void add(const Vec<A, N>& x) {
-    const A top = largest(x);
-    if (top > max) raise(top);
+    static_assert(!kMinusOne, "use raise_max and add_terms");
+    if (const A pack_max = largest(x); pack_max > max) raise_max(pack_max);
     sum += jax_ops::sum(exponential(x - reference()));
   }
 
+  // Adds a pack's terms e = exp(-gap) for kMinusOne. `argmax_term` is 1 if they include the term of
+  // a new argmax, and otherwise 0. Subtracting that 1 cancels if the other terms are tiny, so with
+  // `precise`, which needs a new argmax, such terms are summed again without it.
+  template <int N>
+  INLINE void add_terms(const Vec<A, N>& e, A argmax_term, bool precise) {
+    A terms = jax_ops::sum(e) - argmax_term;
+    if (precise && terms < A(0.0625)) terms = jax_ops::sum(select(e < A(kConfident), e, A(0)));
+    sum += terms;
+  }
+
+  // Merges the states of a warp's threads, given new_max = peers.max(max). The callback `raise`
+  // must bring this state to new_max with raise_max, and may update the loss's further sums. With
+  // kMinusOne, the first thread that has the maximum skips it, so that one argmax stays left out.
+  template <class Peers, class Raise>
+  INLINE void combine(const Peers& peers, A new_max, Raise raise) {
+    if (!kMinusOne || !peers.is_first(max == new_max)) raise();
+    sum = peers.sum(sum);
+  }
+  // Merges states that have no further sums, at a temperature of 1.
   template <class Peers>
   INLINE void combine(const Peers& peers) {
-    raise(peers.max(max));
-    sum = peers.sum(sum);
+    const A new_max = peers.max(max);
+    combine(peers, new_max, [&] { raise_max(new_max); });
   }
 };
 
