@@ -4,7 +4,6 @@ from jax_ops import sparse
 from jax_ops._core.backend import export_checks
 from jax_ops._lazy.logits import LazyLogits
 from jax_ops._linear.explain import explain
-from jax_ops._loss.cross_entropy import SoftmaxAux
 from jax_ops._ops.ctc_align import ctc_align
 from jax_ops._ops.ctc_greedy_decode import ctc_greedy_decode
 from jax_ops._ops.ctc_loss import ctc_loss
@@ -22,6 +21,7 @@ from jax_ops._ops.sequence_scale import sequence_scale
 from jax_ops._ops.sigmoid_cross_entropy import sigmoid_cross_entropy
 from jax_ops._ops.sigmoid_focal_loss import sigmoid_focal_loss
 from jax_ops._ops.softmax_cross_entropy import softmax_cross_entropy
+from jax_ops._row_losses.cross_entropy import SoftmaxAux
 
 __version__ = "0.3.0"
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_ops._core import Lowering, Named, Operator, Static, avals, checks, guards
 from jax_ops._core.derivatives import WithPullback
-from jax_ops._core.layout import Layout, or_large
+from jax_ops._core.layout import Layout, tuning_size
 
 _MIN_SIZE_FOR_XLA_BIAS = 2**21
 
@@ -35,7 +35,7 @@ class Scale(WithPullback[Array, Array]):
 
     def lower(self, lowering: Lowering) -> Array | None:
         layout, in_place = lowering.layout(), ("x", "out") if self.in_place else None
-        bias_varies, size = self.bias.ndim > layout.vmaps, or_large(math.prod(layout.shape))
+        bias_varies, size = self.bias.ndim > layout.vmaps, tuning_size(math.prod(layout.shape))
         if lowering.platform == "cuda" and bias_varies and size >= _MIN_SIZE_FOR_XLA_BIAS:
             return None  # XLA knows the width at compile time, and so reads such a bias faster.
         operands, out = self.kernel_operands(layout), {"out": (layout.shape, self.x.dtype)}
@@ -75,11 +75,14 @@ class _ScaleBackward(Operator[Named]):
 
     def results(self) -> Named:
         x = self.primal.x
-        return {"x": avals.like(x), "factor": avals.wide(x, slice(self.primal.factor.ndim))}
+        return {
+            "x": avals.like(x),
+            "factor": avals.arithmetic_like(x, slice(self.primal.factor.ndim)),
+        }
 
     def lower(self, lowering: Lowering) -> Named:
         layout, factor = lowering.layout(), self.primal.factor
-        partials = *layout.partials(factor.ndim), layout.parts(factor.ndim)
+        partials = *layout.partials(factor.ndim), layout.segments(factor.ndim)
         operands = self.primal.kernel_operands(layout) | {"cotangent": layout.dense(self.cotangent)}
         results = {"dx": (layout.shape, self.primal.x.dtype), "dfactor": (partials, factor.dtype)}
         out = layout.call("scale_backward", operands, results, row_rank=factor.ndim)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Lowering, Named, Record, Static, avals, backend, checks
-from jax_ops._core.derivatives import WithPullback, product
+from jax_ops._core.derivatives import WithPullback, times_zero_safe_grad
 from jax_ops._core.guards import masked_by, mean_divisor, ratio_or_zero
 from jax_ops._loss import masking
 from jax_ops._loss.saved_gradient import loss_tangent
@@ -111,8 +111,11 @@ class _Elements(WithPullback[Named, Named]):
         return {name: out[name] for name in self.result_names()}
 
     def results(self) -> Named:
-        per_element = {"losses": avals.wide(self.logits), "gradient": avals.like(self.logits)}
-        total = avals.wide(self.logits, avals.SCALAR)
+        per_element = {
+            "losses": avals.arithmetic_like(self.logits),
+            "gradient": avals.like(self.logits),
+        }
+        total = avals.arithmetic_like(self.logits, avals.SCALAR)
         return {name: per_element.get(name, total) for name in self.result_names()}
 
     def lower(self, lowering: Lowering) -> Named:
@@ -121,7 +124,7 @@ class _Elements(WithPullback[Named, Named]):
             "losses": (layout.shape, dtype),
             "gradient": (layout.shape, self.logits.dtype),
         }
-        partials = (*layout.partials(vmaps), layout.parts(vmaps)), dtype
+        partials = (*layout.partials(vmaps), layout.segments(vmaps)), dtype
         attributes: dict = dict(self.loss.options())
         out = layout.call(
             f"{self.loss.targets}_{self.suffix}",
@@ -170,7 +173,7 @@ def _kernel_labels(
 
 @functools.partial(jax.jit, static_argnames=("normalize", "reduction", "may_cancel"), inline=True)
 def _run(op: _Elements, normalize: bool, reduction: str, may_cancel: bool) -> Array:
-    x, weights, dtype = avals.following(op.logits, op.labels), op.weights, op.factor.dtype
+    x, weights, dtype = avals.adopt_sharding(op.logits, op.labels), op.weights, op.factor.dtype
     if weights.dtype not in (x.dtype, bool):
         weights = weights.astype(dtype)
     size, factor = jnp.asarray(x.size * 1.0, dtype), jnp.ones((), dtype)
@@ -195,7 +198,7 @@ def _run(op: _Elements, normalize: bool, reduction: str, may_cancel: bool) -> Ar
     # A correction that differs from 1 only by rounding becomes exactly 1.
     rounding = jnp.where(abs(correction - 1) <= 8 * jnp.finfo(dtype).eps, correction - 1, 0)
     correction -= lax.stop_gradient(rounding)
-    return product(correction, masked_by(correction, sums["loss"]))
+    return times_zero_safe_grad(correction, masked_by(correction, sums["loss"]))
 
 
 def _estimated_divisor(weights: Array, size: Array) -> Array:

@@ -95,7 +95,7 @@ def _is_stored(matrix: _Matrix) -> Array | None:
         stored = (matrix.indices < np.array(sizes, int)).all(-1)
     else:
         stored = jnp.arange(matrix.nse) < matrix.indptr[..., -1:]  # type: ignore[attr-defined]
-    return avals.spread(stored, matrix.data)
+    return avals.expand_trailing(stored, matrix.data)
 
 
 def _scaled(

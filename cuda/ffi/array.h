@@ -9,7 +9,7 @@
 namespace jax_ops {
 
 // Pairs a buffer with the kernel's main buffer, whose size or shape it must match.
-struct Beside {
+struct BufferAndMain {
   const Buffer &buffer, &main;
 };
 
@@ -22,8 +22,8 @@ struct Functor {
 
   Functor(const Call& call) : Functor(call, call.first_operand()) {}
   Functor(const Call& call, const Buffer& main) : call(call), main(main) {}
-  Beside operand(const char* name) const { return {call.operand(name), main}; }
-  Beside result(const char* name) const { return {call.result(name), main}; }
+  BufferAndMain operand(const char* name) const { return {call.operand(name), main}; }
+  BufferAndMain result(const char* name) const { return {call.result(name), main}; }
 };
 
 // A dense array whose element type is one of `Types`. The type is chosen by a branch at run time,
@@ -46,7 +46,7 @@ struct Array {
     buffer.require(reinterpret_cast<uintptr_t>(data) % 16 == 0, "is not aligned to 16 bytes");
 #endif
   }
-  Array(Beside x) : Array(x.buffer.sized(x.main.size())) {}
+  Array(BufferAndMain x) : Array(x.buffer.require_size(x.main.size())) {}
 
   template <class T>
   INLINE bool holds() const {
@@ -73,9 +73,9 @@ struct Array {
   INLINE V load(int64_t index, Count count) const {
     return visit([&](auto* values) { return jax_ops::load<V>(values + index, count); });
   }
-  template <class At, class V>
-  INLINE void store(const At& at, const V& x) const {
-    visit([&](auto* values) { jax_ops::store(values + at.index, at.count, x); });
+  template <class Pack, class V>
+  INLINE void store(const Pack& pack, const V& x) const {
+    visit([&](auto* values) { jax_ops::store(values + pack.index, pack.count, x); });
   }
 
  private:
@@ -97,7 +97,7 @@ template <class Base>
 struct Optional : Base {
   static constexpr bool kOptional = true;
 
-  Optional(Beside x) : Base(x.buffer.rank ? Base(x) : Base()) {}
+  Optional(BufferAndMain x) : Base(x.buffer.rank ? Base(x) : Base()) {}
 };
 
 // An optional array that is known at compile time to be omitted.
@@ -107,7 +107,7 @@ struct Absent : Array<T> {
   static constexpr void* data = nullptr;
 
   Absent() = default;
-  Absent(Beside) {}
+  Absent(BufferAndMain) {}
 };
 
 // An operand that broadcasts to the shape of the main buffer. Its methods take flat indices into
@@ -118,7 +118,7 @@ struct Broadcast {
   IndexMap map;
 
   Broadcast() = default;
-  Broadcast(Beside x) : values(x.buffer), map(IndexMap::broadcasting(x.buffer, x.main)) {}
+  Broadcast(BufferAndMain x) : values(x.buffer), map(IndexMap::broadcasting(x.buffer, x.main)) {}
 
   template <class A>
   INLINE A get(int64_t index) const {
@@ -126,29 +126,29 @@ struct Broadcast {
   }
 
   // Returns where the values are for the row of `width` elements that starts at index `first`.
-  INLINE Run along_row(int64_t first, int64_t width) const {
-    Run run = map.run_at(first);
+  INLINE StridedRun along_row(int64_t first, int64_t width) const {
+    StridedRun run = map.run_at(first);
     run.step = run.step == 1 && width > 1;
     return run;
   }
 
   // Loads one pack of a range whose values `run` describes. The run's step must be 0 or 1. On the
   // fast path, the run must also have the same alignment within a pack as the range.
-  template <class V, class At>
-  INLINE V load(const Run& run, const At& at) const {
+  template <class V, class Pack>
+  INLINE V load(const StridedRun& run, const Pack& pack) const {
     if (run.step == 0) return values.template get<typename V::Value>(run.start);
-    return values.template load<V>(run.start + at.offset, at.count);
+    return values.template load<V>(run.start + pack.offset, pack.count);
   }
 
-  template <class V, class At>
-  INLINE V load(const At& at) const {
-    const Run run = map.run_at(at.index);
+  template <class V, class Pack>
+  INLINE V load(const Pack& pack) const {
+    const StridedRun run = map.run_at(pack.index);
     // With short rows, some pack in a GPU warp always spans two rows, and the divergent warp would
     // execute both branches. So all packs take the branch that can span rows.
-    const bool spans_rows = run.length < at.count || (kOnGpu && map.period() < 32 * V::kSize);
+    const bool spans_rows = run.length < pack.count || (kOnGpu && map.period() < 32 * V::kSize);
     if (spans_rows && map.period()) return load_wrapping<V>(run.start);
-    if (run.length < at.count || run.step > 1) return gather<V>(at.index, at.count);
-    return load<V>(run, Pack<int>{at.index, 0, at.count});
+    if (run.length < pack.count || run.step > 1) return gather<V>(pack.index, pack.count);
+    return load<V>(run, PackPosition<int>{pack.index, 0, pack.count});
   }
 
  private:
@@ -168,7 +168,7 @@ struct Broadcast {
   COLD V gather(int64_t index, int count) const {
     V out = typename V::Value(0);
     NO_UNROLL for (int lane = 0; lane < count; ++lane) {
-      out = select(V::lanes(1u << lane), get<typename V::Value>(index + lane), out);
+      out = select(V::lane_mask(1u << lane), get<typename V::Value>(index + lane), out);
     }
     return out;
   }

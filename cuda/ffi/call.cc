@@ -71,7 +71,7 @@ void Buffer::require(bool condition, const char* message) const {
   if (!condition) throw std::invalid_argument(std::string(name) + " " + message);
 }
 
-const Buffer& Buffer::sized(int64_t expected) const {
+const Buffer& Buffer::require_size(int64_t expected) const {
   if (size() != expected) {
     throw std::invalid_argument(std::string(name) + " has " + std::to_string(size()) +
                                 " elements, expected " + std::to_string(expected));

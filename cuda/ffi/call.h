@@ -28,14 +28,14 @@ struct Buffer {
   }
   int64_t size() const { return size(0, rank); }
   // Returns the size of a dimension, counting from the end: 1 is the last dimension.
-  int64_t extent(int from_end) const {
+  int64_t dim_from_end(int from_end) const {
     require(from_end <= rank, "has too few dimensions");
     return dims[rank - from_end];
   }
   // Throws "<name> <message>" unless `condition` holds.
   void require(bool condition, const char* message) const;
   // Returns this buffer, or throws unless it has `expected` elements.
-  const Buffer& sized(int64_t expected) const;
+  const Buffer& require_size(int64_t expected) const;
 };
 
 struct Target;

@@ -28,7 +28,7 @@ struct Divisor {
 };
 
 // Says that `length` consecutive indices map to the offsets start, start + step, and so on.
-struct Run {
+struct StridedRun {
   int64_t start, step, length;
 };
 
@@ -64,7 +64,7 @@ class IndexMap {
   }
 
   // Returns the run that starts at `index` and ends with the innermost merged dimension.
-  INLINE Run run_at(int64_t index) const {
+  INLINE StridedRun run_at(int64_t index) const {
     if (rank_ <= 1) return {index * strides_[0], strides_[0], INT64_MAX};
     int64_t outer = sizes_[0].divide(index);
     const int64_t column = index - outer * sizes_[0].value;

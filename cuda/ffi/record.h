@@ -40,8 +40,9 @@ struct RecordResults<Record, A, FieldTypes<Fields...>> {
 
   RecordResults(const Call& call, int64_t size) {
     int i = 0;
-    ((data[i] =
-          call.lacks(name(i)) ? nullptr : data_of<Stored<Fields>>(call.result(name(i)).sized(size)),
+    ((data[i] = call.lacks(name(i))
+                    ? nullptr
+                    : data_of<Stored<Fields>>(call.result(name(i)).require_size(size)),
       ++i),
      ...);
   }

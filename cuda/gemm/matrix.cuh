@@ -15,7 +15,7 @@ enum Major { kKMajor, kMNMajor };
 template <class T = BFloat>
 struct Matrix {
   const Buffer& buffer;
-  int rows = buffer.size(0, std::max(buffer.rank - 1, 0)), columns = buffer.extent(1);
+  int rows = buffer.size(0, std::max(buffer.rank - 1, 0)), columns = buffer.dim_from_end(1);
   int stride = columns;
 
   // Returns the top left corner of the matrix. A GEMM reads what lies outside it as 0, and does not
@@ -38,12 +38,12 @@ Matrix(const Buffer&) -> Matrix<>;
 // Returns null for an absent array, in whose place Python passes a scalar.
 template <class T>
 T* optional_data(const Buffer& buffer, int64_t size) {
-  return buffer.rank ? data_of<T>(buffer.sized(size)) : nullptr;
+  return buffer.rank ? data_of<T>(buffer.require_size(size)) : nullptr;
 }
 
 template <class T>
 const T* scalar_data(const Buffer& buffer) {
-  return data_of<T>(buffer.sized(1));
+  return data_of<T>(buffer.require_size(1));
 }
 
 }  // namespace jax_ops::gemm

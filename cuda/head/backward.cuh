@@ -49,8 +49,8 @@ struct AddOuterProduct : EpilogueStep {
 
   explicit AddOuterProduct(const BackwardArguments& arguments)
       : per_feature(optional_data<float>(arguments.call.operand("per_feature"), arguments.shape.m)),
-        per_class(data_of<float>(
-            arguments.call.operand("per_class").sized(per_feature ? arguments.shape.n : 1))) {}
+        per_class(data_of<float>(arguments.call.operand("per_class")
+                                     .require_size(per_feature ? arguments.shape.n : 1))) {}
 
   template <class F>
   INLINE void apply(const BackwardTile& tile, F& x) const {

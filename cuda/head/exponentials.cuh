@@ -30,7 +30,8 @@ class Exponentials {
       : max_(arguments.statistic("max")),
         sum_exp_minus_one_(arguments.statistic("sum_exp_minus_one")),
         exp_weighted_gap_(arguments.statistic("exp_weighted_gap")),
-        label_score_(data_of<float>(arguments.call.result("label_score").sized(arguments.rows))),
+        label_score_(
+            data_of<float>(arguments.call.result("label_score").require_size(arguments.rows))),
         reference_(arguments.per_row<float>("reference")),
         softcap_(arguments.call.real("softcap")),
         stores_tanh_(arguments.call.integer("stores_tanh")) {
@@ -93,7 +94,7 @@ class Exponentials {
     }
     label_score_[tile.row(r)] = score;
     const float gap = (tile.finite_max[r] - score) * tile.log2_scale[r], e = power_of_two(-gap);
-    return {e - 1, e * smaller(gap, kFar<float>)};
+    return {e - 1, e * smaller(gap, kExpCutoff<float>)};
   }
 
   template <Stored kStored, bool kEntropy>
@@ -111,7 +112,7 @@ class Exponentials {
       const float exponent = (x[i] - tile.finite_max[r]) * tile.log2_scale[r];
       const float e = power_of_two(exponent), tanh = larger(x[i] * inverse_softcap, -1.f);
       sums[r].exp_minus_one += e;
-      if (kEntropy) sums[r].exp_gap -= e * larger(exponent, -kFar<float>);
+      if (kEntropy) sums[r].exp_gap -= e * larger(exponent, -kExpCutoff<float>);
       // Adding 1.5 * 2^23 to a float leaves its rounded integer value in the low bits.
       if (kStored == kTanh) return tanh * kTanhScale + (0x1.8p23f + kTanhScale);
       return kCapped ? e * to_reference[r] * (1 - tanh * tanh) : e * to_reference[r];

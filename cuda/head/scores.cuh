@@ -13,7 +13,7 @@ struct LoadRows {
   const float* inverse_temperature;
 
   explicit LoadRows(const ForwardArguments& arguments)
-      : label(data_of<int32_t>(arguments.call.operand("label").sized(arguments.rows))),
+      : label(data_of<int32_t>(arguments.call.operand("label").require_size(arguments.rows))),
         class_count(scalar_data<int32_t>(arguments.call.operand("classes"))),
         inverse_temperature(arguments.per_row<float>("inverse_temperature")) {}
 

@@ -102,7 +102,7 @@ struct PickExtraScore {
   explicit PickExtraScore(const ForwardArguments& arguments)
       : extra_id(arguments.per_row<int32_t>("extra_id")),
         extra_score(data_of<float>(
-            arguments.call.result("extra_score").sized(extra_id ? arguments.rows : 1))) {}
+            arguments.call.result("extra_score").require_size(extra_id ? arguments.rows : 1))) {}
 
   template <class F>
   INLINE void load(const ForwardTile<F>& tile) const {

@@ -1,7 +1,7 @@
 // RowSchedule is for kernels in which each thread group handles several whole rows.
 #pragma once
 
-#include "loop/team.h"
+#include "loop/thread_group.h"
 
 namespace jax_ops {
 
@@ -14,7 +14,7 @@ struct RowSchedule {
   int width;
   bool prefetches = true;
 
-  RowSchedule(const Call& call, const Buffer& x) : width(int(x.extent(1))) {
+  RowSchedule(const Call& call, const Buffer& x) : width(int(x.dim_from_end(1))) {
     const int batch_rank = call.leading_rank("group_rank", x);
     x.require(batch_rank < x.rank && x.size() > 0, "has no rows");
     batches = x.size(0, batch_rank);
@@ -29,22 +29,24 @@ struct RowSchedule {
   INLINE int64_t batch_begin(int64_t task) const {
     return tasks_per_batch.divide(task) * rows_per_batch * width;
   }
-  template <class V, int Lookahead>
-  INLINE Range<V, Lookahead> range(const Team& team, int64_t row, bool fast_path) const {
+  template <class V, int PrefetchDepth>
+  INLINE Range<V, PrefetchDepth> range(const ThreadGroup& threads, int64_t row,
+                                       bool fast_path) const {
     // The CPU's packs start where the row does, so a row only has to hold whole Philox counters, of
     // four elements each.
-    return {team, row * width, width, fast_path && width % (kOnGpu ? V::kSize : 4) == 0};
+    return {threads, row * width, width, fast_path && width % (kOnGpu ? V::kSize : 4) == 0};
   }
   // Calls f(row) for each of the task's rows, while the next row of `arrays` is prefetched into L2.
   template <class V, class F, class... Arrays>
-  INLINE void for_each_row(const Team& team, int64_t task, F f, const Arrays&... arrays) const {
+  INLINE void for_each_row(const ThreadGroup& threads, int64_t task, F f,
+                           const Arrays&... arrays) const {
     const int64_t batch = tasks_per_batch.divide(task),
                   task_in_batch = task - batch * tasks_per_batch.value;
     const int64_t end = task_in_batch < active_tasks ? (batch + 1) * rows_per_batch : 0;
     NO_UNROLL for (int64_t row = batch * rows_per_batch + task_in_batch; row < end;
                    row += active_tasks) {
       if (sizeof...(arrays) > 0 && prefetches && row + active_tasks < end) {
-        Range<V>(team, (row + active_tasks) * width, width).prefetch(arrays...);
+        Range<V>(threads, (row + active_tasks) * width, width).prefetch(arrays...);
       }
       f(row);
     }

@@ -1,11 +1,11 @@
 // Rows divides an operand into rows, and the rows into segments. Each segment is one task.
 #pragma once
 
-#include "loop/team.h"
+#include "loop/thread_group.h"
 
 namespace jax_ops {
 
-struct Part {
+struct Segment {
   int64_t row;
   int64_t column;  // The segment starts at this column of its row.
   int64_t begin;   // The segment starts at this flat index of the array.
@@ -40,7 +40,7 @@ class Rows {
   // Makes one segment for each element of `partials`, which has equally many for every row.
   Rows& split_for(const Buffer& partials) {
     segments_per_row_ = Divisor(partials.size() / std::max<int64_t>(count, 1));
-    partials.sized(tasks());
+    partials.require_size(tasks());
     // 64 elements are a multiple of every pack size, and of a cache line.
     segment_length_ = std::min(width, ceil_div(ceil_div(width, segments_per_row_.value), 64) * 64);
     return *this;
@@ -53,7 +53,7 @@ class Rows {
     return {tasks(), segment_length_, count <= 1 || width % V::kSize == 0};
   }
 
-  INLINE Part part(int64_t task) const {
+  INLINE Segment segment(int64_t task) const {
     const int64_t row = segments_per_row_.divide(task);
     const int64_t column = smaller((task - row * segments_per_row_.value) * segment_length_, width);
     return {row, column, row * width + column, int(smaller(segment_length_, width - column))};

@@ -14,7 +14,7 @@
 // arrays.
 #pragma once
 
-#include "loop/team.h"
+#include "loop/thread_group.h"
 
 namespace jax_ops {
 

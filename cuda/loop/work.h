@@ -9,7 +9,7 @@ namespace jax_ops {
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The prefetch depth is the number of packs that a GPU thread has in flight.
-constexpr int kUsualLookahead = 4;
+constexpr int kDefaultPrefetchDepth = 4;
 
 // Offsets within a range are 32-bit.
 constexpr int64_t kMaxRangeLength = (int64_t{1} << 31) - (1 << 20);
@@ -23,7 +23,7 @@ struct Work {
   // A group also divides this many items of other work among its threads.
   int64_t extra_items = 0;
   // This must equal the PrefetchDepth of the kernel's Range.
-  int lookahead = kUsualLookahead;
+  int prefetch_depth = kDefaultPrefetchDepth;
   // A thread gets at most this many packs of a range that is read once, if one block suffices.
   int packs_per_thread = 16;
   int threads_to_fill = 1024;  // This many threads keep a multiprocessor busy.

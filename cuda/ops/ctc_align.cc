@@ -32,14 +32,14 @@ struct BestPath {
   using State = BlankAndLabel<PathScore<A>>;
   // A position's backpointers for this many frames are contiguous, so that backtracking seldom
   // misses the cache.
-  static constexpr int kRun = 8;
+  static constexpr int kFramesPerGroup = 8;
   Lengths lengths;
   int32_t blank;
   const A* all_scores;        // [example, frame, (blank, labels...)]
   const int32_t* all_labels;  // [example, label]
   int32_t* all_paths;         // [example, frame]
   // The backpointers have the shape
-  // [example, frame / kRun, position, frame % kRun].
+  // [example, frame / kFramesPerGroup, position, frame % kFramesPerGroup].
   uint8_t* all_backpointers;
   State* global_states;  // [example, 2, position]
 
@@ -54,9 +54,11 @@ struct BestPath {
     const int32_t* labels = all_labels + example * lengths.max_labels;
     int32_t* path = all_paths + example * lengths.frames;
     uint8_t* backpointers =
-        all_backpointers + example * ((lengths.frames + kRun - 1) / kRun) * positions * kRun;
+        all_backpointers + example * ((lengths.frames + kFramesPerGroup - 1) / kFramesPerGroup) *
+                               positions * kFramesPerGroup;
     const auto backpointer = [&](uint32_t t, int u) -> uint8_t& {
-      return backpointers[(int64_t{t / kRun} * positions + u) * kRun + t % kRun];
+      return backpointers[(int64_t{t / kFramesPerGroup} * positions + u) * kFramesPerGroup +
+                          t % kFramesPerGroup];
     };
     const auto state_before = [&](int t, int u) -> State& {
       return states[(t & 1) * positions + u];
@@ -65,7 +67,7 @@ struct BestPath {
       return u ? state_before(t, u - 1).label : PathScore<A>();
     };
 
-    for (int u = block.thread; u <= label_count; u += block.size) {
+    for (int u = block.thread_rank; u <= label_count; u += block.size) {
       state_before(0, u) = {u ? PathScore<A>() : PathScore<A>{0}, {}};
     }
     run_wavefront<false>(
@@ -93,7 +95,7 @@ struct BestPath {
                        last_label = previous_label(frames, label_count);
     bool on_label = last_label.beats(last_blank);
     const int path_frames = on_label || last_blank.sum > -kInfinity<A> ? frames : 0;
-    if (block.thread == 0) {
+    if (block.thread_rank == 0) {
       for (int t = path_frames - 1, u = label_count - on_label; t >= 0; --t) {
         path[t] = on_label ? u : -1;
         const int from = backpointer(t, u) & (on_label ? ~kBlankFromLabel : kBlankFromLabel);
@@ -102,24 +104,26 @@ struct BestPath {
       }
     }
     block.sync();  // The path's positions are written.
-    for (int64_t t = block.thread; t < lengths.frames; t += block.size) {
+    for (int64_t t = block.thread_rank; t < lengths.frames; t += block.size) {
       path[t] = t >= path_frames ? -1 : path[t] < 0 ? blank : labels[path[t]];
     }
   }
 
   static void run(const Call& call) {
-    const Lengths lengths(call, 1, call.operand("labels").extent(1));
+    const Lengths lengths(call, 1, call.operand("labels").dim_from_end(1));
     const int64_t examples = lengths.examples, positions = lengths.max_labels + 1;
-    const int64_t backpointers = examples * ceil_div(lengths.frames, kRun) * positions * kRun;
+    const int64_t backpointers =
+        examples * ceil_div(lengths.frames, kFramesPerGroup) * positions * kFramesPerGroup;
     const int64_t state_bytes = 2 * positions * sizeof(State);
-    const BestPath op{lengths,
-                      int32_t(call.integer("blank")),
-                      data_of<A>(call.operand("scores").sized(lengths.frame_positions())),
-                      data_of<int32_t>(call.operand("labels").sized(examples * lengths.max_labels)),
-                      data_of<int32_t>(call.result("path").sized(examples * lengths.frames)),
-                      data_of<uint8_t>(call.result("moves").sized(backpointers)),
-                      reinterpret_cast<State*>(
-                          data_of<uint8_t>(call.result("states").sized(examples * state_bytes)))};
+    const BestPath op{
+        lengths,
+        int32_t(call.integer("blank")),
+        data_of<A>(call.operand("scores").require_size(lengths.frame_positions())),
+        data_of<int32_t>(call.operand("labels").require_size(examples * lengths.max_labels)),
+        data_of<int32_t>(call.result("path").require_size(examples * lengths.frames)),
+        data_of<uint8_t>(call.result("moves").require_size(backpointers)),
+        reinterpret_cast<State*>(
+            data_of<uint8_t>(call.result("states").require_size(examples * state_bytes)))};
     launch(call, plan_blocks(examples, positions, state_bytes), op);
   }
 };

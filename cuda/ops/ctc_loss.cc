@@ -4,7 +4,7 @@
 //   dlogits[t, k] = softmax[t, k] - (the sum of the posteriors of class k's states at frame t).
 #include "loop/rows.h"
 #include "shared/ctc_lattice.h"
-#include "simd/logsumexp.h"
+#include "simd/online_softmax.h"
 
 namespace jax_ops {
 namespace {
@@ -27,7 +27,9 @@ struct Residuals : Lattice<A> {
   Residuals(const Call& call, decltype(&Call::operand) find, bool for_gradient)
       : Lattice<A>{{call, call.operand("logits")}} {
     const Batch& batch = this->batch;
-    const auto buffer = [&](auto name, int64_t size) { return (call.*find)(name).sized(size); };
+    const auto buffer = [&](auto name, int64_t size) {
+      return (call.*find)(name).require_size(size);
+    };
     loss = data_of<A>(buffer("loss", batch.examples));
     normalizers = floats_in(buffer("normalisers", batch.examples * batch.frames * 2));
     this->all_emissions = floats_in(buffer("emissions", batch.frame_positions()));
@@ -51,7 +53,7 @@ Plan plan_frames(const Batch& batch, const Buffer& logits, Array<T>& array) {
   Work work = Rows<V>(logits, logits.rank - 1).work();
   work.extra_items = ceil_div(batch.max_labels + 1, 2);  // A position is half the work of a pack.
   work.packs_per_thread = 4;
-  return plan_teams<V>(work, array);
+  return plan_thread_groups<V>(work, array);
 }
 
 // Each thread group computes one frame's log-softmax, and stores it only for the blank and the
@@ -63,20 +65,21 @@ struct Emissions {
   Residuals<A> residuals;
   Array<T> logits;
 
-  INLINE void operator()(Team& team, int64_t row) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t row) const {
     const Batch& batch = residuals.batch;
     const int64_t example = batch.frames_divisor.divide(row), first = row * batch.classes;
     if (row - example * batch.frames >= batch.frame_count(example)) return;
-    LogSumExp<A> softmax;
-    Range<V>(team, first, int(batch.classes))
-        .each([&](const auto& at, const V& x) { softmax.add(inside(at, x, -kInfinity<A>)); },
-              logits);
-    softmax = team.reduce(softmax);
-    const A max = softmax.reference(), log_sum = softmax.sum == 0 ? A(0) : std::log(softmax.sum);
-    if (team.thread == 0)
+    OnlineSoftmax<A> softmax;
+    Range<V>(threads, first, int(batch.classes))
+        .for_each(
+            [&](const auto& pack, const V& x) { softmax.add(mask_lanes(pack, x, -kInfinity<A>)); },
+            logits);
+    softmax = threads.reduce(softmax);
+    const A max = softmax.safe_max(), log_sum = softmax.sum == 0 ? A(0) : std::log(softmax.sum);
+    if (threads.thread_rank == 0)
       residuals.normalizers[2 * row] = max, residuals.normalizers[2 * row + 1] = log_sum;
     const int label_count = batch.label_count(example);
-    UNROLL_BY_4 for (int i = team.thread; i <= label_count; i += team.size) {
+    UNROLL_BY_4 for (int i = threads.thread_rank; i <= label_count; i += threads.size) {
       const A x = logits.template get<A>(first + (i ? batch.label(example, i - 1) : batch.blank));
       residuals.all_emissions[row * batch.positions() + i] = (x - max - log_sum) * A(kLog2E);
     }
@@ -101,7 +104,7 @@ struct Recurrences {
     const bool backward = directions == 2 && task % 2;
     const A log_total = residuals.run_recurrence(block, example, backward, states);
     if (backward) return link_labels(block, example, states);
-    if (block.thread == 0) residuals.loss[example] = -log_total;
+    if (block.thread_rank == 0) residuals.loss[example] = -log_total;
   }
 
   INLINE void link_labels(const Block& block, int64_t example, StatePair<A>* scratch) const {
@@ -109,7 +112,7 @@ struct Recurrences {
     const int label_count = batch.label_count(example);
     Link* links = residuals.links + example * batch.positions();
     const auto is_head = [&](int u) -> A& { return scratch[u].label.mantissa; };
-    for (int u = block.thread; u < label_count; u += block.size) {
+    for (int u = block.thread_rank; u < label_count; u += block.size) {
       const int label = batch.label(example, u);
       int next = u + 1, previous = u - 1;
       while (next < label_count && batch.label(example, next) != label) ++next;
@@ -119,7 +122,7 @@ struct Recurrences {
     }
     block.sync();  // Every list's head is marked.
     // The heads are compacted, so that a thread group can traverse all lists in parallel.
-    for (int u = block.thread; u < label_count; u += block.size) {
+    for (int u = block.thread_rank; u < label_count; u += block.size) {
       int list = 0;
       for (int v = 0; v < u; ++v) list += is_head(v) != 0;
       const bool heads_list = is_head(u) != 0;
@@ -138,7 +141,7 @@ struct Forward {
     const Residuals<A> residuals(call, &Call::result, directions == 2);
     const int64_t tasks = residuals.batch.examples * directions,
                   positions = residuals.batch.max_labels + 1;
-    A* states = data_of<A>(call.result("states").sized(tasks * 2 * positions * 4));
+    A* states = data_of<A>(call.result("states").require_size(tasks * 2 * positions * 4));
 
     Emissions<T> emissions{residuals, Array<T>(logits)};
     launch(call, plan_frames<VecOf<T>>(residuals.batch, logits, emissions.logits), emissions);
@@ -155,25 +158,27 @@ struct Gradient : Functor {
   using V = VecOf<T>;
   using Wide = WideFloat<A>;
   Residuals<A> residuals{call, &Call::operand, true};
-  const A* cotangents = data_of<A>(call.operand("cotangent").sized(residuals.batch.examples));
+  const A* cotangents =
+      data_of<A>(call.operand("cotangent").require_size(residuals.batch.examples));
   Array<T> logits = operand("logits"), gradient = result("gradient");
 
-  INLINE void operator()(Team& team, int64_t row) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t row) const {
     const Batch& batch = residuals.batch;
     const int64_t example = batch.frames_divisor.divide(row), frame = row - example * batch.frames;
     const int64_t first = row * batch.classes;
-    const Range<V> range(team, first, int(batch.classes));
+    const Range<V> range(threads, first, int(batch.classes));
     const A loss = residuals.loss[example], cotangent = cotangents[example];
     const bool padding = frame >= batch.frame_count(example);
     if (padding || !(loss < kInfinity<A>)) {
       const bool has_nan = !padding && cotangent != 0 && (loss != loss || cotangent != cotangent);
-      return range.each([&](const auto& at) { gradient.store(at, V(has_nan ? kNaN<A> : A(0))); });
+      return range.for_each(
+          [&](const auto& pack) { gradient.store(pack, V(has_nan ? kNaN<A> : A(0))); });
     }
 
     const A max = residuals.normalizers[2 * row], log_sum = residuals.normalizers[2 * row + 1];
     const A factor = cotangent * exponential(-log_sum);
-    range.each(
-        [&](const auto& at, const V& x) { gradient.store(at, factor * exponential(x - max)); },
+    range.for_each(
+        [&](const auto& pack, const V& x) { gradient.store(pack, factor * exponential(x - max)); },
         logits);
 
     const int label_count = batch.label_count(example);
@@ -186,14 +191,14 @@ struct Gradient : Functor {
     // In every frame the paths through all states add up to P. Dividing by this frame's total
     // rather than by P cancels the rounding errors that the states have in common.
     StatePair<A> paths;
-    if (team.thread == 0) paths.blank = forward[label_count].blank * backward[0].blank;
+    if (threads.thread_rank == 0) paths.blank = forward[label_count].blank * backward[0].blank;
     // The loop is unrolled so that the loads of several iterations overlap.
-    UNROLL_BY_4 for (int u = team.thread; u < label_count; u += team.size) {
+    UNROLL_BY_4 for (int u = threads.thread_rank; u < label_count; u += threads.size) {
       paths.blank = paths.blank + forward[u].blank * backward[label_count - u].blank;
       paths.label = paths.label + through_label(u) * Wide::from_log2(emissions[1 + u]);
     }
     // The reduce is also a barrier, after which the whole softmax is written.
-    paths = team.reduce(paths);
+    paths = threads.reduce(paths);
     const Wide blanks = paths.blank * Wide::from_log2(emissions[0]),
                all_paths = blanks + paths.label;
     const auto subtract_posterior = [&](int64_t k, const Wide& through) {
@@ -202,9 +207,9 @@ struct Gradient : Functor {
       gradient.set(first + k, scaled_softmax - cotangent * posterior);
     };
 
-    if (team.thread == 0) subtract_posterior(batch.blank, blanks);
+    if (threads.thread_rank == 0) subtract_posterior(batch.blank, blanks);
     const Link* links = residuals.links + example * batch.positions();
-    for (int list = team.thread; list < label_count; list += team.size) {
+    for (int list = threads.thread_rank; list < label_count; list += threads.size) {
       const int u = links[list].head;
       if (u < 0 || u >= label_count) break;
       Wide through;

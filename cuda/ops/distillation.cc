@@ -16,8 +16,8 @@
 //
 // The cross-entropy with the label uses the student's scores at a temperature of 1, through
 //   label_max = max_k x_k
-//   own = x_label
-//   others = sum_{k != label} exp(x_k - label_max)
+//   label_score = x_label
+//   other_classes_sum_exp = sum_{k != label} exp(x_k - label_max)
 #include "shared/mixture.h"
 #include "shared/row_loss.h"
 
@@ -60,22 +60,23 @@ struct LossWithTeacher : RowLoss<T> {
     return kSpecialized || (kOnGpu && std::is_same_v<A, float> && teacher_softcap == 0);
   }
 
-  template <class At>
-  INLINE V teacher_scores(const Row<V>& row, const At& at, const V& logit) const {
-    if (kTemperature == Applied::kNever) return inside(at, logit, -kInfinity<A>);
-    const V capped = !kSpecialized && !At::kPlain && teacher_softcap != 0
+  template <class Pack>
+  INLINE V teacher_scores(const Row<V>& row, const Pack& pack, const V& logit) const {
+    if (kTemperature == Applied::kNever) return mask_lanes(pack, logit, -kInfinity<A>);
+    const V capped = !kSpecialized && !Pack::kFastPath && teacher_softcap != 0
                          ? SoftCap<V>(logit, teacher_softcap, inverse_teacher_softcap).value
                          : logit;
     // Released exports of 0.2.0 need this division: see RowLoss::scores_are_divided.
-    const bool divides = !At::kPlain && this->scores_are_divided;
-    return inside(at, divides ? product_alone(capped, row.inverse_temperature) : capped,
-                  -kInfinity<A>);
+    const bool divides = !Pack::kFastPath && this->scores_are_divided;
+    return mask_lanes(pack, divides ? unfused_multiply(capped, row.inverse_temperature) : capped,
+                      -kInfinity<A>);
   }
 
   // Adds a pack's terms of KL(q, m) to `student`, and its terms of KL(p, m) to `teacher`. In each
   // lane, `high` is the larger of q and p, and `low` is the smaller.
-  INLINE void add_jsd_terms(Total<A>& student, Total<A>& teacher, V log_q, V log_p) const {
-    log_q = at_least(log_q, -kFar<A>), log_p = at_least(log_p, -kFar<A>);
+  INLINE void add_jsd_terms(RunningSum<A>& student, RunningSum<A>& teacher, V log_q,
+                            V log_p) const {
+    log_q = at_least(log_q, -kExpCutoff<A>), log_p = at_least(log_p, -kExpCutoff<A>);
     const V log_p_over_q = log_p - log_q, low_over_high = exponential(-abs(log_p_over_q));
     const auto q_is_high = log_p_over_q < A(0);
     const V high = exponential(select(q_is_high, log_q, log_p)), low = high * low_over_high;
@@ -118,12 +119,12 @@ struct JsdSecondPass : LossWithTeacher<T> {
   using V = VecOf<T>;
 
   struct Statistics {
-    Total<A> student = 0, teacher = 0;  // KL(q, m) and KL(p, m)
+    RunningSum<A> student = 0, teacher = 0;  // KL(q, m) and KL(p, m)
     FIELDS(student, teacher)
 
-    template <class Peers>
-    INLINE void combine(const Peers& peers, const Temperature<A>&) {
-      student = peers.sum(student), teacher = peers.sum(teacher);
+    template <class Reducer>
+    INLINE void combine(const Reducer& reducer, const Temperature<A>&) {
+      student = reducer.sum(student), teacher = reducer.sum(teacher);
     }
   };
   struct Normalizers {
@@ -138,10 +139,10 @@ struct JsdSecondPass : LossWithTeacher<T> {
     return {row, normalizers.get(row.first_index)};
   }
 
-  template <class At>
-  INLINE void add(Statistics& s, const RowWithNormalizers& row, const At& at, const V& x,
+  template <class Pack>
+  INLINE void add(Statistics& s, const RowWithNormalizers& row, const Pack& pack, const V& x,
                   const V& teacher_logits) const {
-    const V y = this->teacher_scores(row, at, teacher_logits);
+    const V y = this->teacher_scores(row, pack, teacher_logits);
     this->add_jsd_terms(s.student, s.teacher, row.temperature.divide(x - row.max) - row.log_sum,
                         row.temperature.divide(y - row.teacher_max) - row.teacher_log_sum);
   }
@@ -154,25 +155,25 @@ struct Distillation : LossWithTeacher<T, kOptions> {
   using V = VecOf<T>;
 
   struct Statistics {
-    LogSumExp<A> a, b;  // The JSD orders the sides as the forward KL does.
-    Total<A> cross = 0;
+    OnlineSoftmax<A> a, b;  // The JSD orders the sides as the forward KL does.
+    RunningSum<A> cross = 0;
     // This softmax is at a temperature of 1, and its sum leaves out the label's term.
-    LogSumExp<A> for_label;
-    A own = 0;  // This stays 0 in every thread but the one that meets the label.
+    OnlineSoftmax<A> for_label;
+    A label_score = 0;  // This stays 0 in every thread but the one that meets the label.
 
     INLINE void raise_maxima(A max_a, A max_b, const Temperature<A>& temperature) {
       const auto of_a = a.raise_max(max_a, temperature), of_b = b.raise_max(max_b, temperature);
-      cross = times_or_zero<Total<A>>(of_a.scale, cross) +
-              times_or_zero<Total<A>>(a.sum, of_b.shift - of_a.shift);
+      cross = times_or_zero<RunningSum<A>>(of_a.scale, cross) +
+              times_or_zero<RunningSum<A>>(a.sum, of_b.shift - of_a.shift);
     }
-    template <class Peers>
-    INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
-      const A max_a = peers.max(a.max), max_b = peers.max(b.max);
+    template <class Reducer>
+    INLINE void combine(const Reducer& reducer, const Temperature<A>& temperature) {
+      const A max_a = reducer.max(a.max), max_b = reducer.max(b.max);
       // `cross` needs both sides' shifts at once, so the first callback raises both maxima.
-      a.combine(peers, max_a, [&] { raise_maxima(max_a, max_b, temperature); });
-      b.combine(peers, max_b, [] {});
-      cross = peers.sum(cross);
-      if (!kSpecialized) for_label.combine(peers), own = peers.sum(own);
+      a.combine(reducer, max_a, [&] { raise_maxima(max_a, max_b, temperature); });
+      b.combine(reducer, max_b, [] {});
+      cross = reducer.sum(cross);
+      if (!kSpecialized) for_label.combine(reducer), label_score = reducer.sum(label_score);
     }
   };
 
@@ -180,16 +181,18 @@ struct Distillation : LossWithTeacher<T, kOptions> {
   // side a has on classes which side b masks, and `to_mixture` is KL(q, m).
   struct Stored {
     A max, sum_exp_minus_one, teacher_max, teacher_sum_exp_minus_one, divergence, deficit,
-        to_mixture, label_max, others, own;
+        to_mixture, label_max, other_classes_sum_exp, label_score;
     FIELDS(max, sum_exp_minus_one, teacher_max, teacher_sum_exp_minus_one, divergence, deficit,
-           to_mixture, label_max, others, own)
+           to_mixture, label_max, other_classes_sum_exp, label_score)
   };
 
   // offset = log1p(sum_exp_minus_one) - log1p(teacher_sum_exp_minus_one), so that
   // log(q / p) = gap_y - gap_x - offset. The last two fields are cotangents of statistics.
   struct Factors {
-    A max, teacher_max, offset, softmax_scale, log_term_scale, label_max, dothers, down;
-    FIELDS(max, teacher_max, offset, softmax_scale, log_term_scale, label_max, dothers, down)
+    A max, teacher_max, offset, softmax_scale, log_term_scale, label_max, dother_classes_sum_exp,
+        dlabel_score;
+    FIELDS(max, teacher_max, offset, softmax_scale, log_term_scale, label_max,
+           dother_classes_sum_exp, dlabel_score)
   };
 
   struct RowWithTemperature : Row<V> {
@@ -213,15 +216,16 @@ struct Distillation : LossWithTeacher<T, kOptions> {
 
   // Released exports of 0.2.0 have scores that are divided by the temperature (see
   // RowLoss::scores_are_divided). This undoes the division for the label's cross-entropy.
-  template <class At, class Values>
-  INLINE Values undivided(const RowWithTemperature& row, const At&, const Values& x) const {
-    return !At::kPlain && this->scores_are_divided ? product_alone(x, row.temperature_value) : x;
+  template <class Pack, class Values>
+  INLINE Values undivided(const RowWithTemperature& row, const Pack&, const Values& x) const {
+    return !Pack::kFastPath && this->scores_are_divided ? unfused_multiply(x, row.temperature_value)
+                                                        : x;
   }
 
-  template <class At>
-  INLINE void add(Statistics& s, const RowWithTemperature& row, const At& at, const V& x,
+  template <class Pack>
+  INLINE void add(Statistics& s, const RowWithTemperature& row, const Pack& pack, const V& x,
                   const V& teacher_logits) const {
-    const V y = this->teacher_scores(row, at, teacher_logits);
+    const V y = this->teacher_scores(row, pack, teacher_logits);
     const bool reversed = divergence() == kReverseKl;
     const A max_x = largest(x), max_y = largest(y);
     const A max_a = reversed ? max_x : max_y, max_b = reversed ? max_y : max_x;
@@ -238,23 +242,24 @@ struct Distillation : LossWithTeacher<T, kOptions> {
     if (reversed) s.cross += weighted_sum(e_x, minus_gap_x - minus_gap_y);
     if (!with_labels()) return;
 
-    const A max_z = undivided(row, at, max_x);
+    const A max_z = undivided(row, pack, max_x);
     if (max_z > s.for_label.max) s.for_label.raise_max(max_z);
-    V z = undivided(row, at, x);
-    if (row.has_label(at)) {
-      s.own = sum(select(row.label_lane(at), z, A(0)));
-      z = select(row.label_lane(at), -kInfinity<A>, z);
+    V z = undivided(row, pack, x);
+    if (row.has_label(pack)) {
+      s.label_score = sum(select(row.label_lane(pack), z, A(0)));
+      z = select(row.label_lane(pack), -kInfinity<A>, z);
     }
-    s.for_label.sum += sum(exponential(z - s.for_label.reference()));
+    s.for_label.sum += sum(exponential(z - s.for_label.safe_max()));
   }
 
   INLINE Stored stored(const Statistics& s, bool skipped) const {
     if (skipped) return {};
     const A minus_one_a = s.a.sum_exp_minus_one(), minus_one_b = s.b.sum_exp_minus_one();
     // If side b masks every class, `cross` is already infinite.
-    const Total<A> ratio = s.b.sum == 0 ? 1 : s.b.sum / s.a.sum;
+    const RunningSum<A> ratio = s.b.sum == 0 ? 1 : s.b.sum / s.a.sum;
     const A kl = s.a.sum == 0 ? 0 * s.b.sum : s.cross / s.a.sum + ::log(ratio);
-    Stored out{s.b.max, minus_one_b, s.a.max, minus_one_a, kl, 0, 0, 0, A(s.for_label.sum), s.own};
+    Stored out{s.b.max, minus_one_b, s.a.max, minus_one_a,        kl,
+               0,       0,           0,       A(s.for_label.sum), s.label_score};
     if (with_labels()) out.label_max = s.for_label.max;
     if (divergence() == kReverseKl) {
       out.max = s.a.max, out.sum_exp_minus_one = minus_one_a;
@@ -278,8 +283,8 @@ struct Distillation : LossWithTeacher<T, kOptions> {
     // sums while the maxima stay at -inf. For the JSD they hold KL(q, m) and KL(p, m). For a KL
     // they hold its finite terms, and side a's probability on the classes that side b masks.
     const Statistics sums =
-        extra_pass([&](Statistics& sums, const auto& at, const V& x, const V& teacher_logits) {
-          const V y = this->teacher_scores(row, at, teacher_logits);
+        extra_pass([&](Statistics& sums, const auto& pack, const V& x, const V& teacher_logits) {
+          const V y = this->teacher_scores(row, pack, teacher_logits);
           const V log_q = row.temperature.divide(x - safe(s.max)) - log_sum;
           const V log_p = row.temperature.divide(y - safe(s.teacher_max)) - teacher_log_sum;
           if (divergence() == kJsd)
@@ -326,22 +331,23 @@ struct Distillation : LossWithTeacher<T, kOptions> {
           -times_or_zero(f.log_term_scale, divergence() == kJsd ? s.to_mixture : s.divergence);
     }
     if (!with_labels()) return f;
-    const A sum_exp = s.others + exponential(s.own - safe(s.label_max));
-    f.dothers = sum_exp == 0 ? A(0) : weight * label_share / sum_exp;
-    f.down = sum_exp == 0 ? -weight * label_share : -f.dothers * s.others;
+    const A sum_exp = s.other_classes_sum_exp + exponential(s.label_score - safe(s.label_max));
+    f.dother_classes_sum_exp = sum_exp == 0 ? A(0) : weight * label_share / sum_exp;
+    f.dlabel_score =
+        sum_exp == 0 ? -weight * label_share : -f.dother_classes_sum_exp * s.other_classes_sum_exp;
     return f;
   }
 
-  template <class At>
-  INLINE V gradient(const Factors& f, const RowWithTemperature& row, const At& at, const V& x,
+  template <class Pack>
+  INLINE V gradient(const Factors& f, const RowWithTemperature& row, const Pack& pack, const V& x,
                     const V& teacher_logits) const {
     const V minus_gap_x = row.temperature.divide(x - safe(f.max)), e = exponential(minus_gap_x);
-    const V minus_gap_y =
-        row.temperature.divide(this->teacher_scores(row, at, teacher_logits) - safe(f.teacher_max));
+    const V minus_gap_y = row.temperature.divide(this->teacher_scores(row, pack, teacher_logits) -
+                                                 safe(f.teacher_max));
     V dx;
     if (divergence() == kForwardKl) {
-      dx = product_alone(e, f.softmax_scale) -
-           product_alone(exponential(minus_gap_y), f.log_term_scale);
+      dx = unfused_multiply(e, f.softmax_scale) -
+           unfused_multiply(exponential(minus_gap_y), f.log_term_scale);
     } else if (divergence() == kReverseKl) {
       dx = e * f.softmax_scale +
            times_or_zero(e * f.log_term_scale, minus_gap_x - minus_gap_y - f.offset);
@@ -351,8 +357,8 @@ struct Distillation : LossWithTeacher<T, kOptions> {
     }
     if (!with_labels()) return dx;
     // dz is with respect to x itself, so the temperature converts it to one for x / temperature.
-    V dz = f.dothers * exponential(undivided(row, at, x) - safe(f.label_max));
-    if (row.has_label(at)) dz = select(row.label_lane(at), f.down, dz);
+    V dz = f.dother_classes_sum_exp * exponential(undivided(row, pack, x) - safe(f.label_max));
+    if (row.has_label(pack)) dz = select(row.label_lane(pack), f.dlabel_score, dz);
     return dx + dz * row.temperature_value;
   }
 };
@@ -383,12 +389,12 @@ void run_single_pass(const Call& call) {
 
 #define STATISTICS                                                                             \
   "max sum_exp_minus_one teacher_max teacher_sum_exp_minus_one divergence deficit to_mixture " \
-  "label_max others own"
+  "label_max other_classes_sum_exp label_score"
 const RowTarget statistics("distillation_statistics", "logits label teacher label_weight",
                            STATISTICS, kForLoss<RowStatistics, GeneralDistillation>);
 const RowTarget gradient("distillation_gradient",
                          "logits label teacher label_weight max teacher_max offset softmax_scale "
-                         "log_term_scale label_max dothers down",
+                         "log_term_scale label_max dother_classes_sum_exp dlabel_score",
                          "gradient", kForLoss<RowGradient, GeneralDistillation>);
 const RowTarget single_pass("distillation_statistics_and_gradient",
                             "logits label teacher label_weight weights", STATISTICS " gradient",

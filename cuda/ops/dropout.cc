@@ -18,19 +18,21 @@ struct Dropout : Functor {
   DropoutMask<Arithmetic<T>> mask{call};
   bool upscale = call.integer("upscale");
 
-  INLINE void operator()(Team& team, int64_t task) const {
-    const Part part = rows.part(task);
-    const auto mask_state = mask.state_for_range(part.begin, part.length);
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
+    const Segment segment = rows.segment(task);
+    const auto mask_state = mask.state_for_range(segment.begin, segment.length);
     const auto factor = mask_state.factor(upscale);
-    Range<V>(team, part.begin, part.length, mask_state.fast_path)
-        .each([&](const auto& at,
-                  const V& value) { out.store(at, mask.apply(mask_state, at, value * factor)); },
-              x);
+    Range<V>(threads, segment.begin, segment.length, mask_state.fast_path)
+        .for_each(
+            [&](const auto& pack, const V& value) {
+              out.store(pack, mask.apply(mask_state, pack, value * factor));
+            },
+            x);
   }
 
   static void run(const Call& call) {
     Dropout op{call};
-    launch<Budget<80>>(call, plan_teams<V>(op.rows.work(), op.x), op);
+    launch<RegisterBudget<80>>(call, plan_thread_groups<V>(op.rows.work(), op.x), op);
   }
 };
 
@@ -41,18 +43,17 @@ struct WriteMask : Functor {
   Array<uint8_t> out = result("out");
   DropoutMask<float> mask{{call, main}};
 
-  INLINE void operator()(Team& team, int64_t task) const {
-    const Part part = rows.part(task);
-    auto mask_state = mask.state_for_range(part.begin, part.length);
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
+    const Segment segment = rows.segment(task);
+    auto mask_state = mask.state_for_range(segment.begin, segment.length);
     mask_state.dropped = 0;
-    Range<V>(team, part.begin, part.length, mask_state.fast_path).each([&](const auto& at) {
-      out.store(at, mask.apply(mask_state, at, V(1)));
-    });
+    Range<V>(threads, segment.begin, segment.length, mask_state.fast_path)
+        .for_each([&](const auto& pack) { out.store(pack, mask.apply(mask_state, pack, V(1))); });
   }
 
   static void run(const Call& call) {
     const WriteMask op{{call, call.result("out")}};
-    launch<Budget<80>>(call, plan_teams<V>(op.rows.work()), op);
+    launch<RegisterBudget<80>>(call, plan_thread_groups<V>(op.rows.work()), op);
   }
 };
 

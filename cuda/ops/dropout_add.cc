@@ -17,15 +17,15 @@ struct DropoutAdd : Functor {
   Broadcast<T, A> bias = operand("bias");
   DropoutMask<A> mask{call};
 
-  INLINE void operator()(Team& team, int64_t task) const {
-    const Part part = rows.part(task);
-    const auto mask_state = mask.state_for_range(part.begin, part.length);
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
+    const Segment segment = rows.segment(task);
+    const auto mask_state = mask.state_for_range(segment.begin, segment.length);
     const A factor = mask_state.factor(true);
-    Range<V>(team, part.begin, part.length, mask_state.fast_path)
-        .each(
-            [&](const auto& at, const V& value, const V& residual_value) {
-              const V biased = value + bias.template load<V>(at);
-              total.store(at, residual_value + mask.apply(mask_state, at, biased * factor));
+    Range<V>(threads, segment.begin, segment.length, mask_state.fast_path)
+        .for_each(
+            [&](const auto& pack, const V& value, const V& residual_value) {
+              const V biased = value + bias.template load<V>(pack);
+              total.store(pack, residual_value + mask.apply(mask_state, pack, biased * factor));
             },
             x, residual);
   }
@@ -33,7 +33,7 @@ struct DropoutAdd : Functor {
   static void run(const Call& call) {
     DropoutAdd op{call};
     // Philox's round keys take 20 registers.
-    launch<Budget<128>>(call, plan_teams<V>(op.rows.work(), op.x, op.residual), op);
+    launch<RegisterBudget<128>>(call, plan_thread_groups<V>(op.rows.work(), op.x, op.residual), op);
   }
 };
 

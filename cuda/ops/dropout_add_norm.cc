@@ -23,7 +23,7 @@ enum Variant { kGeneral, kSpecialized, kRowMask };
 template <class T, class R, Variant kVariant>
 struct DropoutAddNorm : Functor {
   // Philox's round keys take 20 registers.
-  using Limits = Budget<kVariant == kRowMask ? 64 : 128>;
+  using Limits = RegisterBudget<kVariant == kRowMask ? 64 : 128>;
   static constexpr const char* kResidualOperand = "residual";
   using A = Arithmetic<T>;
   using V = VecOf<R>;
@@ -32,29 +32,29 @@ struct DropoutAddNorm : Functor {
   Array<R> residual = operand("residual"), total = result("total");
   Broadcast<T, A> bias = operand("bias"), scale = operand("scale"), offset = operand("offset");
   DropoutMask<A, kVariant == kRowMask> mask{call};
-  A* means = data_of<A>(call.result("mean").sized(schedule.rows()));
-  A* rstds = data_of<A>(call.result("rstd").sized(schedule.rows()));
+  A* means = data_of<A>(call.result("mean").require_size(schedule.rows()));
+  A* rstds = data_of<A>(call.result("rstd").require_size(schedule.rows()));
   A epsilon = call.real("epsilon");
   bool centered = call.integer("norm") == kLayer;
 
   // Returns a function that loads a parameter's packs. The kSpecialized variant has no branch on
   // the dtype, so other work can hide the latency of the loads.
   INLINE auto parameter_loader(const Broadcast<T, A>& parameter, int64_t begin) const {
-    const Run run = parameter.along_row(begin, schedule.width);
+    const StridedRun run = parameter.along_row(begin, schedule.width);
     const A scalar = parameter.values.template get<A>(run.start);
-    return [&parameter, run, scalar](const auto& at) {
+    return [&parameter, run, scalar](const auto& pack) {
       if constexpr (kVariant == kSpecialized) {
         const T* vector = static_cast<const T*>(parameter.values.data) + run.start;
         auto raw = RawPack<T, V::kSize>::narrow(V(scalar));
-        if (run.step) raw = raw.read(vector + at.offset, at.count);
+        if (run.step) raw = raw.read(vector + pack.offset, pack.count);
         return raw.template widen<A>();
       } else {
-        return parameter.template load<V>(run, at);
+        return parameter.template load<V>(run, pack);
       }
     };
   }
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const int64_t begin = schedule.batch_begin(task);
     const auto batch_mask = mask.state_for_range(begin, schedule.rows_per_batch * schedule.width);
     const A factor = batch_mask.factor(true);
@@ -62,39 +62,39 @@ struct DropoutAddNorm : Functor {
                offsets = parameter_loader(offset, begin);
     const auto normalize = [&](int64_t row) LONG_LAMBDA {
       const auto row_mask = mask.state_for_row(batch_mask, row * schedule.width, schedule.width);
-      const auto range = schedule.range<V, kUsualLookahead>(team, row, row_mask.fast_path);
+      const auto range = schedule.range<V, kDefaultPrefetchDepth>(threads, row, row_mask.fast_path);
       Moments<A> moments;
-      range.each(
-          [&](const auto& at, const V& x_value, const V& residual_value) {
-            const V biased = x_value + biases(at);
+      range.for_each(
+          [&](const auto& pack, const V& x_value, const V& residual_value) {
+            const V biased = x_value + biases(pack);
             const V total_value = range.store_and_keep(
-                total, at,
-                residual_value + mask.template apply<!kOnGpu>(row_mask, at, biased * factor));
-            constexpr bool kExact = std::decay_t<decltype(at)>::kPlain && kIs16BitFloat<R>;
-            moments.merge(Moments<A>::template of_pack<kExact>(at, total_value, centered));
+                total, pack,
+                residual_value + mask.template apply<!kOnGpu>(row_mask, pack, biased * factor));
+            constexpr bool kExact = std::decay_t<decltype(pack)>::kFastPath && kIs16BitFloat<R>;
+            moments.merge(Moments<A>::template of_pack<kExact>(pack, total_value, centered));
           },
           x, residual);
-      moments = team.reduce(moments);
+      moments = threads.reduce(moments);
       const A mean = moments.mean;
       const A variance = moments.squares * reciprocal(moments.count);
       // A variance that overflows gives NaN. It would otherwise silently give zeros.
       const A rstd = variance < kInfinity<A> ? reciprocal(A(::sqrt(variance + epsilon))) : kNaN<A>;
-      if (team.thread == 0) means[row] = mean, rstds[row] = rstd;
-      range.again(
-          [&](const auto& at, const V& total_value) {
+      if (threads.thread_rank == 0) means[row] = mean, rstds[row] = rstd;
+      range.revisit(
+          [&](const auto& pack, const V& total_value) {
             const V x_hat = (total_value - mean) * rstd;
-            normed.store(at, x_hat * scales(at) + offsets(at));
+            normed.store(pack, x_hat * scales(pack) + offsets(pack));
           },
           total);
     };
-    schedule.for_each_row<V>(team, task, normalize);
+    schedule.for_each_row<V>(threads, task, normalize);
   }
 
   static const Buffer& main_of(const Call& call) { return call.operand("x"); }
   static bool can_specialize(const Call& call) {
     const auto fits = [&](const char* name) {
       const Buffer& parameter = call.operand(name);
-      const bool absent = parameter.rank == 0 && call.operand("x").extent(1) > 1;
+      const bool absent = parameter.rank == 0 && call.operand("x").dim_from_end(1) > 1;
       return absent || parameter.dtype == kDType<T>;
     };
     return fits("bias") && fits("scale") && fits("offset");
@@ -108,7 +108,7 @@ struct DropoutAddNorm : Functor {
     // Twice as many blocks of this variant fit on a multiprocessor. With the default amount of
     // shared memory they would leave no L1 cache for the parameters.
     if (kVariant == kRowMask) work.resident_buffers = 10;
-    const Plan plan = plan_teams<V>(work, op.x, op.residual);
+    const Plan plan = plan_thread_groups<V>(work, op.x, op.residual);
     op.total.shared_offset = op.residual.shared_offset;
     launch<Limits>(call, plan, op);
   }
@@ -120,7 +120,7 @@ struct DropoutAddNorm : Functor {
 // The kSpecialized variant has a norm and both cotangents.
 template <class T, class R, Variant kVariant>
 struct Backward : Functor {
-  using Limits = Budget<kVariant == kRowMask ? 80 : 128>;
+  using Limits = RegisterBudget<kVariant == kRowMask ? 80 : 128>;
   static constexpr const char* kResidualOperand = "dtotal";
   // The column sums take so much shared memory that a thread has only two packs.
   static constexpr int kPrefetchDepth = 2;
@@ -140,59 +140,59 @@ struct Backward : Functor {
   Array<R> dresidual = norm ? result("dresidual") : Array<R>();
   Broadcast<T, A> scale = operand("scale");
   DropoutMask<A, kVariant == kRowMask> mask{{call, main}};
-  const A* means = norm ? data_of<A>(call.operand("mean").sized(schedule.rows())) : nullptr;
-  const A* rstds = norm ? data_of<A>(call.operand("rstd").sized(schedule.rows())) : nullptr;
+  const A* means = norm ? data_of<A>(call.operand("mean").require_size(schedule.rows())) : nullptr;
+  const A* rstds = norm ? data_of<A>(call.operand("rstd").require_size(schedule.rows())) : nullptr;
   A* partials[kSumCount];
   int sum_index[kSumCount];  // This is each sum's index among the requested ones.
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const int width = schedule.width;
     const bool has_norm = kVariant == kSpecialized || norm != kNone;
     const auto column_sums = [&](Sum which) {
       A* row = partials[which] ? partials[which] + task * width : nullptr;
-      return ColumnSums<V>(team, sum_index[which], row, width);
+      return ColumnSums<V>(threads, sum_index[which], row, width);
     };
     const auto dbias = column_sums(kBias), dscale = column_sums(kScale),
                doffset = column_sums(kOffset);
     const int64_t begin = schedule.batch_begin(task);
     const auto batch_mask = mask.state_for_range(begin, schedule.rows_per_batch * width);
     const A factor = batch_mask.factor(true), inverse_width = A(1) / width;
-    const Run scales = scale.along_row(begin, width);
+    const StridedRun scales = scale.along_row(begin, width);
 
     const auto backpropagate = [&](int64_t row) LONG_LAMBDA {
       const auto row_mask = mask.state_for_row(batch_mask, row * width, width);
-      const auto range = schedule.range<V, kPrefetchDepth>(team, row, row_mask.fast_path);
+      const auto range = schedule.range<V, kPrefetchDepth>(threads, row, row_mask.fast_path);
       const A mean = has_norm ? means[row] : A(0), rstd = has_norm ? rstds[row] : A(0);
       Sums<A, 2> sums;
-      range.each(
-          [&](const auto& at, const V& dout, const V& total_value, const V&) {
+      range.for_each(
+          [&](const auto& pack, const V& dout, const V& total_value, const V&) {
             if (!has_norm) return;
-            const V g = dout * scale.template load<V>(scales, at);
+            const V g = dout * scale.template load<V>(scales, pack);
             sums.value[0] += sum(g);
             sums.value[1] += sum(g * (total_value - mean));
           },
           dnormed, total, dtotal);
       // This reduce is also the barrier between this row's column sums and the previous row's.
-      sums = team.reduce(sums);
+      sums = threads.reduce(sums);
       const A mean_g = norm == kLayer ? A(sums.value[0]) * inverse_width : A(0);
       const A mean_g_x_hat = A(sums.value[1]) * rstd * inverse_width;
-      range.again(
-          [&](const auto& at, const V& dout, const V& total_value, V dsum) {
+      range.revisit(
+          [&](const auto& pack, const V& dout, const V& total_value, V dsum) {
             if (has_norm) {
               const V x_hat = (total_value - mean) * rstd;
-              const V g = dout * scale.template load<V>(scales, at);
+              const V g = dout * scale.template load<V>(scales, pack);
               dsum = dsum + rstd * (g - mean_g - x_hat * mean_g_x_hat);
-              dresidual.store(at, dsum);
-              dscale.add(at, dout * x_hat);
-              doffset.add(at, dout);
+              dresidual.store(pack, dsum);
+              dscale.add(pack, dout * x_hat);
+              doffset.add(pack, dout);
             }
-            const V dbranch = mask.template apply<!kOnGpu>(row_mask, at, dsum * factor);
-            if (dx.data) dx.store(at, dbranch);
-            dbias.add(at, dbranch);
+            const V dbranch = mask.template apply<!kOnGpu>(row_mask, pack, dsum * factor);
+            if (dx.data) dx.store(pack, dbranch);
+            dbias.add(pack, dbranch);
           },
           dnormed, total, dtotal);
     };
-    schedule.for_each_row<V>(team, task, backpropagate, dnormed, total, dtotal);
+    schedule.for_each_row<V>(threads, task, backpropagate, dnormed, total, dtotal);
     dbias.finish(), dscale.finish(), doffset.finish();
   }
 
@@ -216,14 +216,14 @@ struct Backward : Functor {
         schedule.set_tasks_per_batch(
             std::max<int64_t>(partials.size() / (schedule.batches * schedule.width), 1));
       }
-      op.partials[which] = data_of<A>(partials.sized(schedule.tasks() * schedule.width));
+      op.partials[which] = data_of<A>(partials.require_size(schedule.tasks() * schedule.width));
       op.sum_index[which] = work.column_sums++;
     }
     work.tasks = schedule.tasks();
     work.revisited = true;
-    work.lookahead = kPrefetchDepth;
+    work.prefetch_depth = kPrefetchDepth;
     work.threads_to_fill = 65536 / Limits::kRegisters;
-    const Plan plan = plan_teams<V>(work, op.dnormed, op.total, op.dtotal);
+    const Plan plan = plan_thread_groups<V>(work, op.dnormed, op.total, op.dtotal);
     if (work.column_sums) {
       // All thread groups should be resident at once, because a second wave would double the time.
       const int64_t resident_per_batch =
@@ -254,7 +254,7 @@ struct Variants {
       if constexpr (kOnGpu && (std::is_same_v<T, BFloat> || std::is_same_v<T, float>)) {
         const Buffer& main = General::main_of(call);
         const IndexMap mask_indices(main, mask_strides(call, main));
-        if (mask_indices.constant_over(main.extent(1))) return Op<T, R, kRowMask>::run(call);
+        if (mask_indices.constant_over(main.dim_from_end(1))) return Op<T, R, kRowMask>::run(call);
       }
       if constexpr (kOnGpu && std::is_same_v<T, BFloat>) {
         if (General::can_specialize(call)) return Op<T, R, kSpecialized>::run(call);

@@ -14,19 +14,19 @@ template <class Op, class Stored>
 struct RewriteInPlace : Functor {
   Rows<V> rows{main, 1};
   Array<Stored> stored{reinterpreted<Stored>(call.operand("stored"))};
-  Array<BFloat> out{reinterpreted<BFloat>(call.result("stored").sized(main.size()))};
+  Array<BFloat> out{reinterpreted<BFloat>(call.result("stored").require_size(main.size()))};
   const int32_t* active_rows = scalar_data<int32_t>(call.operand("active_rows"));
 
-  INLINE void operator()(Team& team, int64_t task) const {
-    const Part segment = rows.part(task);
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
+    const Segment segment = rows.segment(task);
     if (segment.row >= *active_rows) return;
     const auto rewrite = static_cast<const Op*>(this)->for_segment(segment);
-    const auto step = [&](const auto& at, const V& x) { out.store(at, rewrite(at, x)); };
-    Range<V>(team, segment.begin, segment.length).each(step, stored);
+    const auto step = [&](const auto& pack, const V& x) { out.store(pack, rewrite(pack, x)); };
+    Range<V>(threads, segment.begin, segment.length).for_each(step, stored);
   }
 
   const float* per_row(const char* name) const {
-    return data_of<float>(call.operand(name).sized(rows.count));
+    return data_of<float>(call.operand(name).require_size(rows.count));
   }
   template <class T>
   static Buffer reinterpreted(Buffer bits) {
@@ -36,7 +36,7 @@ struct RewriteInPlace : Functor {
   static void run(const Call& call) {
     Op op{{{call}}};
     op.main.require(op.rows.width % 64 == 0, "must have rows of whole cache lines");
-    launch(call, plan_teams<V>(op.rows.split().work(), op.stored), op);
+    launch(call, plan_thread_groups<V>(op.rows.split().work(), op.stored), op);
   }
 };
 
@@ -46,24 +46,25 @@ struct RewriteInPlace : Functor {
 //
 // The label's entry becomes label_dlogit, and a class at -inf gets 0.
 struct FromTanh : RewriteInPlace<FromTanh, uint16_t> {
-  const int32_t* label = data_of<int32_t>(call.operand("label").sized(rows.count));
+  const int32_t* label = data_of<int32_t>(call.operand("label").require_size(rows.count));
   const float *max = per_row("max"), *softmax_scale = per_row("softmax_scale"),
               *target_scale = per_row("target_scale"), *label_dlogit = per_row("label_dlogit");
-  const float* smoothing_mass = data_of<float>(call.operand("smoothing_mass").sized(rows.width));
+  const float* smoothing_mass =
+      data_of<float>(call.operand("smoothing_mass").require_size(rows.width));
   float softcap = call.real("softcap");
 
-  INLINE auto for_segment(const Part& segment) const {
+  INLINE auto for_segment(const Segment& segment) const {
     const float row_max = max[segment.row], row_softmax_scale = softmax_scale[segment.row],
                 row_target_scale = target_scale[segment.row];
     const int64_t label_offset = label[segment.row] - segment.column;
-    return [=](const auto& at, const V& fixed_point) {
+    return [=](const auto& pack, const V& fixed_point) {
       const V tanh = (fixed_point - kTanhScale) * (1 / kTanhScale), gap = row_max - softcap * tanh;
       const V e = exponential(select(gap < 0.f, 0.f, -gap));
-      const V masses = load<V>(smoothing_mass + segment.column + at.offset, at.count);
+      const V masses = load<V>(smoothing_mass + segment.column + pack.offset, pack.count);
       V dlogits = select(fixed_point == 0.f, 0.f,
                          (row_softmax_scale * e - row_target_scale * masses) * (1.f - tanh * tanh));
-      if (const uint64_t lane = label_offset - at.offset; lane < uint64_t(at.count)) {
-        dlogits = select(V::lanes(1u << lane), label_dlogit[segment.row], dlogits);
+      if (const uint64_t lane = label_offset - pack.offset; lane < uint64_t(pack.count)) {
+        dlogits = select(V::lane_mask(1u << lane), label_dlogit[segment.row], dlogits);
       }
       return dlogits;
     };
@@ -80,7 +81,7 @@ struct WithEntropy : RewriteInPlace<WithEntropy, BFloat> {
               *log_term_scale = per_row("log_term_scale"),
               *reference_to_max = per_row("reference_to_max");
 
-  INLINE auto for_segment(const Part& segment) const {
+  INLINE auto for_segment(const Segment& segment) const {
     const float constant = softmax_scale[segment.row], log_scale = log_term_scale[segment.row],
                 to_max = reference_to_max[segment.row];
     return [=](const auto&, const V& e) {

@@ -20,19 +20,19 @@ struct LogProbs : RowLoss<T> {
   bool with_entropy = this->call.integer("with_entropy");
 
   struct Statistics {
-    LogSumExp<A, /*kMinusOne=*/true> softmax;
-    Total<A> sum_exp_gap = 0;
+    OnlineSoftmax<A, /*kMinusOne=*/true> softmax;
+    RunningSum<A> sum_exp_gap = 0;
 
     INLINE void raise_max(A new_max, const Temperature<A>& temperature) {
       const auto [shift, scale] = softmax.raise_max(new_max, temperature);
       // An infinite shift makes the sum 0, and clamping the shift avoids 0 * inf.
-      sum_exp_gap = sum_exp_gap * scale + softmax.sum * smaller(shift, kFar<A>);
+      sum_exp_gap = sum_exp_gap * scale + softmax.sum * smaller(shift, kExpCutoff<A>);
     }
-    template <class Peers>
-    INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
-      const A new_max = peers.max(softmax.max);
-      softmax.combine(peers, new_max, [&] { raise_max(new_max, temperature); });
-      sum_exp_gap = peers.sum(sum_exp_gap);
+    template <class Reducer>
+    INLINE void combine(const Reducer& reducer, const Temperature<A>& temperature) {
+      const A new_max = reducer.max(softmax.max);
+      softmax.combine(reducer, new_max, [&] { raise_max(new_max, temperature); });
+      sum_exp_gap = reducer.sum(sum_exp_gap);
     }
   };
 
@@ -46,12 +46,12 @@ struct LogProbs : RowLoss<T> {
     FIELDS(max, softmax_scale, log_term_scale)
   };
 
-  template <class At>
-  INLINE void add(Statistics& s, const Row<V>& row, const At&, const V& x, const V&) const {
+  template <class Pack>
+  INLINE void add(Statistics& s, const Row<V>& row, const Pack&, const V& x, const V&) const {
     const A pack_max = largest(x);
     const bool has_new_max = pack_max > s.softmax.max;
     if (has_new_max) s.raise_max(pack_max, row.temperature);
-    const V shifted = x - s.softmax.reference(),
+    const V shifted = x - s.softmax.safe_max(),
             e = exponential_of_product(shifted, row.temperature.inverse);
     s.softmax.add_terms(e, A(has_new_max), /*precise=*/has_new_max);
     if (with_entropy)
@@ -65,11 +65,11 @@ struct LogProbs : RowLoss<T> {
             A(::log1p(sum_exp_minus_one)) + sum_exp_gap / (1 + sum_exp_minus_one)};
   }
 
-  template <class At>
-  INLINE V gradient(const Factors& f, const Row<V>& row, const At&, const V& x, const V&) const {
+  template <class Pack>
+  INLINE V gradient(const Factors& f, const Row<V>& row, const Pack&, const V& x, const V&) const {
     const V minus_gap = row.temperature.divide(x - safe(f.max));
     return exponential(minus_gap) *
-           (f.softmax_scale + f.log_term_scale * at_least(minus_gap, -kFar<A>));
+           (f.softmax_scale + f.log_term_scale * at_least(minus_gap, -kExpCutoff<A>));
   }
 };
 
@@ -83,16 +83,16 @@ struct PerId {
 
   PerId(const Functor& op, const char* name)
       : values(data_of<Value>(op.call.operand(name))),
-        stride(op.call.operand(name).extent(1)),
+        stride(op.call.operand(name).dim_from_end(1)),
         count(int(op.call.integer("ids_per_row"))) {
     const Buffer& buffer = op.call.operand(name);
-    buffer.sized(op.main.size(0, op.main.rank - 1) * stride);
+    buffer.require_size(op.main.size(0, op.main.rank - 1) * stride);
     buffer.require(0 <= count && count <= stride, "has too few values for each row");
   }
-  INLINE Value get(const Part& segment, int i) const { return values[segment.row * stride + i]; }
+  INLINE Value get(const Segment& segment, int i) const { return values[segment.row * stride + i]; }
   // The values are read after the pass, when nothing else would hide the latency in a short row.
-  INLINE void prefetch(const Team& team, const Part& segment) const {
-    if (kOnGpu && team.thread == 0) jax_ops::prefetch(values + segment.row * stride);
+  INLINE void prefetch(const ThreadGroup& threads, const Segment& segment) const {
+    if (kOnGpu && threads.thread_rank == 0) jax_ops::prefetch(values + segment.row * stride);
   }
 };
 
@@ -103,14 +103,15 @@ struct StatisticsWithIds : RowStatistics<Loss> {
   // This marks an id that is not in the segment. It equals ELSEWHERE in log_probs.py.
   static constexpr A kElsewhere = 1;
   PerId<int32_t> ids{*this, "ids"};
-  A* log_probs = data_of<A>(this->call.result("log_probs").sized(this->rows.tasks() * ids.count));
+  A* log_probs =
+      data_of<A>(this->call.result("log_probs").require_size(this->rows.tasks() * ids.count));
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const auto row = this->row(task);
-    ids.prefetch(team, row.segment);
-    const auto s = this->loss.stored(this->compute_statistics(team, row), row.skipped);
-    if (team.thread == 0) this->out.set(task, s);
-    NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
+    ids.prefetch(threads, row.segment);
+    const auto s = this->loss.stored(this->compute_statistics(threads, row), row.skipped);
+    if (threads.thread_rank == 0) this->out.set(task, s);
+    NO_UNROLL for (int i = threads.thread_rank; i < ids.count; i += threads.size) {
       A log_prob = kElsewhere;
       if (const int offset = row.offset_of(ids.get(row.segment, i)); offset >= 0 && !row.skipped) {
         const A logit = this->logits.template get<A>(row.segment.begin + offset);
@@ -123,7 +124,7 @@ struct StatisticsWithIds : RowStatistics<Loss> {
 
   static void run(const Call& call) {
     StatisticsWithIds op{{{call}}};
-    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
+    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
   }
 };
 
@@ -135,13 +136,13 @@ struct GradientWithIds : RowGradient<Loss> {
   PerId<int32_t> ids{*this, "ids"};
   PerId<A> entries{*this, "entries"};
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const auto row = this->row(task);
-    ids.prefetch(team, row.segment), entries.prefetch(team, row.segment);
-    RowGradient<Loss>::operator()(team, task);
+    ids.prefetch(threads, row.segment), entries.prefetch(threads, row.segment);
+    RowGradient<Loss>::operator()(threads, task);
     if (row.skipped) return;
-    team.reduce(Barrier());  // Another thread may have written an id's pack.
-    NO_UNROLL for (int i = team.thread; i < ids.count; i += team.size) {
+    threads.reduce(Barrier());  // Another thread may have written an id's pack.
+    NO_UNROLL for (int i = threads.thread_rank; i < ids.count; i += threads.size) {
       const int offset = row.offset_of(ids.get(row.segment, i));
       if (offset < 0) continue;
       const int64_t index = row.segment.begin + offset;
@@ -154,7 +155,7 @@ struct GradientWithIds : RowGradient<Loss> {
   static void run(const Call& call) {
     GradientWithIds op{{{call}}};
     op.rows.split();
-    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
+    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
   }
 };
 

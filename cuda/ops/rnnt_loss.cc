@@ -29,7 +29,7 @@ struct Cells {
 
   INLINE void clear_padding(A* posteriors) const {
     if (frames == rows && label_count + 1 == positions) return;
-    for (int u = block.thread; u < positions; u += block.size) {
+    for (int u = block.thread_rank; u < positions; u += block.size) {
       const int first = u <= label_count ? frames : 0;
       for (int t = first, row = (first + u) % rows; t < rows;
            ++t, row = row + 1 < rows ? row + 1 : 0) {
@@ -44,7 +44,7 @@ struct Cells {
   INLINE double compute_beta(const A* log_probs, A* posteriors) const {
     constexpr double kLogZero = -kInfinity<double>;
     if (frames == 0) return kLogZero;
-    for (int u = block.thread; u <= label_count; u += block.size)
+    for (int u = block.thread_rank; u <= label_count; u += block.size)
       state(-1, u).blank = u ? kLogZero : 0;
     run_wavefront<true>(
         block, frames, label_count, log_probs, from_row((frames - 1 + label_count) % rows, -1),
@@ -63,7 +63,7 @@ struct Cells {
 
   // Replaces the fractions that compute_beta stored with the posteriors. `start` flows into (0, 0).
   INLINE void compute_posteriors(A* posteriors, double start) const {
-    for (int u = block.thread; u <= label_count; u += block.size)
+    for (int u = block.thread_rank; u <= label_count; u += block.size)
       state(-1, u).blank = u ? 0 : start;
     run_wavefront<true>(
         block, frames, label_count, posteriors, from_row(0, 1),
@@ -104,7 +104,7 @@ struct Transducer {
     A* posteriors = all_posteriors ? all_posteriors + first : nullptr;
     if (posteriors) cells.clear_padding(posteriors);
     const double total = cells.compute_beta(all_log_probs + first, posteriors);
-    if (block.thread == 0) losses[example] = total > 0 ? 0 : A(0 - total);
+    if (block.thread_rank == 0) losses[example] = total > 0 ? 0 : A(0 - total);
     if (!posteriors) return;
     block.sync();  // Every thread has read the total.
     cells.compute_posteriors(posteriors, total != total ? total : total > -kInfinity<double>);
@@ -112,15 +112,17 @@ struct Transducer {
 
   static void run(const Call& call) {
     const Buffer& log_probs = call.operand("log_probs");
-    const Lengths lengths(call, 2, log_probs.extent(2) - 1);
+    const Lengths lengths(call, 2, log_probs.dim_from_end(2) - 1);
     const int64_t size = 2 * lengths.frame_positions(), positions = lengths.max_labels + 1;
-    const auto per_cell = [&](const Buffer& buffer) { return data_of<A>(buffer.sized(size)); };
+    const auto per_cell = [&](const Buffer& buffer) {
+      return data_of<A>(buffer.require_size(size));
+    };
     // The states are doubles in a uint32 buffer, because JAX has no float64 without jax_enable_x64.
     auto* global_states =
-        data_of<uint32_t>(call.result("states").sized(lengths.examples * positions * 8));
+        data_of<uint32_t>(call.result("states").require_size(lengths.examples * positions * 8));
     const Transducer op{lengths, per_cell(log_probs),
                         call.integer("for_gradient") ? per_cell(call.result("shares")) : nullptr,
-                        data_of<A>(call.result("loss").sized(lengths.examples)),
+                        data_of<A>(call.result("loss").require_size(lengths.examples)),
                         reinterpret_cast<BlankAndLabel<double>*>(global_states)};
     launch(call,
            plan_blocks(lengths.examples, positions, 2 * positions * sizeof(BlankAndLabel<double>)),

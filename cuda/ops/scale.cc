@@ -16,28 +16,28 @@ struct Scale : Functor {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
   Rows<V> rows{call, main};
-  Array<T> x{as_unsigned(main)}, out = Beside{as_unsigned(call.result("out")), main};
+  Array<T> x{as_unsigned(main)}, out = BufferAndMain{as_unsigned(call.result("out")), main};
   Broadcast<A> factor = operand("factor"), bias = operand("bias");
   bool bias_first = call.integer("bias_first"), bias_varies = !bias.map.constant_over(rows.width);
   // zero_clears is set when a saved gradient is scaled. A factor of 0 then also clears NaN and
   // infinite entries.
   bool zero_clears = call.has("zero_clears") && call.integer("zero_clears");
 
-  INLINE void operator()(Team& team, int64_t task) const {
-    const Part part = rows.part(task);
-    const A row_factor = factor.template get<A>(part.begin),
-            row_bias = bias.template get<A>(part.begin);
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
+    const Segment segment = rows.segment(task);
+    const A row_factor = factor.template get<A>(segment.begin),
+            row_bias = bias.template get<A>(segment.begin);
     // Scaling a saved gradient in place by 1 is the usual case, and needs no work.
     if (x.data == out.data && row_factor == 1 && row_bias == 0 && !bias_varies) return;
     const bool clears = zero_clears && row_factor == 0;
-    Range<V>(team, part.begin, part.length, !bias_varies && !clears)
-        .each(
-            [&](const auto& at, const V& value) {
-              if (!at.kPlain && clears) return out.store(at, V(A(0)));
+    Range<V>(threads, segment.begin, segment.length, !bias_varies && !clears)
+        .for_each(
+            [&](const auto& pack, const V& value) {
+              if (!pack.kFastPath && clears) return out.store(pack, V(A(0)));
               const V pack_bias =
-                  !at.kPlain && bias_varies ? bias.template load<V>(at) : V(row_bias);
-              out.store(at, bias_first ? row_factor * (value + pack_bias)
-                                       : row_factor * value + pack_bias);
+                  !pack.kFastPath && bias_varies ? bias.template load<V>(pack) : V(row_bias);
+              out.store(pack, bias_first ? row_factor * (value + pack_bias)
+                                         : row_factor * value + pack_bias);
             },
             x);
   }
@@ -53,7 +53,7 @@ struct Scale : Functor {
     op.rows.split_at(op.x.data == op.out.data ? longest : length);
     Work work = op.rows.work();
     work.packs_per_thread = 4;
-    launch(call, plan_teams<V>(work, op.x), op);
+    launch(call, plan_thread_groups<V>(work, op.x), op);
   }
 };
 
@@ -67,19 +67,19 @@ struct ScaleBackward : Functor {
   Broadcast<A> factor = operand("factor");
   A* dfactor = data_of<A>(call.result("dfactor"));
 
-  INLINE void operator()(Team& team, int64_t task) const {
-    const Part part = rows.part(task);
-    const A row_factor = factor.template get<A>(part.row * rows.width);
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
+    const Segment segment = rows.segment(task);
+    const A row_factor = factor.template get<A>(segment.row * rows.width);
     Sums<A, 1> dot;
-    Range<V>(team, part.begin, part.length)
-        .each(
-            [&](const auto& at, const V& value, const V& dout) {
-              dx.store(at, row_factor * dout);
+    Range<V>(threads, segment.begin, segment.length)
+        .for_each(
+            [&](const auto& pack, const V& value, const V& dout) {
+              dx.store(pack, row_factor * dout);
               dot.value[0] += sum(dout * value);
             },
             x, cotangent);
-    dot = team.reduce(dot);
-    if (team.thread == 0) dfactor[task] = dot.value[0];
+    dot = threads.reduce(dot);
+    if (threads.thread_rank == 0) dfactor[task] = dot.value[0];
   }
 
   static void run(const Call& call) {
@@ -87,7 +87,7 @@ struct ScaleBackward : Functor {
     ScaleBackward op{call};
     Work work = op.rows.work();
     work.packs_per_thread = 4;
-    launch(call, plan_teams<V>(work, op.x, op.cotangent), op);
+    launch(call, plan_thread_groups<V>(work, op.x, op.cotangent), op);
   }
 };
 

@@ -27,8 +27,8 @@ struct Offsets {
   ShardOrigin origin;
 
   Offsets(const Buffer& offsets, const Buffer& per_row, const Call& call)
-      : rows(per_row.extent(2) * per_row.extent(1)),
-        sequences(offsets.extent(1) - 1),
+      : rows(per_row.dim_from_end(2) * per_row.dim_from_end(1)),
+        sequences(offsets.dim_from_end(1) - 1),
         values(offsets),
         lists(lists_of(offsets, per_row)),
         origin(call) {
@@ -52,22 +52,22 @@ struct Spread {
   A* out;
   A padding;
 
-  INLINE void operator()(Team& team, int64_t task) const {
-    const Part part = batches.part(task);
-    const int64_t list = offsets.lists.run_at(part.row).start;
-    const A* sequence_values = values + value_lists.run_at(part.row).start;
-    for (int i = team.thread; i < part.length; i += team.size) {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
+    const Segment segment = batches.segment(task);
+    const int64_t list = offsets.lists.run_at(segment.row).start;
+    const A* sequence_values = values + value_lists.run_at(segment.row).start;
+    for (int i = threads.thread_rank; i < segment.length; i += threads.size) {
       // A binary search counts the offsets at or before this row.
       int64_t low = 0, high = offsets.sequences + 1;
       while (low < high) {
         const int64_t middle = (low + high) / 2;
-        if (offsets.start(list, middle) <= part.column + i) {
+        if (offsets.start(list, middle) <= segment.column + i) {
           low = middle + 1;
         } else {
           high = middle;
         }
       }
-      out[part.begin + i] =
+      out[segment.begin + i] =
           low > 0 && low <= offsets.sequences ? sequence_values[low - 1] : padding;
     }
   }
@@ -75,7 +75,8 @@ struct Spread {
   static void run(const Call& call) {
     const Buffer &values = call.operand("values"), &offsets = call.operand("offsets");
     const Buffer& out = call.result("out");
-    values.require(values.extent(1) + 1 == offsets.extent(1), "must be one shorter than offsets");
+    values.require(values.dim_from_end(1) + 1 == offsets.dim_from_end(1),
+                   "must be one shorter than offsets");
     constexpr int kRowsPerTask = 256;
     const Spread op{{offsets, out, call}, Rows<V>(out, out.rank - 2).split_at(kRowsPerTask),
                     data_of<A>(values),   lists_of(values, out),
@@ -83,7 +84,7 @@ struct Spread {
     Work work = op.batches.work();
     // Each row should get a thread, because a search is a chain of dependent loads.
     work.extra_items = 16 * work.length;
-    launch(call, plan_teams<V>(work), op);
+    launch(call, plan_thread_groups<V>(work), op);
   }
 };
 
@@ -92,9 +93,10 @@ constexpr int kTile = 256;
 
 // Returns this thread's part of the sum of values[begin:end].
 template <class A>
-INLINE Total<A> thread_sum(const Team& team, const A* values, int64_t begin, int64_t end) {
-  Total<A> total = 0;
-  for (int64_t i = begin + team.thread; i < end; i += team.size) total += values[i];
+INLINE RunningSum<A> thread_sum(const ThreadGroup& threads, const A* values, int64_t begin,
+                                int64_t end) {
+  RunningSum<A> total = 0;
+  for (int64_t i = begin + threads.thread_rank; i < end; i += threads.size) total += values[i];
   return total;
 }
 
@@ -105,12 +107,12 @@ struct TileSums {
   int64_t rows;
   Divisor tiles_per_batch;
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const int64_t batch = tiles_per_batch.divide(task);
     const int64_t begin = (task - batch * tiles_per_batch.value) * kTile;
-    const auto total =
-        team.reduce(Sums<A, 1>{{thread_sum(team, values + batch * rows, begin, begin + kTile)}});
-    if (team.thread == 0) tiles[task] = total.value[0];
+    const auto total = threads.reduce(
+        Sums<A, 1>{{thread_sum(threads, values + batch * rows, begin, begin + kTile)}});
+    if (threads.thread_rank == 0) tiles[task] = total.value[0];
   }
 };
 
@@ -123,7 +125,7 @@ struct SequenceSums {
   A* out;
   Divisor sums_per_batch;
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const int64_t batch = sums_per_batch.divide(task), i = task - batch * sums_per_batch.value;
     Sums<A, 1> total;
     if (i < offsets.sequences) {
@@ -132,14 +134,14 @@ struct SequenceSums {
       const int64_t first_tile = (begin + kTile - 1) / kTile, last_tile = end / kTile;
       const A* row_values = values + batch * offsets.rows;
       total.value[0] = first_tile >= last_tile
-                           ? thread_sum(team, row_values, begin, end)
-                           : thread_sum(team, row_values, begin, first_tile * kTile) +
-                                 thread_sum(team, tiles + batch * (offsets.rows / kTile),
+                           ? thread_sum(threads, row_values, begin, end)
+                           : thread_sum(threads, row_values, begin, first_tile * kTile) +
+                                 thread_sum(threads, tiles + batch * (offsets.rows / kTile),
                                             first_tile, last_tile) +
-                                 thread_sum(team, row_values, last_tile * kTile, end);
+                                 thread_sum(threads, row_values, last_tile * kTile, end);
     }
-    total = team.reduce(total);
-    if (team.thread == 0) out[task] = total.value[0];
+    total = threads.reduce(total);
+    if (threads.thread_rank == 0) out[task] = total.value[0];
   }
 
   static void run(const Call& call) {
@@ -147,15 +149,15 @@ struct SequenceSums {
     const Buffer &out = call.result("out"), &tiles = call.result("tiles");
     const Offsets bounds(call.operand("offsets"), values, call);
     const int64_t batches = values.size() / bounds.rows, tile_count = bounds.rows / kTile;
-    const int64_t per_batch = out.extent(2) * bounds.sequences;
+    const int64_t per_batch = out.dim_from_end(2) * bounds.sequences;
     tiles.require(tiles.size() >= batches * tile_count, "is too small");
     const TileSums<A> tile_sums{data_of<A>(values), data_of<A>(tiles), bounds.rows,
                                 Divisor(tile_count)};
     const SequenceSums sequence_sums{bounds, tile_sums.values, tile_sums.tiles,
-                                     data_of<A>(out.sized(batches * per_batch)),
+                                     data_of<A>(out.require_size(batches * per_batch)),
                                      Divisor(per_batch)};
     const auto plan = [](int64_t tasks, int64_t length) {
-      return plan_teams<VecOf<A>>({tasks, length, true, false, 0, length});
+      return plan_thread_groups<VecOf<A>>({tasks, length, true, false, 0, length});
     };
     launch(call, plan(batches * tile_count, kTile), tile_sums);
     launch(call, plan(out.size(), std::min<int64_t>(bounds.rows, 2 * kTile)), sequence_sums);

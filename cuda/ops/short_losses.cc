@@ -17,7 +17,7 @@ struct CrossEntropy : ShortLoss {
   std::conditional_t<kSoftLabels, AnyLogits, Absent<float>> paired = operand("soft_labels");
   Broadcast<float> label_mass = operand("label_mass"), smoothing_mass = operand("smoothing_mass");
   float z_loss = call.real("z_loss");
-  int width = main.extent(1);
+  int width = main.dim_from_end(1);
 
   // A row group's values of an operand that has one value per class, or one for all classes.
   struct PerClass {
@@ -32,7 +32,7 @@ struct CrossEntropy : ShortLoss {
     }
   };
   INLINE PerClass per_class(const Broadcast<float>& operand, int64_t first_index) const {
-    const Run run = operand.along_row(first_index, width);
+    const StridedRun run = operand.along_row(first_index, width);
     return {static_cast<const float*>(operand.values.data) + run.start, run.step != 0};
   }
   struct Masses {
@@ -71,7 +71,7 @@ struct CrossEntropy : ShortLoss {
         weighted_drop = times_or_zero(V(smoothing_mass.first * kMaxTileWidth), scaled_drops);
       }
       const V row_label_mass = label_mass.gather(rows.label());
-      label_drop = s.safe_max - rows.x.pick(rows.label()),
+      label_drop = s.safe_max - rows.x.gather(rows.label()),
       mass_at_label = row_label_mass + smoothing_mass.gather(rows.label());
       mass = mass + row_label_mass,
       weighted_drop = weighted_drop + times_or_zero(row_label_mass, label_drop);
@@ -120,7 +120,7 @@ struct LogProbs : ShortLoss {
   RowOperand dentropies = operand("dentropies");
   float* entropies =
       call.integer("with_entropy") && call.integer("values")
-          ? data_of<float>(call.result("entropies").sized(main.size(0, main.rank - 1)))
+          ? data_of<float>(call.result("entropies").require_size(main.size(0, main.rank - 1)))
           : nullptr;
 
   INLINE float prepare(int64_t first_index) const { return dentropies.group_value(first_index); }
@@ -133,7 +133,7 @@ struct LogProbs : ShortLoss {
                             [&](int, const V& drop, const V& e) {
                               sum_exp_drop = sum_exp_drop + times_or_zero(e, drop);
                             });
-    const V label_drop = s.safe_max - rows.x.pick(rows.label()),
+    const V label_drop = s.safe_max - rows.x.gather(rows.label()),
             mean_drop = sum_exp_drop * s.inverse_sum;
     rows.set_loss(0.f - (label_drop * rows.inverse_temperature + s.log_sum));
     if (entropies)
@@ -195,7 +195,8 @@ struct Distillation : ShortLoss {
     const V p = divergence != kReverseKl ? exponential(log_p) : V(0.f);
     if (divergence != kJsd) return {q, p, log_q - log_p, log_p - log_q};
     // `high` refers to the larger of q and p, and `low` to the smaller.
-    const V log_p_over_q = at_least(log_p, -kFar<float>) - at_least(log_q, -kFar<float>);
+    const V log_p_over_q =
+        at_least(log_p, -kExpCutoff<float>) - at_least(log_q, -kExpCutoff<float>);
     const V high_share = select(log_p_over_q < 0.f, shares.student, shares.teacher);
     const V low_share = select(log_p_over_q < 0.f, shares.teacher, shares.student);
     const V log_high_over_m = -logarithm(high_share + low_share * exponential(-abs(log_p_over_q)));
@@ -247,7 +248,7 @@ struct Distillation : ShortLoss {
     const ShortSoftmax<V> for_label = with_labels ? ShortSoftmax<V>(rows.x, width, 1.f) : student;
     if (with_labels) {
       loss = loss +
-             weighted(group.label_weight, -for_label.log_probability(rows.x.pick(rows.label())));
+             weighted(group.label_weight, -for_label.log_probability(rows.x.gather(rows.label())));
     }
     rows.set_loss(loss);
     if (!rows.wants_gradient()) return;

@@ -44,10 +44,11 @@ struct Sigmoid : ElementLoss<T> {
   INLINE Operands<A> row_operands(int64_t first) const {
     return {smoothing.template get<A>(first), pos_weight.template get<A>(first)};
   }
-  template <class At>
-  INLINE Operands<V> pack_operands(const Operands<A>& row, const At& at) const {
-    return {row.smoothing, at.kPlain || pos_weight_is_scalar ? V(row.pos_weight)
-                                                             : pos_weight.template load<V>(at)};
+  template <class Pack>
+  INLINE Operands<V> pack_operands(const Operands<A>& row, const Pack& pack) const {
+    return {row.smoothing, pack.kFastPath || pos_weight_is_scalar
+                               ? V(row.pos_weight)
+                               : pos_weight.template load<V>(pack)};
   }
   INLINE Terms<V> terms(const Operands<V>& operands, const V& x, const V& label) const {
     return {x, (1 - operands.smoothing) * label + operands.smoothing / 2, operands.pos_weight};

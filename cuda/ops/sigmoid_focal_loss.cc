@@ -35,7 +35,7 @@ struct Terms {
   INLINE V value() const { return weight * softplus + times_or_zero(weight * against, abs(x)); }
   INLINE V gradient() const {
     // An infinite |x| is replaced, because it would give NaN when multiplied by exp(-|x|) = 0.
-    const V cross_entropy = softplus + against * select(abs(x) < kFar<A>, abs(x), A(0));
+    const V cross_entropy = softplus + against * select(abs(x) < kExpCutoff<A>, abs(x), A(0));
     const V through_miss =
         dweight_dmiss * exp_neg_abs * (against - agrees) * sigmoid_abs * cross_entropy;
     const V dloss_ds = (weight * (against - agrees * exp_neg_abs) + through_miss) * sigmoid_abs;

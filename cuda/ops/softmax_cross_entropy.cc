@@ -46,24 +46,25 @@ struct CrossEntropy : RowLoss<T> {
   };
 
   struct Statistics : std::conditional_t<kTracksMaxLogit, MaxLogit, Empty> {
-    LogSumExp<A, /*kMinusOne=*/true> softmax;
-    Total<A> mass = 0, weighted_gap = 0;
+    OnlineSoftmax<A, /*kMinusOne=*/true> softmax;
+    RunningSum<A> mass = 0, weighted_gap = 0;
     int32_t argmax = INT32_MAX;
 
     INLINE void raise_max(A new_max, const Temperature<A>& temperature) {
-      weighted_gap += times_or_zero<Total<A>>(mass, softmax.raise_max(new_max, temperature).shift);
+      weighted_gap +=
+          times_or_zero<RunningSum<A>>(mass, softmax.raise_max(new_max, temperature).shift);
     }
-    template <class Peers>
-    INLINE void combine(const Peers& peers, const Temperature<A>& temperature) {
-      const A new_max = peers.max(softmax.max);
+    template <class Reducer>
+    INLINE void combine(const Reducer& reducer, const Temperature<A>& temperature) {
+      const A new_max = reducer.max(softmax.max);
       bool has_argmax = softmax.max == new_max;
       if constexpr (kTracksMaxLogit) {
         const A local = this->max_logit;
-        this->max_logit = peers.max(local), has_argmax = local == this->max_logit;
+        this->max_logit = reducer.max(local), has_argmax = local == this->max_logit;
       }
-      argmax = -peers.max(has_argmax ? -argmax : -INT32_MAX);  // The lowest class wins a tie.
-      softmax.combine(peers, new_max, [&] { raise_max(new_max, temperature); });
-      mass = peers.sum(mass), weighted_gap = peers.sum(weighted_gap);
+      argmax = -reducer.max(has_argmax ? -argmax : -INT32_MAX);  // The lowest class wins a tie.
+      softmax.combine(reducer, new_max, [&] { raise_max(new_max, temperature); });
+      mass = reducer.sum(mass), weighted_gap = reducer.sum(weighted_gap);
     }
   };
 
@@ -81,7 +82,7 @@ struct CrossEntropy : RowLoss<T> {
   };
 
   struct RowWithMasses : Row<V> {
-    Run label_masses, smoothing_masses;  // These locate the segment in the two operands.
+    StridedRun label_masses, smoothing_masses;  // These locate the segment in the two operands.
     // label_mass is read at the label if the segment has it. Otherwise both values are read at the
     // segment's first class, which serves every class if the operand is uniform.
     A label_mass, smoothing_mass;
@@ -91,8 +92,9 @@ struct CrossEntropy : RowLoss<T> {
   Broadcast<A> label_mass = this->operand("label_mass"),
                smoothing_mass = this->operand("smoothing_mass");
   // An integer label needs label_mass at only one class, so it may vary without setting this.
-  bool loads_mass_per_class = !smoothing_mass.map.constant_over(this->main.extent(1)) ||
-                              (paired.data && !label_mass.map.constant_over(this->main.extent(1)));
+  bool loads_mass_per_class =
+      !smoothing_mass.map.constant_over(this->main.dim_from_end(1)) ||
+      (paired.data && !label_mass.map.constant_over(this->main.dim_from_end(1)));
   // Released exports of 0.1.0 pass z_loss only to the single pass, which alone uses it.
   A z_loss = this->call.has("z_loss") ? this->call.real("z_loss") : 0;
   bool find_argmax = wants_argmax(this->call);
@@ -103,48 +105,50 @@ struct CrossEntropy : RowLoss<T> {
   INLINE bool allows_fast_path() const { return kOptions != kAll || !loads_mass_per_class; }
 
   INLINE RowWithMasses prepare(const Row<V>& row) const {
-    const Run label_run = row.locate_in(label_mass), smoothing_run = row.locate_in(smoothing_mass);
+    const StridedRun label_run = row.locate_in(label_mass),
+                     smoothing_run = row.locate_in(smoothing_mass);
     const int64_t to_label = row.label_offset >= 0 ? label_run.step * row.label_offset : 0;
     return {row, label_run, smoothing_run,
             label_mass.values.template get<A>(label_run.start + to_label),
             smoothing_mass.values.template get<A>(smoothing_run.start)};
   }
 
-  template <class At>
-  INLINE void add_uncapped(Statistics& s, const Row<V>& row, const At& at, const V& logit) const {
+  template <class Pack>
+  INLINE void add_uncapped(Statistics& s, const Row<V>& row, const Pack& pack,
+                           const V& logit) const {
     if constexpr (kTracksMaxLogit) {
       if (!find_argmax) return;
-      const V x = inside(at, logit, -kInfinity<A>);
+      const V x = mask_lanes(pack, logit, -kInfinity<A>);
       if (const A pack_max = largest(x); pack_max > s.max_logit) {
-        s.max_logit = pack_max, s.argmax = first_class_with(row, at, x, pack_max);
+        s.max_logit = pack_max, s.argmax = first_class_with(row, pack, x, pack_max);
       }
     }
   }
 
-  template <class At>
-  INLINE void add(Statistics& s, const RowWithMasses& row, const At& at, const V& x,
+  template <class Pack>
+  INLINE void add(Statistics& s, const RowWithMasses& row, const Pack& pack, const V& x,
                   const V& soft_labels) const {
     const A pack_max = largest(x);
     const bool has_new_max = pack_max > s.softmax.max;
     if (has_new_max) {
       s.raise_max(pack_max, row.temperature);
-      if (!kTracksMaxLogit && find_argmax) s.argmax = first_class_with(row, at, x, pack_max);
+      if (!kTracksMaxLogit && find_argmax) s.argmax = first_class_with(row, pack, x, pack_max);
     }
-    V gap = row.temperature.divide(s.softmax.reference() - x);
-    if (has_dense_mass(at)) {
-      const V class_mass = inside(at, dense_mass(row, at, soft_labels));
+    V gap = row.temperature.divide(s.softmax.safe_max() - x);
+    if (has_dense_mass(pack)) {
+      const V class_mass = mask_lanes(pack, dense_mass(row, pack, soft_labels));
       s.mass += sum(class_mass);
       s.weighted_gap += sum(times_or_zero(class_mass, gap));
     } else if (row.smoothing_mass != 0) {
-      s.mass += row.smoothing_mass * at.count;
-      s.weighted_gap += sum(row.smoothing_mass * inside(at, gap));
+      s.mass += row.smoothing_mass * pack.count;
+      s.weighted_gap += sum(row.smoothing_mass * mask_lanes(pack, gap));
     }
     // The terms that the argmax's 1 would round away matter only if the argmax has nearly all of
     // the mass. So only two kinds of pack protect them: one whose label is the new argmax drops
     // that lane's term, and one with soft labels asks for a precise sum.
     A argmax_term = has_new_max;
-    if (kOptions != kOnlySoftLabels && row.has_label(at)) {
-      const auto is_label = row.label_lane(at);
+    if (kOptions != kOnlySoftLabels && row.has_label(pack)) {
+      const auto is_label = row.label_lane(pack);
       const A label_gap = sum(select(is_label, gap, A(0)));
       s.mass += row.label_mass;
       s.weighted_gap += times_or_zero(row.label_mass, label_gap);
@@ -181,22 +185,22 @@ struct CrossEntropy : RowLoss<T> {
     return f.softmax_scale == 0 && f.target_scale == 0;
   }
 
-  template <class At>
-  INLINE V gradient(const Factors& f, const RowWithMasses& row, const At& at, const V& x,
+  template <class Pack>
+  INLINE V gradient(const Factors& f, const RowWithMasses& row, const Pack& pack, const V& x,
                     const V& soft_labels) const {
     const bool confident = f.top_gradient == f.top_gradient;
     const V e = exponential(row.temperature.divide(x - safe(f.max)));
     const V class_mass =
-        has_dense_mass(at) ? dense_mass(row, at, soft_labels) : V(row.smoothing_mass);
-    V dx = has_dense_mass(at) ? f.softmax_scale * e - f.target_scale * class_mass
-                              : f.softmax_scale * e - f.target_scale * row.smoothing_mass;
-    if (kOptions != kOnlySoftLabels && row.has_label(at)) {
-      const A label_e = sum(select(row.label_lane(at), e, A(0))),
+        has_dense_mass(pack) ? dense_mass(row, pack, soft_labels) : V(row.smoothing_mass);
+    V dx = has_dense_mass(pack) ? f.softmax_scale * e - f.target_scale * class_mass
+                                : f.softmax_scale * e - f.target_scale * row.smoothing_mass;
+    if (kOptions != kOnlySoftLabels && row.has_label(pack)) {
+      const A label_e = sum(select(row.label_lane(pack), e, A(0))),
               mass_at_label = row.label_mass + smoothing_mass_at_label(row);
       const A dx_at_argmax = f.top_gradient + f.target_scale * (f.mass - mass_at_label);
       const bool cancels = confident && label_e >= A(kConfident);
       dx = select(
-          row.label_lane(at),
+          row.label_lane(pack),
           cancels ? dx_at_argmax : f.softmax_scale * label_e - f.target_scale * mass_at_label, dx);
     } else if (confident && has_soft_labels() && largest(e) >= A(kConfident)) {
       dx = select(e < A(kConfident), dx, f.top_gradient + f.target_scale * (f.mass - class_mass));
@@ -212,26 +216,26 @@ struct CrossEntropy : RowLoss<T> {
                                                  row.smoothing_masses.step * row.label_offset);
   }
   // Returns whether class_mass may differ between the lanes, apart from an integer label's lane.
-  template <class At>
-  INLINE bool has_dense_mass(const At&) const {
-    return has_soft_labels() || (kOptions == kAll && !At::kPlain && loads_mass_per_class);
+  template <class Pack>
+  INLINE bool has_dense_mass(const Pack&) const {
+    return has_soft_labels() || (kOptions == kAll && !Pack::kFastPath && loads_mass_per_class);
   }
   // Returns a pack of class_mass, without the label_mass of an integer label.
-  template <class At>
-  INLINE V dense_mass(const RowWithMasses& row, const At& at, const V& soft_labels) const {
-    if (At::kPlain || kOptions == kOnlySoftLabels)
+  template <class Pack>
+  INLINE V dense_mass(const RowWithMasses& row, const Pack& pack, const V& soft_labels) const {
+    if (Pack::kFastPath || kOptions == kOnlySoftLabels)
       return row.label_mass * soft_labels + row.smoothing_mass;
     const V smoothing = row.smoothing_masses.step
-                            ? smoothing_mass.template load<V>(row.smoothing_masses, at)
+                            ? smoothing_mass.template load<V>(row.smoothing_masses, pack)
                             : V(row.smoothing_mass);
     if (!has_soft_labels()) return smoothing;
-    return label_mass.template load<V>(row.label_masses, at) * soft_labels + smoothing;
+    return label_mass.template load<V>(row.label_masses, pack) * soft_labels + smoothing;
   }
   // Returns the first class in the pack x that has this value.
-  template <class At>
-  static INLINE int first_class_with(const Row<V>& row, const At& at, const V& x, A value) {
+  template <class Pack>
+  static INLINE int first_class_with(const Row<V>& row, const Pack& pack, const V& x, A value) {
     const V countdown = V::generate([](int lane) { return A(V::kSize - lane); });
-    return row.first_class + at.offset + V::kSize -
+    return row.first_class + pack.offset + V::kSize -
            int(largest(select(x == value, countdown, A(0))));
   }
 };
@@ -246,7 +250,7 @@ struct Specialized {
       if constexpr (kOnGpu && kIs16BitFloat<T>) {
         const Buffer& x = call.operand("logits");
         const auto is_uniform = [&](const char* name) {
-          return IndexMap::broadcasting(call.operand(name), x).constant_over(x.extent(1));
+          return IndexMap::broadcasting(call.operand(name), x).constant_over(x.dim_from_end(1));
         };
         const bool soft = call.operand("soft_labels").rank > 0, capped = call.real("softcap") != 0;
         const bool simple = is_uniform("smoothing_mass") && call.lacks("classes");

@@ -18,10 +18,10 @@ template <class A>
 struct alignas(16) StatePair {
   WideFloat<A> blank, label;
 
-  template <class Peers>
-  INLINE void combine(const Peers& peers) {
-    blank.combine(peers);
-    label.combine(peers);
+  template <class Reducer>
+  INLINE void combine(const Reducer& reducer) {
+    blank.combine(reducer);
+    label.combine(reducer);
   }
 };
 
@@ -32,10 +32,10 @@ struct Batch : Lengths {
   Divisor frames_divisor;
 
   Batch(const Call& call, const Buffer& logits)
-      : Lengths(call, 1, call.operand("labels").extent(1)),
-        classes(logits.extent(1)),
+      : Lengths(call, 1, call.operand("labels").dim_from_end(1)),
+        classes(logits.dim_from_end(1)),
         blank(call.integer("blank")),
-        labels(data_of<int32_t>(call.operand("labels").sized(examples * max_labels))),
+        labels(data_of<int32_t>(call.operand("labels").require_size(examples * max_labels))),
         frames_divisor(frames) {
     logits.require(0 <= blank && blank < classes, "has no class `blank`");
   }
@@ -78,7 +78,7 @@ struct Lattice {
     };
 
     A blank_emission_sum = 0;
-    for (int u = block.thread; u <= label_count; u += block.size)
+    for (int u = block.thread_rank; u <= label_count; u += block.size)
       states[u] = {u ? Wide() : Wide::one()};
     run_wavefront<false>(
         block, frames, label_count, all_emissions + example * batch.frames * positions,
@@ -102,7 +102,7 @@ struct Lattice {
           blank_emission_sum += emission.blank;
         });
 
-    if (backward || block.thread != 0) return 0;
+    if (backward || block.thread_rank != 0) return 0;
     // A NaN logit makes every emission of its frame NaN, so the sum of the blank's emissions
     // detects it.
     return blank_emission_sum != blank_emission_sum

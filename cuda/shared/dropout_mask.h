@@ -88,7 +88,7 @@ struct Philox {
     UNROLL for (int i = 0; i < N; ++i) out.reg[i] = word[i % 4][i / 4] >= threshold;
     return out;
 #else
-    return V::lanes(bits_at_least(threshold));
+    return V::lane_mask(bits_at_least(threshold));
 #endif
   }
 };
@@ -149,7 +149,7 @@ struct DropoutMask : Functor {
   // cannot.
   INLINE MaskState<A> state_for_row(MaskState<A> state, int64_t begin, int width) const {
     if (kPerRow ? state.threshold == 0 : state.fast_path) return state;
-    const Run run = mask_indices.run_at(begin);
+    const StridedRun run = mask_indices.run_at(begin);
     if (!kPerRow && run.step != 0) return locate(state, run, begin, width), state;
     if (state.threshold != 0) {
       const uint64_t mask_index = uint64_t(origin.get()) + run.start;
@@ -162,17 +162,18 @@ struct DropoutMask : Functor {
 
   // Returns `value` in the lanes that the mask keeps. kSkipAtRateZero skips Philox when the rate is
   // 0, but on the GPU that branch keeps earlier loads from overlapping with Philox.
-  template <bool kSkipAtRateZero = true, class At, class V>
-  INLINE V apply(const MaskState<A>& state, const At& at, const V& value) const {
+  template <bool kSkipAtRateZero = true, class Pack, class V>
+  INLINE V apply(const MaskState<A>& state, const Pack& pack, const V& value) const {
     constexpr int N = V::kSize;
     if constexpr (kPerRow) {
       return state.keeps_any ? value : V(state.dropped);
-    } else if constexpr (At::kPlain) {
+    } else if constexpr (Pack::kFastPath) {
       if (kSkipAtRateZero && state.threshold == 0) return value;
-      const Philox<N> words(state.key, (state.shift + at.index) / 4);
+      const Philox<N> words(state.key, (state.shift + pack.index) / 4);
       return select(words.template at_least<V>(state.threshold), value, state.dropped);
     } else {
-      return select(V::lanes(kept_lanes<N>(state, at.index, at.count)), value, state.dropped);
+      return select(V::lane_mask(kept_lanes<N>(state, pack.index, pack.count)), value,
+                    state.dropped);
     }
   }
 
@@ -184,7 +185,8 @@ struct DropoutMask : Functor {
   }
 
   // Sets the state's `shift` and `fast_path` for a range whose mask indices start with `run`.
-  INLINE void locate(MaskState<A>& state, const Run& run, int64_t begin, int64_t length) const {
+  INLINE void locate(MaskState<A>& state, const StridedRun& run, int64_t begin,
+                     int64_t length) const {
     state.shift = uint64_t(origin.get()) + run.start - begin;
     // The GPU's packs are aligned in the array, and the CPU's packs start where the range does.
     const bool whole_counters = (state.shift + (kOnGpu ? 0 : begin)) % 4 == 0;
@@ -198,7 +200,7 @@ struct DropoutMask : Functor {
     if (state.threshold == 0) return state.keeps_any ? ~0u : 0;
     LaneBits bits = 0;
     NO_UNROLL for (int lane = 0; lane < count;) {
-      const Run run = mask_indices.run_at(index + lane);
+      const StridedRun run = mask_indices.run_at(index + lane);
       const uint64_t mask_index = uint64_t(origin.get()) + run.start;
       const Philox<N> words(state.key, mask_index / 4);
       LaneBits kept = words.bits_at_least(state.threshold) >> (mask_index % 4);

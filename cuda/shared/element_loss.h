@@ -26,8 +26,8 @@ struct ElementLoss : Functor {
 
   bool is_uniform(int64_t) const { return true; }
   INLINE int row_operands(int64_t) const { return 0; }
-  template <class At>
-  INLINE int pack_operands(int, const At&) const {
+  template <class Pack>
+  INLINE int pack_operands(int, const Pack&) const {
     return 0;
   }
 };
@@ -62,51 +62,52 @@ struct ElementKernel : Functor {
   // Released exports omit the result "kept_magnitude".
   A* sums_of(const char* name) const {
     const bool wanted = requested & kSum && !call.lacks(name);
-    return wanted ? data_of<A>(call.result(name).sized(rows.tasks())) : nullptr;
+    return wanted ? data_of<A>(call.result(name).require_size(rows.tasks())) : nullptr;
   }
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const Outputs outputs = kOutputs == kAtRunTime ? requested : kOutputs;
-    const Part part = rows.part(task);
-    const int64_t first = part.row * rows.width;
+    const Segment segment = rows.segment(task);
+    const int64_t first = segment.row * rows.width;
     const auto row_values = loss.row_operands(first);
     const A row_factor = factor.template get<A>(first), row_weight = weights.template get<A>(first);
     Sums<A, 3> sums;
-    const auto step = [&](const auto& at, const V& x, const V& label) {
-      const auto pack_values = loss.pack_operands(row_values, at);
+    const auto step = [&](const auto& pack, const V& x, const V& label) {
+      const auto pack_values = loss.pack_operands(row_values, pack);
       const V weight =
-          at.kPlain || weight_is_uniform ? V(row_weight) : weights.template load<V>(at);
+          pack.kFastPath || weight_is_uniform ? V(row_weight) : weights.template load<V>(pack);
       const V scale =
-          at.kPlain || outputs != kGradient ? V(row_factor) : factor.template load<V>(at);
+          pack.kFastPath || outputs != kGradient ? V(row_factor) : factor.template load<V>(pack);
       const auto terms = loss.terms(pack_values, x, label);
       const auto kept = label != ignored_label;
       // The scale may exist to bring a tiny weight into range, so these two are multiplied first.
       const V multiplier = weight * scale;
       // A weight or a cotangent of 0 masks a NaN.
-      const auto contributes = at.kPlain ? kept : kept && weight != A(0) && scale != A(0);
+      const auto contributes = pack.kFastPath ? kept : kept && weight != A(0) && scale != A(0);
       const auto weighted = [&](const V& values) {
         return select(contributes, multiplier * values, A(0));
       };
       if (outputs != kGradient) {
         const V value = terms.value();
-        if (outputs == kLosses) return losses.store(at, weighted(value));
-        if (at.kPlain) {
+        if (outputs == kLosses) return losses.store(pack, weighted(value));
+        if (pack.kFastPath) {
           sums.value[0] += row_weight * row_factor * sum(select(kept, value, A(0)));
           sums.value[1] += row_weight * sum(select(kept, A(1), A(0)));
         } else {
-          const V kept_weights = inside(at, select(kept, weight, A(0)));
-          sums.value[0] += sum(inside(at, weighted(value)));
+          const V kept_weights = mask_lanes(pack, select(kept, weight, A(0)));
+          sums.value[0] += sum(mask_lanes(pack, weighted(value)));
           sums.value[1] += sum(kept_weights), sums.value[2] += sum(abs(kept_weights));
         }
       }
-      if (outputs & kGradient) gradient.store(at, weighted(terms.gradient()));
+      if (outputs & kGradient) gradient.store(pack, weighted(terms.gradient()));
     };
-    Range<V>(team, part.begin, part.length, uniform && row_weight != 0 && row_factor != 0)
-        .each(step, logits, labels);
+    Range<V>(threads, segment.begin, segment.length, uniform && row_weight != 0 && row_factor != 0)
+        .for_each(step, logits, labels);
     if (outputs & kSum) {
-      sums = team.reduce(sums);
-      if (team.thread == 0) loss_sums[task] = sums.value[0], weight_sums[task] = sums.value[1];
-      if (team.thread == 0 && magnitude_sums)
+      sums = threads.reduce(sums);
+      if (threads.thread_rank == 0)
+        loss_sums[task] = sums.value[0], weight_sums[task] = sums.value[1];
+      if (threads.thread_rank == 0 && magnitude_sums)
         magnitude_sums[task] = weight_is_uniform ? ::fabs(sums.value[1]) : sums.value[2];
     }
   }
@@ -114,7 +115,8 @@ struct ElementKernel : Functor {
   static void run(const Call& call, Outputs requested) {
     call.operand("logits").require(call.operand("logits").size() > 0, "is empty");
     ElementKernel op{call, requested};
-    launch<Budget<Loss::kRegisters>>(call, plan_teams<V>(op.rows.work(), op.logits, op.labels), op);
+    launch<RegisterBudget<Loss::kRegisters>>(
+        call, plan_thread_groups<V>(op.rows.work(), op.logits, op.labels), op);
   }
 };
 

@@ -3,14 +3,14 @@
 // math, as a struct Loss<T> : RowLoss<T> with these members:
 //
 //   Statistics
-//     holds a row's running sums, usually around the online softmax of simd/logsumexp.h. It is a
-//     State for team.reduce, whose `combine` also takes the row's Temperature. It needs FIELDS,
-//     unless `stored` converts it.
-//   add(statistics, row, at, x, paired)
-//     adds a pack of scores x, from column at.offset of the segment. Lanes outside it are -inf.
+//     holds a row's running sums, usually around the online softmax of simd/online_softmax.h. It is
+//     a State for threads.reduce, whose `combine` also takes the row's Temperature. It needs
+//     FIELDS, unless `stored` converts it.
+//   add(statistics, row, pack, x, paired)
+//     adds a pack of scores x, from column pack.offset of the segment. Lanes outside it are -inf.
 //   Factors
 //     holds the scalars that a row's gradient is computed from. It needs FIELDS, all of type A.
-//   gradient(factors, row, at, x, paired)
+//   gradient(factors, row, pack, x, paired)
 //     returns a pack of the gradient with respect to x / temperature.
 //   factors(row, statistics, weight)
 //     returns the Factors of weight * loss. Only RowSinglePass needs it.
@@ -24,7 +24,7 @@
 
 #include "ffi/record.h"
 #include "loop/rows.h"
-#include "simd/logsumexp.h"
+#include "simd/online_softmax.h"
 
 namespace jax_ops {
 
@@ -51,10 +51,10 @@ struct RowTarget : Target {
 // The segment of a row that one thread group handles. It is the whole row unless that is split.
 template <class V>
 struct Row {
-  Part segment;          // segment.length excludes the padding.
+  Segment segment;       // segment.length excludes the padding.
   int64_t first_index;   // The whole row starts here, and per-row operands are read at this index.
   int64_t width;         // The whole row has this many columns.
-  uint32_t first_class;  // Lane i of a pack is class first_class + at.offset + i.
+  uint32_t first_class;  // Lane i of a pack is class first_class + pack.offset + i.
   int label_offset;      // This is offset_of(label).
   bool skipped;
   int padding;  // This many padding columns follow the segment.
@@ -62,9 +62,9 @@ struct Row {
   // This is the caller's value even if RowLoss::scores_are_divided has made `temperature` 1.
   typename V::Value inverse_temperature;
 
-  template <class At>
-  INLINE bool has_label(const At& at) const {
-    return uint32_t(label_offset - at.offset) < uint32_t(at.count);
+  template <class Pack>
+  INLINE bool has_label(const Pack& pack) const {
+    return uint32_t(label_offset - pack.offset) < uint32_t(pack.count);
   }
   // Returns a class's offset in the segment, or -1 if the class is elsewhere.
   INLINE int offset_of(int32_t id) const {
@@ -72,14 +72,14 @@ struct Row {
     return id >= 0 && offset < uint32_t(segment.length) ? int(offset) : -1;
   }
   // Returns the mask of the label's lane. The pack must have the label.
-  template <class At>
-  INLINE auto label_lane(const At& at) const {
-    return V::lanes(1u << (label_offset - at.offset));
+  template <class Pack>
+  INLINE auto label_lane(const Pack& pack) const {
+    return V::lane_mask(1u << (label_offset - pack.offset));
   }
   // Locates the segment in an operand that may have one value per class, for Broadcast::load.
   template <class Operand>
-  INLINE Run locate_in(const Operand& per_class) const {
-    Run run = per_class.along_row(first_index, width);
+  INLINE StridedRun locate_in(const Operand& per_class) const {
+    StridedRun run = per_class.along_row(first_index, width);
     if (segment.length > 0) run.start += run.step * segment.column;
     return run;
   }
@@ -108,14 +108,14 @@ struct RowLoss : Functor {
   // them, and gives the loss a temperature of 1.
   bool scores_are_divided = !call.lacks("classes") && !call.has("subtracts_max_first");
 
-  // Returns whether full packs may take the fast path, which loop/team.h describes.
+  // Returns whether full packs may take the fast path, which loop/thread_group.h describes.
   INLINE bool allows_fast_path() const { return true; }
   // Runs once per segment. Its result, a Row or a struct derived from Row, becomes the `row`
   // argument of the other methods.
   INLINE Row<VecOf<T>> prepare(const Row<VecOf<T>>& row) const { return row; }
   // Sees each pack of logits before the soft cap. Lanes outside the row hold garbage here.
-  template <class Statistics, class AnyRow, class At>
-  INLINE void add_uncapped(Statistics&, const AnyRow&, const At&, const VecOf<T>&) const {}
+  template <class Statistics, class AnyRow, class Pack>
+  INLINE void add_uncapped(Statistics&, const AnyRow&, const Pack&, const VecOf<T>&) const {}
   // Returns the final statistics, given those of the first pass. A loss that needs another pass
   // calls extra_pass(add), which runs RowKernel::accumulate.
   template <class AnyRow, class Statistics, class ExtraPass>
@@ -139,7 +139,7 @@ struct RowLoss : Functor {
 enum class Passes { kStatistics, kGradient, kBoth };
 
 // The base of the three kernels below, with their operands and their passes over a row.
-template <class Loss, int PrefetchDepth = kUsualLookahead>
+template <class Loss, int PrefetchDepth = kDefaultPrefetchDepth>
 struct RowKernel : Functor {
   using T = typename Loss::Logit;
   using A = Arithmetic<T>;
@@ -159,20 +159,20 @@ struct RowKernel : Functor {
   Broadcast<int32_t> classes = optional_operand<int32_t>("classes");
 
   Plan plan(Passes passes, int registers = Loss::kRegisters) {
-    main.require(main.extent(1) > 0, "has no classes");
+    main.require(main.dim_from_end(1) > 0, "has no classes");
     Work work = rows.work();
     work.revisited = passes == Passes::kBoth;
     // In rows of a few thousand classes, the reduction is faster with few threads per row, and
     // storing the gradient is faster with many.
     if (work.length <= 1280 * V::kSize)
       work.packs_per_thread = passes == Passes::kStatistics ? 20 : 10;
-    work.lookahead = PrefetchDepth;
+    work.prefetch_depth = PrefetchDepth;
     work.threads_to_fill = 65536 / registers / 256 * 256;  // An SM has 65536 registers.
-    return plan_teams<V>(work, logits, loss.paired);
+    return plan_thread_groups<V>(work, logits, loss.paired);
   }
 
   INLINE auto row(int64_t task) const {
-    Part segment = rows.part(task);
+    Segment segment = rows.segment(task);
     const int64_t first_index = segment.begin - segment.column;
     const int32_t row_label = label.template get<int32_t>(first_index);
     const uint32_t first_class = origin.get() + segment.column;
@@ -202,70 +202,72 @@ struct RowKernel : Functor {
     if ((kFastPath && Loss::kSoftCap == Applied::kOnSlowPath) || !has_soft_cap())
       return {value(logit), over_temperature(row, A(1))};
     const SoftCap<V> x(logit, softcap, inverse_softcap);
-    return {value(x.value), over_temperature(row, x.slope())};
+    return {value(x.value), over_temperature(row, x.derivative())};
   }
 
-  // Calls add(statistics, at, x, paired) for each pack, and returns the thread group's merged
+  // Calls add(statistics, pack, x, paired) for each pack, and returns the thread group's merged
   // statistics to every thread. kReread says that an earlier pass left the row in shared memory.
   template <bool kReread, class Add>
-  INLINE Statistics accumulate(Team& team, const Row<V>& row, Add add) const {
+  INLINE Statistics accumulate(ThreadGroup& threads, const Row<V>& row, Add add) const {
     Statistics statistics;
     if (!row.skipped) {
-      pass<kReread>(team, row, [&](auto at, const V& logit, const V& paired) INLINE_LAMBDA {
-        loss.add_uncapped(statistics, row, at, logit);
-        add(statistics, at, inside(at, scores<at.kPlain>(row, logit).value, -kInfinity<A>), paired);
+      pass<kReread>(threads, row, [&](auto pack, const V& logit, const V& paired) INLINE_LAMBDA {
+        loss.add_uncapped(statistics, row, pack, logit);
+        add(statistics, pack,
+            mask_lanes(pack, scores<pack.kFastPath>(row, logit).value, -kInfinity<A>), paired);
       });
-      statistics = team.reduce(statistics, row.temperature);
+      statistics = threads.reduce(statistics, row.temperature);
     }
     return statistics;
   }
 
   // kRowIsKept says that the plan is for Passes::kBoth, which keeps the row in shared memory.
   template <bool kRowIsKept = false, class AnyRow>
-  INLINE auto compute_statistics(Team& team, const AnyRow& row) const {
-    const Statistics first_pass = accumulate<false>(
-        team, row, [&](Statistics& s, const auto& at, const V& x, const V& paired) INLINE_LAMBDA {
-          loss.add(s, row, at, x, paired);
-        });
+  INLINE auto compute_statistics(ThreadGroup& threads, const AnyRow& row) const {
+    const Statistics first_pass =
+        accumulate<false>(threads, row,
+                          [&](Statistics& s, const auto& pack, const V& x, const V& paired)
+                              INLINE_LAMBDA { loss.add(s, row, pack, x, paired); });
     return loss.finalize(row, first_pass,
-                         [&](auto add) { return accumulate<kRowIsKept>(team, row, add); });
+                         [&](auto add) { return accumulate<kRowIsKept>(threads, row, add); });
   }
 
   template <bool kReread, class AnyRow, class Factors>
-  INLINE void write_gradient(const Team& team, const AnyRow& row, const Factors& factors,
+  INLINE void write_gradient(const ThreadGroup& threads, const AnyRow& row, const Factors& factors,
                              bool is_zero, const Gradient& out) const {
     if (is_zero || row.skipped || loss.gradient_is_zero(factors))
-      return write_zeros(range(team, row), out);
-    pass<kReread>(team, row, [&](auto at, const V& logit, const V& paired) INLINE_LAMBDA {
-      const Scores x = scores<at.kPlain>(row, logit);
-      out.store(at, loss.gradient(factors, row, at, x.value, paired) * x.derivative);
+      return write_zeros(range(threads, row), out);
+    pass<kReread>(threads, row, [&](auto pack, const V& logit, const V& paired) INLINE_LAMBDA {
+      const Scores x = scores<pack.kFastPath>(row, logit);
+      out.store(pack, loss.gradient(factors, row, pack, x.value, paired) * x.derivative);
     });
   }
 
   // Kernels call this before their passes, so that `padding` holds no register during those.
-  INLINE void zero_padding(const Team& team, const Row<V>& row, const Gradient& out) const {
+  INLINE void zero_padding(const ThreadGroup& threads, const Row<V>& row,
+                           const Gradient& out) const {
     if (row.padding > 0)
-      write_zeros({team, row.segment.begin + row.segment.length, row.padding, false}, out);
+      write_zeros({threads, row.segment.begin + row.segment.length, row.padding, false}, out);
   }
 
  private:
   static constexpr bool kHasTemperature = Loss::kTemperature != Applied::kNever;
 
   template <bool kReread, class Step>
-  INLINE void pass(const Team& team, const Row<V>& row, Step step) const {
+  INLINE void pass(const ThreadGroup& threads, const Row<V>& row, Step step) const {
     if constexpr (kReread) {
-      range(team, row).again(step, logits, loss.paired);
+      range(threads, row).revisit(step, logits, loss.paired);
     } else {
-      range(team, row).each(step, logits, loss.paired);
+      range(threads, row).for_each(step, logits, loss.paired);
     }
   }
   static INLINE void write_zeros(const Range<V, PrefetchDepth>& range, const Gradient& out) {
-    range.each([&](const auto& at) { out.store(at, V(0)); });
+    range.for_each([&](const auto& pack) { out.store(pack, V(0)); });
   }
-  INLINE Range<V, PrefetchDepth> range(const Team& team, const Row<V>& row) const {
+  INLINE Range<V, PrefetchDepth> range(const ThreadGroup& threads, const Row<V>& row) const {
     const bool slow_path =
         (Loss::kSoftCap == Applied::kOnSlowPath && has_soft_cap()) || scores_are_divided();
-    return {team, row.segment.begin, row.segment.length, loss.allows_fast_path() && !slow_path};
+    return {threads, row.segment.begin, row.segment.length, loss.allows_fast_path() && !slow_path};
   }
   template <class Value>
   Broadcast<Value> optional_operand(const char* name) const {
@@ -277,7 +279,7 @@ struct RowKernel : Functor {
   INLINE bool scores_are_divided() const { return kHasTemperature && loss.scores_are_divided; }
   // A call without a temperature multiplies by 1, which costs no more than testing for it.
   INLINE V over_temperature(const Row<V>& row, const V& x) const {
-    return kHasTemperature ? product_alone(x, row.inverse_temperature) : x;
+    return kHasTemperature ? unfused_multiply(x, row.inverse_temperature) : x;
   }
 };
 
@@ -287,15 +289,15 @@ struct RowStatistics : RowKernel<Loss> {
   using Out = RecordResults<typename RowStatistics::Stored, Arithmetic<typename Loss::Logit>>;
   Out out{this->call, this->rows.split_for(this->call.result(Out::name(0))).tasks()};
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const auto row = this->row(task);
-    const auto statistics = this->compute_statistics(team, row);
-    if (team.thread == 0) out.set(task, this->loss.stored(statistics, row.skipped));
+    const auto statistics = this->compute_statistics(threads, row);
+    if (threads.thread_rank == 0) out.set(task, this->loss.stored(statistics, row.skipped));
   }
 
   static void run(const Call& call) {
     RowStatistics op{{call}};
-    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
+    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
   }
 };
 
@@ -306,16 +308,17 @@ struct RowGradient : RowKernel<Loss> {
   RecordOperands<typename Loss::Factors, Arithmetic<T>> factors{*this};
   typename RowGradient::Gradient gradient = this->result("gradient");
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const auto row = this->row(task);
-    this->zero_padding(team, row, gradient);
-    this->template write_gradient<false>(team, row, factors.get(row.first_index), false, gradient);
+    this->zero_padding(threads, row, gradient);
+    this->template write_gradient<false>(threads, row, factors.get(row.first_index), false,
+                                         gradient);
   }
 
   static void run(const Call& call) {
     RowGradient op{{call}};
     op.rows.split();
-    launch<Budget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
+    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
   }
 };
 
@@ -329,21 +332,21 @@ struct RowSinglePass : RowKernel<Loss, 8> {
   Broadcast<A> weights = this->operand("weights");
   typename RowSinglePass::Gradient gradient = this->result("gradient");
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const auto row = this->row(task);
-    this->zero_padding(team, row, gradient);
+    this->zero_padding(threads, row, gradient);
     const A weight = weights.template get<A>(row.first_index);
-    const auto statistics = this->template compute_statistics<true>(team, row);
-    if (team.thread == 0) out.set(task, this->loss.stored(statistics, row.skipped));
+    const auto statistics = this->template compute_statistics<true>(threads, row);
+    if (threads.thread_rank == 0) out.set(task, this->loss.stored(statistics, row.skipped));
     const auto factors = this->loss.factors(row, statistics, weight);
-    this->template write_gradient<true>(team, row, factors, weight == 0, gradient);
+    this->template write_gradient<true>(threads, row, factors, weight == 0, gradient);
   }
 
   static void run(const Call& call) {
     RowSinglePass op{{call}};
     op.main.require(op.main.dtype != DType::kF16,
                     "has the wrong dtype: its gradient would underflow");
-    using Limits = Budget<std::max(Loss::kRegisters, 80)>;
+    using Limits = RegisterBudget<std::max(Loss::kRegisters, 80)>;
     if constexpr (!std::is_same_v<T, Half>)
       launch<Limits>(call, op.plan(Passes::kBoth, Limits::kRegisters), op);
   }

@@ -53,9 +53,11 @@ using Temperatures = std::conditional_t<std::is_same_v<V, FewLanes>, V, float>;
 // An operand with one float per row, or one per row group.
 class RowOperand {
  public:
-  RowOperand(Beside x) : values_(x), per_row_(is_per_row(x)) {}
+  RowOperand(BufferAndMain x) : values_(x), per_row_(is_per_row(x)) {}
 
-  static bool is_per_row(Beside x) { return x.buffer.size() == x.main.size(0, x.main.rank - 1); }
+  static bool is_per_row(BufferAndMain x) {
+    return x.buffer.size() == x.main.size(0, x.main.rank - 1);
+  }
 
   // Kernels call this once per row group, and pass its result to `get` or `temperatures`.
   INLINE float group_value(int64_t first_index) const {
@@ -149,7 +151,7 @@ struct ShortRowKernel : Functor {
   static constexpr int kRowsPerStep = RowLanes<V>::kStride * V::kSize;
 
   int group_rank = call.leading_rank("group_rank", main);
-  TileShape shape{int(main.extent(1))};
+  TileShape shape{int(main.dim_from_end(1))};
   int64_t row_count = main.size(0, main.rank - 1), groups = main.size(0, group_rank);
   int64_t rows_per_group = main.size(group_rank, main.rank - 1);
   Divisor tasks_per_group{call.result("sums").size() / std::max<int64_t>(groups, 1)};
@@ -158,18 +160,19 @@ struct ShortRowKernel : Functor {
   Logits logits = operand("logits");
   Loss loss{call};
   // A scalar operand means that there are no labels.
-  Array<int32_t, uint8_t> labels = call.operand("labels").rank
-                                       ? decltype(labels)(call.operand("labels").sized(row_count))
-                                       : decltype(labels)();
+  Array<int32_t, uint8_t> labels =
+      call.operand("labels").rank ? decltype(labels)(call.operand("labels").require_size(row_count))
+                                  : decltype(labels)();
   int32_t ignore_index = call.integer("ignore_index");
   // An attribute outside the range of int32 means that no label is ignored.
   bool has_ignore_index = ignore_index == call.integer("ignore_index");
   RowOperand weights = operand("weights"), cotangents = operand("cotangents");
   RowOperand inverse_temperature = operand("inverse_temperature");
   int loss_output = call.integer("values");
-  float* losses =
-      loss_output == kPerRow ? data_of<float>(call.result("losses").sized(row_count)) : nullptr;
-  float* sums = data_of<float>(call.result("sums").sized(groups * tasks_per_group.value));
+  float* losses = loss_output == kPerRow
+                      ? data_of<float>(call.result("losses").require_size(row_count))
+                      : nullptr;
+  float* sums = data_of<float>(call.result("sums").require_size(groups * tasks_per_group.value));
   Logits gradient = call.integer("differentiate") ? Logits(result("gradient")) : Logits();
 
   // The inputs and outputs of a thread's rows, with one row per lane.
@@ -182,7 +185,7 @@ struct ShortRowKernel : Functor {
     V label_code;  // This is the label, kOutOfRange or kIgnored.
     V weight;      // This is 0 for a masked row, and otherwise NaN if the label is out of range.
     V cotangent;
-    Total<float>& total;
+    RunningSum<float>& total;
 
     INLINE int width() const { return kernel.shape.width; }
     INLINE V label() const { return at_least(label_code, 0.f); }
@@ -201,7 +204,7 @@ struct ShortRowKernel : Functor {
       x.set(k, select(has_gradient(), dx, 0.f));
     }
     INLINE void set_gradient_at_label(const V& dx) const {
-      x.place(label(), select(has_gradient(), dx, 0.f));
+      x.scatter(label(), select(has_gradient(), dx, 0.f));
     }
   };
 
@@ -219,13 +222,13 @@ struct ShortRowKernel : Functor {
   }
 
   // Without this prefetch, each step of the loop over a tile would wait for its labels.
-  INLINE void prefetch_labels(const Team& team, int64_t first, int count) const {
-    if (const int row = team.thread * 32; labels.data && row < count) {
+  INLINE void prefetch_labels(const ThreadGroup& threads, int64_t first, int count) const {
+    if (const int row = threads.thread_rank * 32; labels.data && row < count) {
       prefetch(static_cast<char*>(labels.data) + (first + row) * labels.element_bytes);
     }
   }
 
-  INLINE void operator()(Team& team, int64_t task) const {
+  INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const int64_t group = tasks_per_group.divide(task), group_row = group * rows_per_group;
     const int64_t begin = group_row + (task - group * tasks_per_group.value) * rows_per_task;
     const int64_t end = smaller(begin + rows_per_task, group_row + rows_per_group);
@@ -237,11 +240,11 @@ struct ShortRowKernel : Functor {
     Sums<float, 1> total;
     NO_UNROLL for (int64_t first = begin; first < end; first += shape.rows) {
       const int count = smaller<int64_t>(shape.rows, end - first);
-      Tile<V, Logits> x(team, logits, shape, first, count);
-      Tile<V, Paired> paired(team, loss.paired, shape, first, count);
-      prefetch_labels(team, first, count);
-      await_tiles();
-      NO_UNROLL for (int i = team.thread; i < count; i += kRowsPerStep) {
+      Tile<V, Logits> x(threads, logits, shape, first, count);
+      Tile<V, Paired> paired(threads, loss.paired, shape, first, count);
+      prefetch_labels(threads, first, count);
+      wait_for_tiles();
+      NO_UNROLL for (int i = threads.thread_rank; i < count; i += kRowsPerStep) {
         const RowLanes<V> lanes{first + i, count - i};
         const V code = read_labels(lanes), given_weight = weights.get(group_weight, lanes);
         const V weight = select(code != kIgnored && given_weight != 0.f,
@@ -252,20 +255,21 @@ struct ShortRowKernel : Functor {
       }
       if (gradient.data) x.store(gradient);
     }
-    total = team.reduce(total);
-    if (team.thread == 0) sums[task] = total.value[0];
+    total = threads.reduce(total);
+    if (threads.thread_rank == 0) sums[task] = total.value[0];
   }
 
   static void run(const Call& call) {
     const Buffer& x = call.operand("logits");
-    x.require(x.size() > 0 && x.extent(1) <= kMaxTileWidth, "is empty, or its rows are not short");
+    x.require(x.size() > 0 && x.dim_from_end(1) <= kMaxTileWidth,
+              "is empty, or its rows are not short");
     x.require(call.integer("group_rank") < x.rank, "has no rows");
     ShortRowKernel op{call};
     x.require(!op.gradient.data || op.gradient.dtype == x.dtype,
               "differs from its gradient's dtype");
     const int64_t tasks = op.groups * op.tasks_per_group.value;
-    launch<Budget<Loss::kRegisters>>(call,
-                                     plan_tiles<V>(tasks, op.shape, op.logits, op.loss.paired), op);
+    launch<RegisterBudget<Loss::kRegisters>>(
+        call, plan_tiles<V>(tasks, op.shape, op.logits, op.loss.paired), op);
   }
 };
 
@@ -276,7 +280,7 @@ void run_short(const Call& call, const char* paired = "logits") {
   const auto bytes = [&](const Buffer& buffer) { return buffer.dtype == DType::kF32 ? 4 : 2; };
   const bool many_lanes =
       !RowOperand::is_per_row({call.operand("inverse_temperature"), x}) &&
-      has_room_for_many(x.extent(1) * (bytes(x) + (&y != &x && y.rank ? bytes(y) : 0)));
+      has_room_for_many_lanes(x.dim_from_end(1) * (bytes(x) + (&y != &x && y.rank ? bytes(y) : 0)));
   many_lanes ? ShortRowKernel<Loss, ManyLanes>::run(call)
              : ShortRowKernel<Loss, FewLanes>::run(call);
 }

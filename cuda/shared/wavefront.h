@@ -4,7 +4,7 @@
 // divide the positions among them.
 #pragma once
 
-#include "loop/team.h"
+#include "loop/thread_group.h"
 
 namespace jax_ops {
 
@@ -18,11 +18,11 @@ struct Lengths {
   // dimensions.
   Lengths(const Call& call, int inner_rank, int64_t max_labels) : max_labels(max_labels) {
     const Buffer& main = call.first_operand();
-    frames = main.extent(inner_rank + 1);
+    frames = main.dim_from_end(inner_rank + 1);
     examples = main.size(0, main.rank - inner_rank - 1);
     main.require(max_labels < INT32_MAX / 4 && frames + max_labels < INT32_MAX - 64, "is too long");
-    frame_counts = data_of<int32_t>(call.operand("logit_lengths").sized(examples));
-    label_counts = data_of<int32_t>(call.operand("label_lengths").sized(examples));
+    frame_counts = data_of<int32_t>(call.operand("logit_lengths").require_size(examples));
+    label_counts = data_of<int32_t>(call.operand("label_lengths").require_size(examples));
   }
 
   INLINE int frame_count(int64_t example) const {
@@ -91,8 +91,8 @@ INLINE void run_wavefront(const Block& block, int frames, int last, const A* tab
   // software-pipelined. They are issued in batches, because waiting for one load waits for all that
   // are in flight.
   if (kOnGpu && last < block.size && steps >= kStepsPerBatch) {
-    const auto info = prepare(smaller(block.thread, last));
-    const uint32_t thread_frames = block.thread <= last ? frames : 0;
+    const auto info = prepare(smaller(block.thread_rank, last));
+    const uint32_t thread_frames = block.thread_rank <= last ? frames : 0;
     struct {
       BlankAndLabel<A> values[kStepsPerBatch];
     } loaded;
@@ -109,7 +109,7 @@ INLINE void run_wavefront(const Block& block, int frames, int last, const A* tab
       const auto current = loaded;
       if (steps - step >= 2 * kStepsPerBatch) fetch();
       UNROLL for (int i = 0; i < kStepsPerBatch; ++i, cursor.step(), block.sync()) {
-        const int t = step + i - kDiagonal * block.thread;
+        const int t = step + i - kDiagonal * block.thread_rank;
         if (kDiagonal ? uint32_t(t) < thread_frames : thread_frames)
           advance(info, t, cursor.row, current.values[i]);
       }
@@ -118,7 +118,7 @@ INLINE void run_wavefront(const Block& block, int frames, int last, const A* tab
   NO_UNROLL for (; step < steps; ++step, cursor.step(), block.sync()) {
     const int first = kDiagonal ? larger(step - frames + 1, 0) : 0;
     const int end = kDiagonal ? smaller(step, last) : last;
-    NO_UNROLL for (int u = first + block.thread; u <= end; u += block.size) {
+    NO_UNROLL for (int u = first + block.thread_rank; u <= end; u += block.size) {
       const auto info = prepare(u);
       advance(info, step - kDiagonal * u, cursor.row, load(info, cursor.row));
     }

@@ -20,17 +20,17 @@ template <class A>
 constexpr A kSmallestNormal = std::numeric_limits<A>::min();
 // exp(-kExpCutoff) is 0 in every type. Unlike infinity, kExpCutoff times that 0 is 0 and not NaN.
 template <class A>
-constexpr A kFar = 1000;
+constexpr A kExpCutoff = 1000;
 constexpr double kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
 
 // The type of a running sum. One CPU thread adds up a whole row, for which float32 is not precise
 // enough.
 #ifdef __CUDACC__
 template <class A>
-using Total = A;
+using RunningSum = A;
 #else
 template <class A>
-using Total = double;
+using RunningSum = double;
 #endif
 
 template <class To, class From>
@@ -91,7 +91,7 @@ INLINE Vec<A, N> times_or_zero(const Vec<A, N>& a, const Vec<A, N>& b) {
 // Returns a * b, and keeps the compiler from contracting it into an FMA with a later addition. All
 // uses of the result then see the same rounded value.
 template <class Register, class A>
-INLINE Register product_alone(Register a, A b) {
+INLINE Register unfused_multiply(Register a, A b) {
 #ifdef __CUDACC__
   if constexpr (std::is_same_v<A, float>) {
     return __fmul_rn(a, b);
@@ -110,8 +110,8 @@ INLINE Register product_alone(Register a, A b) {
 }
 
 template <class A, int N>
-INLINE Vec<A, N> product_alone(const Vec<A, N>& a, A b) {
-  return a.map([&](auto lanes) { return product_alone(lanes, b); });
+INLINE Vec<A, N> unfused_multiply(const Vec<A, N>& a, A b) {
+  return a.map([&](auto lanes) { return unfused_multiply(lanes, b); });
 }
 
 // Evaluates c0 + c1 x + c2 x^2 + ... by Horner's rule.
@@ -219,7 +219,7 @@ INLINE Vec<float, N> exponential_of_product(const Vec<float, N>& x, const Factor
 // Applies a library function to each lane. It is not inlined, so that a file has one copy of the
 // unrolled calls, which keeps the build short.
 template <int N, class F>
-OUTLINE Vec<double, N> map_lanes(Vec<double, N> x, F f) {
+NOINLINE Vec<double, N> map_lanes(Vec<double, N> x, F f) {
   return x.generate([&](int lane) { return f(x[lane]); });
 }
 
@@ -284,7 +284,7 @@ struct SoftCap {
     }
     value = select(x == -kInfinity<A>, x, value);
   }
-  INLINE V slope() const { return A(1) - tanh * tanh; }
+  INLINE V derivative() const { return A(1) - tanh * tanh; }
 };
 
 }  // namespace jax_ops

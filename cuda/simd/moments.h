@@ -10,18 +10,19 @@ namespace jax_ops {
 // values is exactly that value.
 template <class A>
 struct Moments {
-  Total<A> count = 0, mean = 0, squares = 0;
+  RunningSum<A> count = 0, mean = 0, squares = 0;
 
   // Returns the moments of one pack. kExact says that summing equal values of x has no rounding
   // error. Without `centered`, the mean is taken to be 0.
-  template <bool kExact, class At, class V>
-  static INLINE Moments of_pack(const At& at, const V& x, bool centered) {
-    const A inverse_count = reciprocal(A(at.count));
+  template <bool kExact, class Pack, class V>
+  static INLINE Moments of_pack(const Pack& pack, const V& x, bool centered) {
+    const A inverse_count = reciprocal(A(pack.count));
     A mean = 0;
     if (centered)
-      mean = kExact ? sum(x) * inverse_count : x[0] + sum(inside(at, x - x[0])) * inverse_count;
-    const V deviation = inside(at, x - mean);
-    return {A(at.count), mean, sum(deviation * deviation)};
+      mean =
+          kExact ? sum(x) * inverse_count : x[0] + sum(mask_lanes(pack, x - x[0])) * inverse_count;
+    const V deviation = mask_lanes(pack, x - mean);
+    return {A(pack.count), mean, sum(deviation * deviation)};
   }
   INLINE void merge(const Moments& other) {
     const auto delta = other.mean - mean;
@@ -30,12 +31,12 @@ struct Moments {
     mean += delta * fraction;
     count += other.count;
   }
-  template <class Peers>
-  INLINE void combine(const Peers& peers) {
-    const auto total_count = peers.sum(count), pivot = peers.first(mean);
-    const auto total_mean =
-        pivot + peers.sum(count * (mean - pivot)) * reciprocal(larger<Total<A>>(total_count, 1));
-    squares = peers.sum(squares + count * (mean - total_mean) * (mean - total_mean));
+  template <class Reducer>
+  INLINE void combine(const Reducer& reducer) {
+    const auto total_count = reducer.sum(count), pivot = reducer.first(mean);
+    const auto total_mean = pivot + reducer.sum(count * (mean - pivot)) *
+                                        reciprocal(larger<RunningSum<A>>(total_count, 1));
+    squares = reducer.sum(squares + count * (mean - total_mean) * (mean - total_mean));
     count = total_count, mean = total_mean;
   }
 };

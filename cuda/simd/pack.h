@@ -18,8 +18,8 @@ struct FullCount {
 
 // The position of a pack. Lanes from `count` on are unused: they load as 0 and are not stored.
 template <class Count>
-struct Pack {
-  static constexpr bool kPlain = !std::is_same_v<Count, int>;
+struct PackPosition {
+  static constexpr bool kFastPath = !std::is_same_v<Count, int>;
   int64_t index;  // This is the first element's index in the whole array.
   int offset;     // This is the first element's index within the range.
   Count count;
@@ -185,7 +185,7 @@ INLINE void store_full(S* to, const V& x) {
 }
 
 template <class V, class S>
-OUTLINE V load_full_or_partial(const S* from, int count) {
+NOINLINE V load_full_or_partial(const S* from, int count) {
   if (count == V::kSize) return load_full<V>(from);
   S padded[V::kSize] = {};
   memmove(padded, from, count * sizeof(S));
@@ -193,7 +193,7 @@ OUTLINE V load_full_or_partial(const S* from, int count) {
 }
 
 template <class S, class V>
-OUTLINE void store_full_or_partial(S* to, int count, V x) {
+NOINLINE void store_full_or_partial(S* to, int count, V x) {
   if (count == V::kSize) return store_full(to, x);
   S padded[V::kSize];
   store_full(padded, x);
@@ -220,9 +220,9 @@ INLINE void store(S* to, int count, const V& x) {
 #endif
 
 // Returns x in the lanes that the pack uses, and `fill` in the others.
-template <class At, class V>
-INLINE V inside(const At& at, const V& x, typename V::Value fill = 0) {
-  return at.count == V::kSize ? x : select(V::lanes(low_bits(at.count)), x, fill);
+template <class Pack, class V>
+INLINE V mask_lanes(const Pack& pack, const V& x, typename V::Value fill = 0) {
+  return pack.count == V::kSize ? x : select(V::lane_mask(low_bits(pack.count)), x, fill);
 }
 
 }  // namespace jax_ops

@@ -8,7 +8,7 @@
 
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
-#define OUTLINE __device__ __noinline__
+#define NOINLINE __device__ __noinline__
 #define INLINE_LAMBDA
 // COLD marks a rarely taken function. The GPU inlines it, because a call would make the hot loop
 // around it spill registers.
@@ -18,10 +18,10 @@
 #define NO_UNROLL _Pragma("unroll 1")
 #else
 #define INLINE inline __attribute__((always_inline))
-#define OUTLINE __attribute__((noinline))
+#define NOINLINE __attribute__((noinline))
 // Without this attribute, GCC may leave a large lambda as a call, even inside a flattened function.
 #define INLINE_LAMBDA __attribute__((always_inline))
-#define COLD OUTLINE
+#define COLD NOINLINE
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY_4
 #define NO_UNROLL
@@ -148,7 +148,7 @@ struct Vec {
   }
 
   // Returns the mask that is true in the lanes whose bits are set.
-  static INLINE Condition lanes(LaneBits bits) {
+  static INLINE Condition lane_mask(LaneBits bits) {
     Condition out;
 #ifdef __CUDACC__
     FOR_REGISTERS(i) out.reg[i] = (bits >> i) & 1;

@@ -39,10 +39,10 @@ struct alignas(2 * sizeof(A)) WideFloat {
   }
 
   // Sums over a thread group, as a State of ThreadGroup::reduce.
-  template <class Peers>
-  INLINE void combine(const Peers& peers) {
-    const A max_exponent = peers.max(exponent);
-    *this = {peers.sum(relative_to(max_exponent)), max_exponent};
+  template <class Reducer>
+  INLINE void combine(const Reducer& reducer) {
+    const A max_exponent = reducer.max(exponent);
+    *this = {reducer.sum(relative_to(max_exponent)), max_exponent};
   }
 
   // Returns the same number with its mantissa in [1, 2).

@@ -31,7 +31,7 @@ def _shaped(x: object) -> ShapedArray:
     return x if isinstance(x, ShapedArray) else jax.typeof(x)
 
 
-def in_and_out(ctx: mlir.LoweringRuleContext) -> tuple[list[Aval], list[Aval]]:
+def of_equation(ctx: mlir.LoweringRuleContext) -> tuple[list[Aval], list[Aval]]:
     """Returns the avals of an equation's operands and the avals of its results."""
     return cast(tuple[list[Aval], list[Aval]], (list(ctx.avals_in), list(ctx.avals_out)))
 
@@ -71,12 +71,14 @@ def shard_count(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[name] for name in axes_in(axes))
 
 
-def free_devices(mesh: AbstractMesh) -> int:
+def non_manual_devices(mesh: AbstractMesh) -> int:
     """Returns the number of devices along the Auto and Explicit axes together."""
     return shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes))
 
 
-def typed(x: Aval, shape: Sequence[int], spec: Spec, mesh: AbstractMesh | None = None) -> Aval:
+def with_shape_and_spec(
+    x: Aval, shape: Sequence[int], spec: Spec, mesh: AbstractMesh | None = None
+) -> Aval:
     """Returns the aval of `x` with another shape and sharding."""
     aval = _shaped(x)
     sharding = NamedSharding(aval.sharding.mesh if mesh is None else mesh, PartitionSpec(*spec))
@@ -90,11 +92,11 @@ def like(
 
     The dimensions of `x` keep their sharding, and the extra ones are not sharded.
     """
-    out = typed(x, x.shape[dims] + extra, spec_of(x)[dims] + (None,) * len(extra))
+    out = with_shape_and_spec(x, x.shape[dims] + extra, spec_of(x)[dims] + (None,) * len(extra))
     return out if dtype is None else _shaped(out).update(dtype=np.dtype(dtype))
 
 
-def wide(x: Aval, dims: slice = slice(None)) -> Aval:
+def arithmetic_like(x: Aval, dims: slice = slice(None)) -> Aval:
     """Returns the same aval as `like`, but in the arithmetic type of `x`."""
     return like(x, arithmetic_type(x.dtype), dims)
 
@@ -103,12 +105,12 @@ def wide(x: Aval, dims: slice = slice(None)) -> Aval:
 SCALAR, ROWS, COLUMNS = slice(0), slice(-1), slice(-1, None)
 
 
-def spread(x: Array, other: Aval) -> Array:
+def expand_trailing(x: Array, other: Aval) -> Array:
     """Appends dimensions of size 1 to `x`, which has leading dimensions of `other`, to its rank."""
     return jnp.expand_dims(x, range(x.ndim, other.ndim))
 
 
-def varying_together(*arrays: Array) -> list[Array]:
+def match_varying_axes(*arrays: Array) -> list[Array]:
     """Under shard_map, marks each array as varying over every mesh axis that any of them does.
 
     The transpose of this cast is the sum that the gradient of a replicated operand needs.
@@ -121,7 +123,7 @@ def varying_together(*arrays: Array) -> list[Array]:
     ]
 
 
-def settled(x: Array) -> Array:
+def complete_reductions(x: Array) -> Array:
     """Returns `x` without `unreduced` or `reduced` mesh axes, by completing its pending sums.
 
     The operators' rules do not handle such axes. The transpose of this function gives the gradient
@@ -146,15 +148,15 @@ def sharded_as(x: Array, aval: Aval) -> Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec_of(aval))))
 
 
-def following(x: Array, other: Array | None) -> Array:
+def adopt_sharding(x: Array, other: Array | None) -> Array:
     """Shards a replicated `x` as `other` is sharded along their common leading dimensions."""
     if other is None or any(spec_of(x)) or not any(spec_of(other)):
         return x
     spec = (spec_of(other) + (None,) * x.ndim)[: x.ndim]
-    return sharded_as(x, typed(x, x.shape, spec, mesh_of(other)))
+    return sharded_as(x, with_shape_and_spec(x, x.shape, spec, mesh_of(other)))
 
 
-def indexable(arrays: _In, leading: int) -> _In:
+def safe_to_gather(arrays: _In, leading: int) -> _In:
     """Keeps Auto axes off all but the `leading` dimensions of the arrays, where XLA needs that.
 
     Inside a shard_map over only some axes, XLA's partitioner aborts the process on a gather or a
@@ -180,7 +182,7 @@ def resized(x: Array, axis: int, size: int) -> Array:
     if size % shard_count(mesh_of(x), spec[axis]):
         spec[axis] = None
     return with_auto_axes(
-        lambda x: lax.pad(x, x.dtype.type(0), widths), x, typed(x, shape, tuple(spec))
+        lambda x: lax.pad(x, x.dtype.type(0), widths), x, with_shape_and_spec(x, shape, tuple(spec))
     )
 
 

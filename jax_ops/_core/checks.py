@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_ops._core import avals
-from jax_ops._core.guards import or_nan
+from jax_ops._core.guards import nan_unless
 
 ArrayLike = jax.typing.ArrayLike | Sequence[object]
 # Values is a JAX array or a NumPy array. A NumPy array stays on the host, where its values can be
@@ -47,13 +47,13 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def _complete_reductions_if_jax(x: Values) -> Values:
-    return avals.settled(x) if isinstance(x, jax.Array) else x
+    return avals.complete_reductions(x) if isinstance(x, jax.Array) else x
 
 
 def array(name: str, value: object) -> Values:
     """Converts `value` to a JAX array if it is or contains one, and otherwise to a NumPy array."""
     if isinstance(value, jax.Array):
-        return avals.settled(value)
+        return avals.complete_reductions(value)
     try:
         try:
             x = np.asarray(value)
@@ -62,7 +62,7 @@ def array(name: str, value: object) -> Values:
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
     if x.dtype.kind == "O" and hasattr(value, "__jax_array__"):
-        return avals.settled(jnp.asarray(value))
+        return avals.complete_reductions(jnp.asarray(value))
     if x.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers, got {reprlib.repr(value)}")
     return cast(Values, x)
@@ -142,7 +142,7 @@ def fraction(name: str, value: object, dtype: DTypeLike) -> Values:
     """Accepts a scalar in [0, 1]. A JAX array cannot be checked, and becomes NaN if outside."""
     x = scalar(name, value)
     if isinstance(x, jax.Array):
-        return x.astype(dtype) + or_nan((x >= 0) & (x <= 1), 0, dtype)
+        return x.astype(dtype) + nan_unless((x >= 0) & (x <= 1), 0, dtype)
     if not 0 <= x <= 1:
         raise ValueError(f"{name} must be in [0, 1], got {value}")
     return x.astype(dtype)
@@ -152,7 +152,7 @@ def not_negative(name: str, value: object, dtype: DTypeLike) -> Values:
     """Accepts a finite scalar of at least 0. An invalid JAX array becomes NaN."""
     x = scalar(name, value)
     if isinstance(x, jax.Array):
-        return x.astype(dtype) + or_nan((x >= 0) & jnp.isfinite(x), 0, dtype)
+        return x.astype(dtype) + nan_unless((x >= 0) & jnp.isfinite(x), 0, dtype)
     static_float(name, x.item())
     return x.astype(dtype)
 
@@ -170,7 +170,7 @@ def reciprocal(name: str, value: object, dtype: DTypeLike, target: Sequence[int]
     if isinstance(x, jax.Array):
         x = x.astype(dtype)
         is_valid = (x >= tiny) & (x <= 1 / tiny)
-        return 1 / jnp.where(is_valid, x, 1) + or_nan(is_valid, 0, dtype)
+        return 1 / jnp.where(is_valid, x, 1) + nan_unless(is_valid, 0, dtype)
     as_float64 = x.astype(float)
     if (invalid := x[~((as_float64 >= tiny) & (as_float64 <= 1 / tiny))]).size:
         raise ValueError(f"{name} must be in [{tiny:.1e}, {1 / tiny:.1e}], got {invalid[0]}")
@@ -239,7 +239,7 @@ def rank(name: str, x: Shaped, min_rank: int, max_rank: int | None, layout: str)
         raise ValueError(f"{name} must have shape {layout}, got {x.shape}")
 
 
-def short_enough(name: str, x: Shaped, dim: int, what: str) -> None:
+def int32_indexable(name: str, x: Shaped, dim: int, what: str) -> None:
     """Checks the size of a dimension that the kernels index with 32 bits."""
     if isinstance(x.shape[dim], int) and x.shape[dim] > _MAX_LENGTH:
         raise ValueError(f"{name} must have at most {_MAX_LENGTH} {what}, got shape {x.shape}")
@@ -274,7 +274,7 @@ def mask(name: str, value: object, target: Sequence[int]) -> Array:
     return x
 
 
-def by_class(name: str, value: object, classes: int) -> Array:
+def per_class(name: str, value: object, classes: int) -> Array:
     """Accepts a `[K]` or `[1, K]` array, and returns it as `[K]`."""
     x = real(name, value)
     if x.shape not in ((classes,), (1, classes)):

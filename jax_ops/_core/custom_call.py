@@ -87,7 +87,7 @@ def _abstract_eval(*operands: Aval, call: _Call) -> list[Aval]:
 def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.Value, call: _Call) -> Sequence:
     target, _, pieces, guides, in_place, _ = call
     attributes, partitioning = dict(call.attributes), None
-    avals_in, avals_out = avals.in_and_out(ctx)
+    avals_in, avals_out = avals.of_equation(ctx)
     # The handler compares its shards with these sizes of the unsharded arrays.
     sizes = tuple(size for x in (*avals_in[guides:], *avals_out) for size in x.shape)
     if not any(map(jax.export.is_symbolic_dim, sizes)):

@@ -73,7 +73,7 @@ class _Tangent(Operator[Results]):
         return records.prefixed("tangents", self.primal.pullback(self.saved, cotangents, wrt))
 
 
-class ZeroWins(SelfAdjoint):
+class TimesOrZero(SelfAdjoint):
     """Computes `x * factor`, but 0 where the (co)tangent `x` is 0, even for a non-finite factor."""
 
     x: Array
@@ -84,7 +84,7 @@ class ZeroWins(SelfAdjoint):
 
 
 @jax.custom_jvp
-def product(a: Array, b: Array) -> Array:
+def times_zero_safe_grad(a: Array, b: Array) -> Array:
     """Returns `a * b` for arrays of one shape.
 
     Where the cotangent is 0, both gradients are 0, even if the other factor is NaN or infinite.
@@ -92,21 +92,21 @@ def product(a: Array, b: Array) -> Array:
     return a * b
 
 
-@functools.partial(product.defjvp, symbolic_zeros=True)
+@functools.partial(times_zero_safe_grad.defjvp, symbolic_zeros=True)
 @standard_promotion
 def _product_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     pairs = zip(tangents, primals[::-1], strict=True)
-    terms = (ZeroWins(*pair).bind() for pair in pairs if not isinstance(pair[0], SymbolicZero))
-    return product(*primals), functools.reduce(jnp.add, terms)
+    terms = (TimesOrZero(*pair).bind() for pair in pairs if not isinstance(pair[0], SymbolicZero))
+    return times_zero_safe_grad(*primals), functools.reduce(jnp.add, terms)
 
 
 @jax.custom_jvp
-def stand_in(x: Array, where: Array) -> Array:
+def with_placeholder(x: Array, where: Array) -> Array:
     """Returns `x` with the placeholder 1 at `where`. The derivative is the identity everywhere."""
     return jnp.where(where, jnp.ones_like(x), x)
 
 
-stand_in.defjvps(lambda dx, *_: dx, None)
+with_placeholder.defjvps(lambda dx, *_: dx, None)
 
 
 @jax.custom_jvp
@@ -115,4 +115,4 @@ def scale_derivative(x: Array, factor: Array) -> Array:
     return x
 
 
-scale_derivative.defjvps(lambda dx, _, x, factor: ZeroWins(dx, factor).bind(), None)
+scale_derivative.defjvps(lambda dx, _, x, factor: TimesOrZero(dx, factor).bind(), None)

@@ -24,7 +24,7 @@ def times_or_zero(a: Array, b: Array) -> Array:
     return a * masked_by(a, b)
 
 
-def times(a: Array, b: Array) -> Array:
+def times_finite_grad(a: Array, b: Array) -> Array:
     """Returns `a * b`, with no derivative for `a` where `b` is not finite.
 
     Otherwise the zero cotangent of a masked row would make the gradient of `a` NaN.
@@ -33,12 +33,12 @@ def times(a: Array, b: Array) -> Array:
     return jnp.where(is_finite, a * jnp.where(is_finite, b, 0), lax.stop_gradient(a) * b)
 
 
-def not_negative(x: Array) -> Array:
+def clamp_negative(x: Array) -> Array:
     """Clamps at 0 a value that only rounding can make negative, and leaves its derivative alone."""
     return x - lax.stop_gradient(jnp.minimum(x, 0))
 
 
-def finite(maximum: Array) -> Array:
+def clamp_to_finite(maximum: Array) -> Array:
     """Clamps a row's maximum to the finite range, and stops its gradient.
 
     Subtracting the result from a score of -inf gives -inf and not NaN, even if the whole row is
@@ -51,7 +51,9 @@ def finite(maximum: Array) -> Array:
 @jax.custom_jvp
 def ratio_or_zero(a: Array, b: Array) -> Array:
     """Returns `a / b`, or 0 with gradient 0 where `b` is 0. A `b` that has overflowed gives NaN."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b + or_nan(jnp.isfinite(b), 0, b.dtype)))
+    return jnp.where(
+        b == 0, 0, a / jnp.where(b == 0, 1, b + nan_unless(jnp.isfinite(b), 0, b.dtype))
+    )
 
 
 @ratio_or_zero.defjvp
@@ -67,19 +69,19 @@ def _ratio_or_zero_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> t
 
 def mean_divisor(total: Array, has_weight: Array) -> Array:
     """Returns the weights' `total`, or NaN where weights that are not all 0 cancel."""
-    return total + or_nan((total != 0) | ~has_weight, 0, total.dtype)
+    return total + nan_unless((total != 0) | ~has_weight, 0, total.dtype)
 
 
 # The functions below put no NaN or infinite constant in the program, because such a constant would
 # set off jax.debug_nans or jax.debug_infs.
 
 
-def or_nan(is_valid: Array, value: float, dtype: DTypeLike) -> Array:
+def nan_unless(is_valid: Array, value: float, dtype: DTypeLike) -> Array:
     """Returns `value` where `is_valid`, and NaN elsewhere."""
-    return either(is_valid, value, np.nan, dtype)
+    return select_constant(is_valid, value, np.nan, dtype)
 
 
-def either(condition: Array, if_true: float, if_false: float, dtype: DTypeLike) -> Array:
+def select_constant(condition: Array, if_true: float, if_false: float, dtype: DTypeLike) -> Array:
     """Selects between two constants by their bit patterns, so that they may be NaN or infinite."""
     bits = np.array([if_true, if_false], dtype).view(f"u{np.dtype(dtype).itemsize}")
     return lax.bitcast_convert_type(jnp.where(condition, bits[0], bits[1]), dtype)

@@ -21,13 +21,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_ops._core import backend, words
+from jax_ops._core import backend, uint32_pairs
 from jax_ops._core.avals import Shape, Spec
 from jax_ops._core.custom_call import Attribute, Result, custom_call
 from jax_ops._core.records import Named
 
 
-def or_large(size: int) -> int:
+def tuning_size(size: int) -> int:
     """Returns a size for tuning decisions. A size that `jax.export` leaves symbolic is large."""
     return size if isinstance(size, int) else 2**20
 
@@ -53,7 +53,7 @@ def _unsharded_origin(rank: int) -> Array:
     return jnp.asarray(np.array([0, 0, 1], np.uint32).reshape((1,) * rank + (3,)))
 
 
-def call_whole(
+def call_unsharded(
     target: str,
     operands: Named,
     results: Mapping[str, Result],
@@ -80,7 +80,7 @@ class Layout(NamedTuple):
     auto_pieces: Shape  # This is the number of those pieces within one shard of the Explicit axes.
     spec: Spec  # These are the Explicit axes of each dimension.
     explicit_axes: tuple[str, ...]
-    own: Named  # These are the operator's arrays, by the last components of their names.
+    arrays: Named  # These are the operator's arrays, by the last components of their names.
     # A piece's origin is the dot product of these strides and the trailing indices of its first
     # element.
     origin_strides: Shape = ()
@@ -107,13 +107,13 @@ class Layout(NamedTuple):
         """Returns the number of elements of one piece along the dimensions `dims`."""
         return math.prod(self.shape[dims]) // math.prod(self.pieces[dims])
 
-    def parts(self, row_rank: int) -> int:
+    def segments(self, row_rank: int) -> int:
         """Returns the best number of segments for one piece of a row, with a partial sum for each.
 
         Long segments cost least, and short ones let a few wide rows fill the device.
         """
-        rows = or_large(self.piece_size(slice(row_rank)))
-        width = or_large(self.piece_size(slice(row_rank, None)))
+        rows = tuning_size(self.piece_size(slice(row_rank)))
+        width = tuning_size(self.piece_size(slice(row_rank, None)))
         return max(-(-width // 65536), min(width // 4096, 2048 // rows))
 
     def call(
@@ -130,12 +130,12 @@ class Layout(NamedTuple):
         Args:
           operands: NumPy scalars, or arrays that start with the dimensions that vmap added and
             whose other dimensions line up with the layout's last ones. An operand that is left out
-            is taken from `own`.
+            is taken from `arrays`.
           results: the shape and dtype of each result. A shape starts with a multiple of `pieces`.
             Optional results that are left out are not computed.
           in_place: an operand, and the result that may overwrite it.
         """
-        signature, operands = backend.SIGNATURES[target], self.own | operands
+        signature, operands = backend.SIGNATURES[target], self.arrays | operands
         arrays = [*map(self._aligned, _ordered_operands(target, operands)), self._origin()]
         names = [name for name in signature.results if name in results]
         types = [(self._local_shape(results[name][0]), results[name][1]) for name in names]
@@ -181,7 +181,7 @@ class Layout(NamedTuple):
             step * (n // p) if step and p > 1 else 0
             for step, n, p in zip(steps, self.shape, self.pieces, strict=True)
         ]
-        origin = jnp.stack(words.strided_index(self.pieces, steps), axis=-1)
+        origin = jnp.stack(uint32_pairs.strided_index(self.pieces, steps), axis=-1)
         # Shardy propagates an uneven sharding between dimensions that are a single factor each. To
         # prevent that, the origin gets two entries per piece where a piece has one element.
         for dim, size in enumerate(self.shape):

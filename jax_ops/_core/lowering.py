@@ -41,7 +41,7 @@ class Lowering(NamedTuple):
 
         Handlers take no empty arrays, and a call can be sharded only if its sizes are known.
         """
-        operands, results = avals.in_and_out(self.ctx)
+        operands, results = avals.of_equation(self.ctx)
         sizes = [aval.size for aval in operands + results]
         is_sharded = self.auto_devices() > 1 or bool(avals.mesh_of(*results).explicit_axes)
         return 0 not in sizes and not (is_sharded and any(map(jax.export.is_symbolic_dim, sizes)))
@@ -69,7 +69,7 @@ class Lowering(NamedTuple):
 
         The aval has the Explicit axes, which the operand lacks while it is lowered.
         """
-        pairs = zip(self.operands, avals.in_and_out(self.ctx)[0], strict=True)
+        pairs = zip(self.operands, avals.of_equation(self.ctx)[0], strict=True)
         return next(aval for full_name, aval in pairs if full_name.endswith(name))
 
     def layout(self, *, of_result: bool = False, whole: int = 0, extra: Shape = ()) -> Layout:
@@ -78,7 +78,7 @@ class Lowering(NamedTuple):
         The last `whole` dimensions and the `extra` ones are not sharded, because the kernel needs
         them on one device.
         """
-        operands, results = avals.in_and_out(self.ctx)
+        operands, results = avals.of_equation(self.ctx)
         main = (results if of_result else operands)[0]
         mapped_shape, mapped_spec = mapped_dims(operands, self.vmaps)
         shape = mapped_shape + main.shape[self.vmaps :]

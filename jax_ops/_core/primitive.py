@@ -96,7 +96,7 @@ class Operator(Record, Generic[Results]):
         """Applies the primitive to the fields, and returns its results."""
         leaves, tree = jax.tree.flatten(self)
         static = _StaticPart(tree, self.options(), jax.enable_x64.value)
-        results = self._primitive.bind(*avals.varying_together(*leaves), static=static, vmaps=0)
+        results = self._primitive.bind(*avals.match_varying_axes(*leaves), static=static, vmaps=0)
         return jax.tree.unflatten(_result_tree(static, *map(jax.typeof, leaves)), results)
 
     def formula(self) -> Results:
@@ -115,7 +115,7 @@ class Operator(Record, Generic[Results]):
         """Calls the kernels, on CUDA and the CPU. Returning None leaves the call to the formula."""
         return None
 
-    def by_row(self) -> Sequence[str]:
+    def row_batched_operands(self) -> Sequence[str]:
         """Returns the names of the operands for which a vmap only adds rows.
 
         If a vmap maps the first of them, and no operand outside them, the batching rule binds
@@ -137,19 +137,19 @@ class Operator(Record, Generic[Results]):
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
         """Returns the results and their tangents. By default, both come from the formula."""
-        primals = records.named(records.chosen(self, tangents))
+        primals = records.named_leaves(records.select_leaves(self, tangents))
         results, out = jax.jvp(self._formula_with, [primals], [tangents])
         return results, jax.tree.map(lambda r, t: t if avals.is_floating(r) else None, results, out)
 
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:
         """Returns the cotangents of the linear operands `unknown`, whose fields may hold avals."""
-        given = records.named(cotangents)
+        given = records.named_leaves(cotangents)
 
         def results_with_cotangents(primals: Named) -> Named:
-            results = records.named(self._formula_with(primals))
+            results = records.named_leaves(self._formula_with(primals))
             return {name: results[name] for name in given}
 
-        primals = records.named(records.chosen(self, unknown))
+        primals = records.named_leaves(records.select_leaves(self, unknown))
         results, pullback = jax.vjp(
             results_with_cotangents, jax.tree.map(avals.zeros_if_abstract, primals)
         )
@@ -157,10 +157,12 @@ class Operator(Record, Generic[Results]):
 
     def _formula_with(self, leaves: Named) -> Results:
         """Evaluates the formula with some operands replaced, and with the results' shardings."""
-        op = records.replaced(self, leaves)
+        op = records.replace_leaves(self, leaves)
         results: Results = jax.tree.map(jax.typeof, op).results()
         mesh = avals.mesh_of(*jax.tree.leaves((op, results)))
-        results = jax.tree.map(lambda r: avals.typed(r, r.shape, avals.spec_of(r), mesh), results)
+        results = jax.tree.map(
+            lambda r: avals.with_shape_and_spec(r, r.shape, avals.spec_of(r), mesh), results
+        )
         return avals.with_auto_axes(type(op).formula, op, results)
 
 
@@ -175,7 +177,10 @@ def _abstract_eval(*operands: Aval, static: _StaticPart, vmaps: int) -> list[Ava
     op = jax.tree.unflatten(static.tree, [instance_of(x, vmaps) for x in operands])
     results = jax.tree.leaves(op.results())
     mesh = avals.mesh_of(*operands, *results)
-    return [avals.typed(r, shape + r.shape, spec + avals.spec_of(r), mesh) for r in results]
+    return [
+        avals.with_shape_and_spec(r, shape + r.shape, spec + avals.spec_of(r), mesh)
+        for r in results
+    ]
 
 
 @_in_binding_context
@@ -190,7 +195,7 @@ def _batch(
     if all(dim is None for dim in dims):
         results = p.bind(*operands, static=static, vmaps=vmaps)
         return results, [None] * len(results)
-    leaves = dict(zip(records.names_in(static.tree), operands, strict=True))
+    leaves = dict(zip(records.leaf_names(static.tree), operands, strict=True))
     mapped = {
         name: jnp.moveaxis(leaves[name], dim, 0)
         for name, dim in zip(leaves, dims, strict=True)
@@ -198,14 +203,16 @@ def _batch(
     }
     instances = {name: instance_of(x, 1) for name, x in mapped.items()}
     op = jax.tree.unflatten(static.tree, (leaves | instances).values())
-    row_names = () if vmaps else op.by_row()
+    row_names = () if vmaps else op.row_batched_operands()
     if row_names and row_names[0] in mapped and mapped.keys() <= {*row_names}:
         rows = {
             name: repeated(leaves[name], mapped[row_names[0]])
             for name in row_names
             if name not in mapped
         }
-        results = jax.tree.leaves(records.replaced(op, rows | mapped).with_outer_rows().bind())
+        results = jax.tree.leaves(
+            records.replace_leaves(op, rows | mapped).with_outer_rows().bind()
+        )
     else:
         operands = [mapped[n] if n in mapped else jnp.expand_dims(x, 0) for n, x in leaves.items()]
         results = p.bind(*operands, static=static, vmaps=vmaps + 1)
@@ -223,8 +230,10 @@ def _jvp(
             name: tangents.pop(name) for name in [*tangents] if f"{name}.".startswith(jvp_fields)
         }
         results, out = op.jvp(with_rule) if with_rule else (op.bind(), None)
-        total = records.named(out)
-        for name, t in records.named(Operator.jvp(op, tangents)[1] if tangents else None).items():
+        total = records.named_leaves(out)
+        for name, t in records.named_leaves(
+            Operator.jvp(op, tangents)[1] if tangents else None
+        ).items():
             total[name] = total[name] + t if name in total else t
         return results, total
 
@@ -234,11 +243,14 @@ def _jvp(
     )
     nonzero = {
         name: on_device(t)
-        for (name, x), t in zip(records.named(op).items(), tangents, strict=True)
+        for (name, x), t in zip(records.named_leaves(op).items(), tangents, strict=True)
         if avals.is_floating(x) and not isinstance(t, ad.Zero)
     }
     results, out = map_instances(instance, vmaps, op, nonzero)
-    zeros = {n: ad.Zero(jax.typeof(r).to_tangent_aval()) for n, r in records.named(results).items()}
+    zeros = {
+        n: ad.Zero(jax.typeof(r).to_tangent_aval())
+        for n, r in records.named_leaves(results).items()
+    }
     return jax.tree.leaves(results), list((zeros | out).values())
 
 
@@ -246,7 +258,7 @@ def _jvp(
 def _transpose(cotangents: _Arrays, *operands: Array, static: _StaticPart, vmaps: int) -> object:
     if all(isinstance(c, ad.Zero) for c in cotangents):
         return [None] * len(operands)
-    leaves = dict(zip(records.names_in(static.tree), operands, strict=True))
+    leaves = dict(zip(records.leaf_names(static.tree), operands, strict=True))
     unknown = {name: x.aval for name, x in leaves.items() if ad.is_undefined_primal(x)}
     known = {name: x for name, x in leaves.items() if name not in unknown}
     types = {name: jax.typeof(x) for name, x in known.items()} | unknown
@@ -283,7 +295,7 @@ def _is_worth_a_loop(shared: Aval, operands: Named, vmaps: int) -> bool:
     """
     count, mesh = mapped_dims([*operands.values()], vmaps)[0][0], avals.mesh_of(*operands.values())
     copies = (count - 1) * shared.size
-    is_one_device = avals.free_devices(mesh) == 1
+    is_one_device = avals.non_manual_devices(mesh) == 1
     return is_one_device and isinstance(copies, int) and copies >= _LEAST_ELEMENTS_TO_LOOP
 
 
@@ -296,7 +308,7 @@ def _summed_in_a_loop(f: Callable[..., Named], vmaps: int, args: tuple, shared: 
         out = map_instances(f, vmaps - 1, *jax.tree.unflatten(tree, instance))
         return {name: x + _unbroadcast(out.pop(name)[None], x) for name, x in sums.items()}, out
 
-    zeros = {name: avals.zeros_if_abstract(avals.wide(x)) for name, x in shared.items()}
+    zeros = {name: avals.zeros_if_abstract(avals.arithmetic_like(x)) for name, x in shared.items()}
     sums, others = lax.scan(step, zeros, [x if len(x) > 1 else None for x in leaves])
     return sums | others
 
@@ -314,11 +326,11 @@ def _lower(
 
     def lowered(leaves: _Arrays) -> list[Array]:
         op = jax.tree.unflatten(static.tree, leaves)
-        lowering = Lowering(platform, ctx, vmaps, records.named(op))
+        lowering = Lowering(platform, ctx, vmaps, records.named_leaves(op))
         out = op.lower(lowering) if platform and _kernels_enabled and lowering.can_call() else None
         return jax.tree.leaves(map_instances(type(op).formula, vmaps, op) if out is None else out)
 
-    rule = mlir.lower_fun(lambda *xs: avals.with_auto_axes(lowered, xs, avals.in_and_out(ctx)[1]))
+    rule = mlir.lower_fun(lambda *xs: avals.with_auto_axes(lowered, xs, avals.of_equation(ctx)[1]))
     return rule(ctx, *operands)
 
 

@@ -42,31 +42,33 @@ class Record:
 
 
 @functools.lru_cache(1024)
-def names_in(tree: "jax.tree_util.PyTreeDef") -> list[str]:
+def leaf_names(tree: "jax.tree_util.PyTreeDef") -> list[str]:
     """Returns the dotted name of each leaf of `tree`, in order."""
     paths = jax.tree.leaves_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
     return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
 
 
-def named(record: object) -> Named:
+def named_leaves(record: object) -> Named:
     """Returns the record's leaves by their dotted names."""
     leaves, tree = jax.tree.flatten(record)
-    return dict(zip(names_in(tree), leaves, strict=True))
+    return dict(zip(leaf_names(tree), leaves, strict=True))
 
 
-def only(record: _T, leaves: Named) -> _T:
+def with_only_leaves(record: _T, leaves: Named) -> _T:
     """Returns a record of the same structure that holds `leaves`, and None elsewhere."""
-    return jax.tree.unflatten(jax.tree.structure(record), map(leaves.get, named(record)))
+    return jax.tree.unflatten(jax.tree.structure(record), map(leaves.get, named_leaves(record)))
 
 
-def chosen(record: _T, names: Container[str]) -> _T:
+def select_leaves(record: _T, names: Container[str]) -> _T:
     """Returns the record with None in place of each leaf that is not among `names`."""
-    return only(record, {name: x for name, x in named(record).items() if name in names})
+    return with_only_leaves(
+        record, {name: x for name, x in named_leaves(record).items() if name in names}
+    )
 
 
-def replaced(record: _T, leaves: Named) -> _T:
+def replace_leaves(record: _T, leaves: Named) -> _T:
     """Returns the record with `leaves` in place of its leaves of the same names."""
-    return only(record, named(record) | leaves)
+    return with_only_leaves(record, named_leaves(record) | leaves)
 
 
 def prefixed(field: str, leaves: Named) -> Named:

@@ -32,7 +32,7 @@ def instance_of(x: Aval, vmaps: int) -> Aval:
 def repeated(x: Array, mapped: Array) -> Array:
     """Repeats `x` for each instance of `mapped`, whose first dimension was added by a vmap."""
     shape, spec = (len(mapped), *x.shape), (avals.spec_of(mapped)[0], *avals.spec_of(x))
-    aval = avals.typed(x, shape, spec, avals.mesh_of(mapped, x))
+    aval = avals.with_shape_and_spec(x, shape, spec, avals.mesh_of(mapped, x))
     return avals.sharded_as(jnp.broadcast_to(x, shape), aval)
 
 

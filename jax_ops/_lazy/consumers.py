@@ -14,8 +14,8 @@ from jax_ops._lazy import fusion
 from jax_ops._lazy.expression import Expression, Factor
 from jax_ops._lazy.logits import LazyLogits, expression_of
 from jax_ops._loss.logits import Logits
-from jax_ops._loss.operators import LogitsSource
-from jax_ops._loss.scores import checked_cap
+from jax_ops._loss.scores import checked_softcap
+from jax_ops._loss.source import LogitsSource
 
 LogitsLike = ArrayLike | LazyLogits
 _Dense = TypeVar("_Dense")
@@ -87,7 +87,7 @@ def resolved(
         return Resolved(Logits(logits), softcap, num_classes)
 
     expression = expression_of(logits)
-    if cap := checked_cap(f"{prefix}softcap", softcap, expression.arithmetic_dtype):
+    if cap := checked_softcap(f"{prefix}softcap", softcap, expression.arithmetic_dtype):
         expression = (
             expression.scaled(Factor.of(1 / cap)).tanh(keeps_masks=True).scaled(Factor.of(cap))
         )

@@ -104,7 +104,7 @@ class Term(Record):
             classes = None
         shape = (*self.hidden.shape[:-1], self.kernel.shape[self.class_axis])
         mesh = avals.mesh_of(self.hidden, self.kernel)
-        result = avals.typed(self.hidden, shape, (*rows, classes), mesh)
+        result = avals.with_shape_and_spec(self.hidden, shape, (*rows, classes), mesh)
         return avals.with_auto_axes(dot, (self.hidden, self.kernel), result)
 
 

@@ -139,7 +139,7 @@ def _concatenated_terms(terms: tuple[Term, ...], dtype: np.dtype) -> Term:
     def widened(x: Array, axis: int) -> avals.Aval:
         shape, spec = [*x.shape], [*avals.spec_of(x)]
         shape[axis], spec[axis] = features, None
-        return avals.typed(x, shape, tuple(spec))
+        return avals.with_shape_and_spec(x, shape, tuple(spec))
 
     results = widened(widest.hidden, -1), widened(widest.kernel, feature_axis)
     hidden, kernel = avals.with_auto_axes(concatenated, parts, results)

@@ -43,7 +43,9 @@ class Request(NamedTuple):
         """Returns the aval of hidden states that have this value's rows and their sharding."""
         aval = self.value.aval
         spec = (*(avals.spec_of(aval)[axis] for axis in self.rows), None)
-        return avals.typed(hidden, (*self.rows_shape, features), spec, avals.mesh_of(aval))
+        return avals.with_shape_and_spec(
+            hidden, (*self.rows_shape, features), spec, avals.mesh_of(aval)
+        )
 
     def rearranged(self, logits: Expression, f: Callable[[Array], Array]) -> Expression:
         """Applies `f`, which maps an input's hidden states to this value's hidden states."""

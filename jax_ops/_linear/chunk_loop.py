@@ -57,7 +57,7 @@ def over_needed_rows(
         )
 
         def scattered(all_rows: Array, x: Array) -> Array:
-            x = jnp.where(avals.spread(is_needed, x), x, 0)
+            x = jnp.where(avals.expand_trailing(is_needed, x), x, 0)
             return _scatter_rows(all_rows, chunk.row_indices, x)
 
         statistics, per_row = jax.tree.map(scattered, results[:2], new[:2])
@@ -65,7 +65,7 @@ def over_needed_rows(
 
     def varying(x: Array) -> Array:
         # Under shard_map, a loop's carry must start out varying over the axes that it will vary over.
-        return avals.varying_together(x, count)[0]
+        return avals.match_varying_axes(x, count)[0]
 
     sums = jax.tree.map(varying, sums)
     statistics, per_row = jax.tree.map(

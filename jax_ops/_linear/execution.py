@@ -15,7 +15,7 @@ from jax_ops._linear.routes.tensor_cores import route as tensor_cores
 
 def lower(job: Job, lowering: Lowering, is_reported: bool = True) -> Results:
     """Runs a job inside a lowering rule, where the devices are known."""
-    operand_types, vmaps = avals.in_and_out(lowering.ctx)[0], lowering.vmaps
+    operand_types, vmaps = avals.of_equation(lowering.ctx)[0], lowering.vmaps
     # Only the rule's own avals show how Explicit axes split the operands.
     typed = {name: lowering.aval(f"source.{name}") for name in ("hidden", "matrix")}
     abstract = jax.tree.map(lambda x: instance_of(x, vmaps), job.with_head(**typed))

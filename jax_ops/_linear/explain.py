@@ -155,7 +155,7 @@ def _lower_marker(
     classes: int,
     **flags: bool,
 ) -> Sequence[mlir.Value]:
-    logits = avals.in_and_out(ctx)[0][0].size * classes
+    logits = avals.of_equation(ctx)[0][0].size * classes
     if plan.route == "partitioner" and isinstance(logits, int) and logits > _WARNING_LOGITS:
         warnings.warn(
             f"jax_ops.{plan.operator} takes its slowest route for {logits:,} logits, and skips no "

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._core import Static, avals
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._loss.operators import LogitsSource
+from jax_ops._loss.source import LogitsSource
 
 
 class Head(LogitsSource):

@@ -68,7 +68,7 @@ class Job(Record):
     @property
     def is_one_of_two_passes(self) -> bool:
         """Whether the value and the gradient of this loss are computed by separate jobs."""
-        return bool(self.forward_pass.before_gradients) or isinstance(self, BackwardJob)
+        return bool(self.forward_pass.backward_wrt) or isinstance(self, BackwardJob)
 
     def with_head(self, **fields: object) -> Self:
         head = self.head.replace(**fields)
@@ -82,7 +82,7 @@ class Job(Record):
         return self.replace(forward_pass=self.forward_pass.replace(**heads))
 
     def map_rows(self, f: Callable[[Array], Array]) -> Self:
-        return records.replaced(self, jax.tree.map(f, self.row_arrays()))
+        return records.replace_leaves(self, jax.tree.map(f, self.row_arrays()))
 
     def with_masked_padding(self) -> Self:
         """Zeroes the matrix's padding classes, so that NaN there stays out of hidden's gradient."""
@@ -91,15 +91,18 @@ class Job(Record):
 
     def row_arrays(self) -> Named:
         """Returns the arrays that start with the rows' dimensions, by their dotted names."""
-        arrays = records.named(self.forward_pass)
-        per_row = {f"forward_pass.{name}": arrays[name] for name in self.forward_pass.by_row()}
-        return per_row | records.named(self.replace(forward_pass=None, class_shard=None))
+        arrays = records.named_leaves(self.forward_pass)
+        per_row = {
+            f"forward_pass.{name}": arrays[name]
+            for name in self.forward_pass.row_batched_operands()
+        }
+        return per_row | records.named_leaves(self.replace(forward_pass=None, class_shard=None))
 
     def class_dims(self) -> dict[str, int]:
         """Returns the names of the arrays that have a dimension of classes, and that dimension."""
         dims = {
             f"forward_pass.loss.{name}": -1
-            for name, x in records.named(self.forward_pass.loss).items()
+            for name, x in records.named_leaves(self.forward_pass.loss).items()
             if x.shape[-1:] == (self.head.classes,)
         }
         for name, head in self.heads.items():
@@ -150,7 +153,7 @@ class BackwardJob(Job):
     cotangents: Statistics
 
     def needed_rows(self) -> Array:
-        unused = BackwardPass(self.forward_pass, (), self.cotangents, ()).unused()
+        unused = BackwardPass(self.forward_pass, (), self.cotangents, ()).zero_cotangent_rows()
         return super().needed_rows() & ~unused
 
     def cotangents_of(self, statistics: Statistics) -> Statistics:

@@ -17,8 +17,8 @@ from jax_ops._linear import chunk_sizes, mesh_layout
 from jax_ops._linear.devices import Devices, Gpu
 from jax_ops._linear.job import Job
 from jax_ops._linear.mesh_layout import MeshLayout
-from jax_ops._loss.cross_entropy import CrossEntropy
-from jax_ops._loss.log_probs import LogProbs
+from jax_ops._row_losses.cross_entropy import CrossEntropy
+from jax_ops._row_losses.log_probs import LogProbs
 
 # With fewer logits per device, launching the route's many small kernels costs more than it saves.
 MIN_TENSOR_CORE_LOGITS = 20_000_000
@@ -153,7 +153,7 @@ def _tensor_core_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
 
 
 def _plan_partitioner(job: Job, devices: Devices, *reasons: str) -> Plan:
-    chunks = chunk_sizes.for_partitioner(job, avals.free_devices(devices.mesh))
+    chunks = chunk_sizes.for_partitioner(job, avals.non_manual_devices(devices.mesh))
     return Plan("partitioner", reasons, MeshLayout(devices.mesh), chunks)
 
 
@@ -173,7 +173,9 @@ def _plan_vmap(
         return math.prod(shape[level + 1 :]) * (logits_bytes + gradient_bytes)
 
     # Without a loop all the logits are held. A loop holds one instance's logits and gradient.
-    if math.prod(shape) * logits_bytes <= max(budget, instance_bytes(0)) * avals.free_devices(mesh):
+    if math.prod(shape) * logits_bytes <= max(budget, instance_bytes(0)) * avals.non_manual_devices(
+        mesh
+    ):
         return _plan_partitioner(job, devices, too_small)
     if avals.shard_count(mesh, mesh.explicit_axes) > avals.shard_count(mesh, axes):
         reason = "Under this vmap, Explicit mesh axes split more than the instances. Use Auto axes."
@@ -209,5 +211,7 @@ def _with_sizes(job: Job, rows: avals.Shape, classes: int) -> Job:
     """Returns the abstract job with a head of these sizes, which no Explicit axis splits."""
     head, features = job.head, job.head.hidden.shape[-1]
     matrix_shape = (classes, features) if head.transposed else (features, classes)
-    hidden = avals.typed(head.hidden, (*rows, features), ())
-    return job.with_head(hidden=hidden, matrix=avals.typed(head.matrix, matrix_shape, ()))
+    hidden = avals.with_shape_and_spec(head.hidden, (*rows, features), ())
+    return job.with_head(
+        hidden=hidden, matrix=avals.with_shape_and_spec(head.matrix, matrix_shape, ())
+    )

@@ -46,7 +46,7 @@ class Projection(Head):
         if len(shape) != 2 or shape[0] != features or shape[1] == 0:
             wanted = f"(K, {features}) with {transpose_name}" if transposed else f"({features}, K)"
             raise ValueError(f"{kernel_name} must have shape {wanted}, K > 0, got {matrix.shape}")
-        checks.short_enough(kernel_name, matrix, 0 if transposed else 1, "classes")
+        checks.int32_indexable(kernel_name, matrix, 0 if transposed else 1, "classes")
         checked_bias = None if bias is None else checks.floating(bias_name, bias)
         if checked_bias is not None:
             checks.shape(bias_name, checked_bias, shape[1:], f"one for each class of {kernel_name}")
@@ -77,13 +77,13 @@ class Projection(Head):
             tensor_cores,
         )
 
-    def following(self, labels: Array | None) -> "Projection":
-        hidden = avals.following(self.hidden, labels)
+    def adopt_sharding(self, labels: Array | None) -> "Projection":
+        hidden = avals.adopt_sharding(self.hidden, labels)
         explicit = avals.mesh_of(hidden, self.matrix).explicit_axes
         return self.replace(hidden=hidden, explicit_axes=explicit)
 
-    def rescales_cheaply(self) -> bool:
-        return super().rescales_cheaply() and self.compute_dtype != np.float16
+    def prefers_single_pass(self) -> bool:
+        return super().prefers_single_pass() and self.compute_dtype != np.float16
 
     def is_worth_saving(self, wrt: Sequence[str]) -> bool:
         """Returns whether a device's gradients are clearly smaller than the logits would be.
@@ -92,7 +92,7 @@ class Projection(Head):
         two-pass form keeps a few values for each row instead. Under `jit` it takes three matmuls
         too, because logits that are so small fit in memory at once.
         """
-        devices = avals.free_devices(avals.mesh_of(self.hidden, self.matrix))
+        devices = avals.non_manual_devices(avals.mesh_of(self.hidden, self.matrix))
         sizes = {
             name: getattr(self, name).size * getattr(self, name).dtype.itemsize for name in wrt
         }

@@ -41,7 +41,7 @@ def run(job: Job, layout: MeshLayout, route: _Run) -> Results:
         if layout.class_padding and was_whole:
             job = job.map_matrices(constrained_to_whole_classes)
         local = functools.partial(_on_one_device, layout, route)
-        if avals.free_devices(mesh) == 1:
+        if avals.non_manual_devices(mesh) == 1:
             return local(job)
         axes = *mesh.auto_axes, *mesh.explicit_axes
         return shard_mapped(local, job, mesh, *_specs(job, layout), axes)
@@ -63,7 +63,7 @@ def shard_mapped(
 def _specs(job: Job, layout: MeshLayout) -> tuple[Job, Any]:
     """Returns the PartitionSpecs of the job's arrays and of its results."""
     row_arrays, class_dims, specs = job.row_arrays(), job.class_dims(), dict[str, Any]()
-    for name, x in records.named(job).items():
+    for name, x in records.named_leaves(job).items():
         entries: list[Axes] = [*layout.rows] if name in row_arrays else []
         entries += [()] * (x.ndim - len(entries))
         if name in class_dims:
@@ -71,7 +71,7 @@ def _specs(job: Job, layout: MeshLayout) -> tuple[Job, Any]:
         specs[name] = PartitionSpec(*(axes or None for axes in entries))
     summed = {name: specs[f"forward_pass.source.{name}"] for name in job.wrt if name != "hidden"}
     per_row = specs["forward_pass.label"]
-    return records.only(job, specs), Results(per_row, per_row, summed)
+    return records.with_only_leaves(job, specs), Results(per_row, per_row, summed)
 
 
 def _on_one_device(layout: MeshLayout, route: _Run, job: Job) -> Results:

@@ -38,11 +38,13 @@ def _loop(
     """Turns the outermost vmap into a loop, and goes on with the next one inside it."""
     if not batch_sizes:
         return map_instances(run_instance, vmaps, job)
-    arrays = records.named(job)
+    arrays = records.named_leaves(job)
     count = max(map(len, arrays.values()))
 
     def iteration(mapped: records.Named) -> Results:
-        instance = records.only(job, {name: mapped.get(name, x[0]) for name, x in arrays.items()})
+        instance = records.with_only_leaves(
+            job, {name: mapped.get(name, x[0]) for name, x in arrays.items()}
+        )
         return _loop(run_instance, vmaps - 1, batch_sizes[1:], instance)
 
     mapped = {name: x for name, x in arrays.items() if len(x) == count}

@@ -97,7 +97,7 @@ class Driver(Record):
 
         In the divisor of a mean, a row's weight is multiplied by `class_weights[label]`.
         """
-        source = self.source.following(self.labels)
+        source = self.source.adopt_sharding(self.labels)
         driver, rows = self.replace(source=source), source.rows
         label, skipped, out_of_range = driver.row_labels()
         scoring = driver.row_scoring()
@@ -108,13 +108,13 @@ class Driver(Record):
             label = _SkipZeroWeights(label, weights).bind()
 
         forward_pass = ForwardPass(source, label, loss, scoring, teacher=self.teacher)
-        if self.reduction != "none" and self.axis_name is None and source.rescales_cheaply():
+        if self.reduction != "none" and self.axis_name is None and source.prefers_single_pass():
             # The gradient takes a single pass over the logits here, and two passes below.
             return ReducedLoss(forward_pass, weights, aux_statistics).bind(), skipped
         s = self.statistics(forward_pass)
         losses = loss.weighted_losses(s, label == SKIP_ROW, weights, scoring)
         reduced = losses if self.reduction == "none" else losses.sum()
-        return LossAndStatistics(reduced, records.chosen(s, aux_statistics)), skipped
+        return LossAndStatistics(reduced, records.select_leaves(s, aux_statistics)), skipped
 
     def statistics(self, forward_pass: ForwardPass) -> Statistics:
         """Returns the statistics of whole rows. The pass's labels are global class indices."""
@@ -122,7 +122,7 @@ class Driver(Record):
             return forward_pass.bind()
         local = forward_pass.on_shard(axis)
         first_class = lax.axis_index(axis) * local.source.logits_type()[1]
-        return local.loss.gathered(
+        return local.loss.run_passes(
             lambda loss: loss.across_shards(
                 local.replace(loss=loss).bind(), first_class, axis, loss.merge_shards, local.scoring
             )
@@ -217,7 +217,7 @@ def _look_up(table: Array, index: Array) -> Array:
     """Returns `table[index]`, and 0 for a negative index."""
 
     def gather(operands: tuple[Array, Array]) -> Array:
-        return avals.indexable(operands[0], 0)[jnp.maximum(operands[1], 0)]
+        return avals.safe_to_gather(operands[0], 0)[jnp.maximum(operands[1], 0)]
 
     found = avals.with_auto_axes(gather, (table, index), index)
     return jnp.where(index >= 0, found, 0)

@@ -34,7 +34,7 @@ class LossCall(Record):
 
     def sharded_driver(self) -> Driver:
         """Returns the driver, with replicated rows sharded as the labels are."""
-        return self.driver.replace(source=self.driver.source.following(self.driver.labels))
+        return self.driver.replace(source=self.driver.source.adopt_sharding(self.driver.labels))
 
     def run_general(self) -> Named:
         """Computes the results from per-row statistics, which works for every call."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import Lowering, Named, Static, avals, backend, checks, guards, records
-from jax_ops._core.layout import Layout, or_large
+from jax_ops._core.layout import Layout, tuning_size
 from jax_ops._core.vmaps import map_instances
 from jax_ops._loss.operators import (
     SKIP_ROW,
@@ -29,33 +29,33 @@ class Logits(LogitsSource):
     logits: Array
     # This is set only for temporary logits that this package computed. Their gradient has this
     # dtype, and may overwrite them.
-    made_for: Static[np.dtype | None] = None
+    dlogits_dtype: Static[np.dtype | None] = None
 
     @staticmethod
     def checked(logits: object, name: str = "logits") -> "Logits":
         x = checks.floating(name, logits)
         if x.ndim == 0 or x.shape[-1] == 0:
             raise ValueError(f"{name} must have shape [..., K], K > 0, got {x.shape}")
-        checks.short_enough(name, x, -1, "classes")
+        checks.int32_indexable(name, x, -1, "classes")
         return Logits(x)
 
     def logits_type(self) -> tuple[np.dtype, int]:
         return self.logits.dtype, self.logits.shape[-1]
 
-    def following(self, labels: Array | None) -> "Logits":
-        return Logits(avals.following(self.logits, labels))
+    def adopt_sharding(self, labels: Array | None) -> "Logits":
+        return Logits(avals.adopt_sharding(self.logits, labels))
 
     def with_classes(self, count: int) -> "Logits":
         return Logits(avals.resized(self.logits, -1, count))
 
-    def rescales_cheaply(self) -> bool:
+    def prefers_single_pass(self) -> bool:
         # Auto axes may shard the classes. A single pass then cannot see whole rows, and reading the
         # logits twice costs less than rescaling the gradient.
         mesh = avals.mesh_of(self.logits)
-        return super().rescales_cheaply() and avals.shard_count(mesh, mesh.auto_axes) == 1
+        return super().prefers_single_pass() and avals.shard_count(mesh, mesh.auto_axes) == 1
 
     def gradient_types(self, wrt: Sequence[str]) -> Named:
-        return {"logits": avals.like(self.logits, self.made_for)}
+        return {"logits": avals.like(self.logits, self.dlogits_dtype)}
 
     def forward_pass(self, op: ForwardPass) -> Statistics:
         # The loss sees placeholders for invalid values, and an invalid row's NaN is added last. A
@@ -76,7 +76,7 @@ class Logits(LogitsSource):
             fields[name] = jnp.where(jnp.isfinite(paired), paired, 0)
             valid &= skipped | jnp.isfinite(paired).all(-1)
 
-        s = op.loss.gathered(
+        s = op.loss.run_passes(
             lambda loss: (
                 _unpadded(op, loss).replace(**fields).statistics(x, _is_label(op), op.scoring)
             )
@@ -84,7 +84,7 @@ class Logits(LogitsSource):
         if op.scoring.softcap:
             uncapped, _ = _safe_scores(self.logits, skipped, op.scoring.replace(softcap=0.0))
             s = op.loss.with_uncapped(s, uncapped)
-        return op.loss.with_nan_rows(s, guards.or_nan(valid, 0, x.dtype))
+        return op.loss.with_nan_rows(s, guards.nan_unless(valid, 0, x.dtype))
 
     def backward_pass(self, op: BackwardPass) -> Named:
         forward_pass, scoring = op.forward_pass, op.forward_pass.scoring
@@ -98,9 +98,11 @@ class Logits(LogitsSource):
         finite_operands = map(jnp.isfinite, jax.tree.leaves(loss))
         valid = functools.reduce(jnp.logical_and, finite_operands, valid).all(-1)
         valid &= scoring.has_valid_temperature()
-        unread = (forward_pass.label == SKIP_ROW) | (op.unused() & ~valid)
+        unread = (forward_pass.label == SKIP_ROW) | (op.zero_cotangent_rows() & ~valid)
         x, softcap_derivative = _scores(self.logits, unread, scoring)
-        s, d = jax.tree.map(lambda y: jnp.where(unread, 0, y)[..., None], op.with_zeros())
+        s, d = jax.tree.map(
+            lambda y: jnp.where(unread, 0, y)[..., None], op.statistics_and_cotangents()
+        )
         dx = loss.gradient(x, _is_label(forward_pass), s, d, scoring)
         dlogits = jnp.where(unread[..., None], 0, scoring.over_temperature(dx) * softcap_derivative)
         return {"logits": scoring.mask_padding(dlogits).astype(self._gradient_dtype)}
@@ -116,11 +118,11 @@ class Logits(LogitsSource):
         if op.loss.targets is None:
             return None
         layout = lowering.layout()
-        segments, axis = layout.pieces[-1] * layout.parts(-1), len(layout.shape) - 1
+        segments, axis = layout.pieces[-1] * layout.segments(-1), len(layout.shape) - 1
 
         def run_pass(loss: RowLoss) -> Statistics:
             results = self._call_kernel(layout, "statistics", op.replace(loss=loss), {}, segments)
-            static_loss = records.only(loss, {})
+            static_loss = records.with_only_leaves(loss, {})
             s = static_loss.from_kernel(results)
             if segments > 1:
                 s = static_loss.merge(
@@ -130,17 +132,21 @@ class Logits(LogitsSource):
                 )
             return jax.tree.map(lambda x: x.squeeze(axis), s)
 
-        return op.loss.gathered(run_pass)
+        return op.loss.run_passes(run_pass)
 
     def lower_backward_pass(self, op: BackwardPass, lowering: Lowering) -> Named | None:
         if f"{op.forward_pass.loss.targets}_gradient" not in backend.SIGNATURES:
             return None
 
         def row_operands(op: BackwardPass) -> Named:
-            loss, ids, (s, d) = op.forward_pass.loss, op.forward_pass.ids, op.with_zeros()
+            loss, ids, (s, d) = (
+                op.forward_pass.loss,
+                op.forward_pass.ids,
+                op.statistics_and_cotangents(),
+            )
             per_row = loss.factors(s, d)
-            per_row["label"] = jnp.where(op.unused(), SKIP_ROW, op.forward_pass.label)
-            return per_row if ids is None else per_row | loss.entries(ids, s, d)
+            per_row["label"] = jnp.where(op.zero_cotangent_rows(), SKIP_ROW, op.forward_pass.label)
+            return per_row if ids is None else per_row | loss.id_gradients(ids, s, d)
 
         per_row = map_instances(row_operands, lowering.vmaps, op)
         out = self._call_kernel(lowering.layout(), "gradient", op.forward_pass, per_row)
@@ -153,8 +159,8 @@ class Logits(LogitsSource):
         layout, suffix = lowering.layout(), "statistics_and_gradient"
         # This kernel needs whole rows. It cannot take sharded classes, and a few very long rows
         # fill the machine only if they are cut into segments.
-        rows = or_large(layout.piece_size(avals.ROWS))
-        is_split = layout.pieces[-1] > 1 or (rows < 64 and or_large(layout.shape[-1]) > 65536)
+        rows = tuning_size(layout.piece_size(avals.ROWS))
+        is_split = layout.pieces[-1] > 1 or (rows < 64 and tuning_size(layout.shape[-1]) > 65536)
         if is_split or f"{forward_pass.loss.targets}_{suffix}" not in backend.SIGNATURES:
             return None
         label = forward_pass.label
@@ -163,7 +169,7 @@ class Logits(LogitsSource):
         out = self._call_kernel(layout, suffix, forward_pass, {"label": label, "weights": weights})
         gradients, static_loss = (
             {"logits": out.pop("gradient")},
-            records.only(forward_pass.loss, {}),
+            records.with_only_leaves(forward_pass.loss, {}),
         )
         return StatisticsAndGradients(
             static_loss.from_kernel({name: x[..., 0] for name, x in out.items()}), gradients
@@ -171,7 +177,7 @@ class Logits(LogitsSource):
 
     @property
     def _gradient_dtype(self) -> np.dtype:
-        return self.logits.dtype if self.made_for is None else self.made_for
+        return self.logits.dtype if self.dlogits_dtype is None else self.dlogits_dtype
 
     def _call_kernel(
         self, layout: Layout, suffix: str, op: ForwardPass, per_row: Named, segments: int = 1
@@ -195,10 +201,10 @@ class Logits(LogitsSource):
         if op.teacher is not None:
             operands["teacher"] = layout.dense(self._cast_teacher(cast(Logits, op.teacher).logits))
             attributes["teacher_softcap"] = op.scoring.teacher_softcap
-        for name, x in (records.named({"label": op.label, "ids": op.ids}) | per_row).items():
+        for name, x in (records.named_leaves({"label": op.label, "ids": op.ids}) | per_row).items():
             operands[name] = x[..., None] if x.ndim < len(shape) else layout.by_piece(x)
 
-        names = {*backend.SIGNATURES[target].results} - {*loss.unwanted(op.scoring)}
+        names = {*backend.SIGNATURES[target].results} - {*loss.unneeded_results(op.scoring)}
         results = dict.fromkeys(names, (shape, dtype))
         results |= dict.fromkeys(loss.indices, (shape, np.dtype(np.int32)))
         results["gradient"] = layout.shape, self._gradient_dtype
@@ -206,13 +212,13 @@ class Logits(LogitsSource):
         if loss.by_id:
             results |= dict.fromkeys(loss.by_id, ((*shape[:-1], segments * ids_per_row), dtype))
             attributes["ids_per_row"] = ids_per_row
-        may_overwrite = self.made_for is not None and self.made_for == self.logits.dtype
+        may_overwrite = self.dlogits_dtype is not None and self.dlogits_dtype == self.logits.dtype
         # A kernel with ids reads the logits at those ids again after it has written the gradient.
         may_overwrite &= suffix != "statistics" and op.ids is None
         in_place = ("logits", "gradient") if may_overwrite else None
         # The layout's default operands are cleared, so that a factor which the loss left out is an
         # error. Otherwise the statistic of the same name would silently take its place.
-        layout = layout._replace(own={}, origin_strides=(1,))
+        layout = layout._replace(arrays={}, origin_strides=(1,))
         out = layout.call(target, operands, results, in_place, **attributes)
         return {n: x.reshape(*shape, ids_per_row) if n in loss.by_id else x for n, x in out.items()}
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops._core import avals, guards
-from jax_ops._core.derivatives import product, stand_in
+from jax_ops._core.derivatives import times_zero_safe_grad, with_placeholder
 
 _Inputs = TypeVar("_Inputs")
 
@@ -28,11 +28,13 @@ def weighted(
     is_nan = ~masked & jnp.isnan(raw_values)
 
     def safe_input(x: Array) -> Array:
-        return stand_in(x, avals.spread(is_nan, x)) if avals.is_floating(x) else x
+        return with_placeholder(x, avals.expand_trailing(is_nan, x)) if avals.is_floating(x) else x
 
     values = jnp.where(masked, 0, f(jax.tree.map(safe_input, ones_where(masked, inputs))))
     # The NaN comes back as a factor, so it reaches the derivatives unless the cotangent is 0.
-    return product(jnp.where(masked, 0, weights) + guards.or_nan(~is_nan, 0, values.dtype), values)
+    return times_zero_safe_grad(
+        jnp.where(masked, 0, weights) + guards.nan_unless(~is_nan, 0, values.dtype), values
+    )
 
 
 def elementwise(f: Callable[..., Array], *inputs: Array) -> Array:
@@ -44,11 +46,11 @@ def elementwise(f: Callable[..., Array], *inputs: Array) -> Array:
 
 def ones_where(mask: Array, inputs: _Inputs) -> _Inputs:
     """Returns the inputs with the constant 1 where `mask`, which has their leading dimensions."""
-    return jax.tree.map(lambda x: jnp.where(avals.spread(mask, x), 1, x), inputs)
+    return jax.tree.map(lambda x: jnp.where(avals.expand_trailing(mask, x), 1, x), inputs)
 
 
 def nan_for_bad_labels(weights: Array, out_of_range: Array) -> Array:
     """Gives a row whose label is out of range the weight NaN, unless its weight is 0."""
-    return jnp.where(out_of_range, 0, weights) + guards.or_nan(
+    return jnp.where(out_of_range, 0, weights) + guards.nan_unless(
         ~out_of_range | (weights == 0), 0, weights.dtype
     )

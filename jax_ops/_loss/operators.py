@@ -67,7 +67,7 @@ class ForwardPass(WithPullback[Statistics, Statistics]):
     teacher: "LogitsSource | None" = None
     # If one BackwardPass over all of these rows will follow, this is the `wrt` of that pass. A
     # linear head can then share its first matmul between the two passes.
-    before_gradients: Static[tuple[str, ...]] = ()
+    backward_wrt: Static[tuple[str, ...]] = ()
     jvp_fields = ("source",)
 
     def on_shard(self, axes: Hashable) -> "ForwardPass":
@@ -89,7 +89,7 @@ class ForwardPass(WithPullback[Statistics, Statistics]):
     def lower(self, lowering: Lowering) -> Statistics | None:
         return self.source.lower_forward_pass(self, lowering)
 
-    def by_row(self) -> list[str]:
+    def row_batched_operands(self) -> list[str]:
         if (row_array := self.source.row_array) is None:
             return []
         optional = {
@@ -100,7 +100,7 @@ class ForwardPass(WithPullback[Statistics, Statistics]):
         return [
             f"source.{row_array}",
             "label",
-            *(f"loss.{name}" for name, x in records.named(self.loss).items() if x.ndim > 1),
+            *(f"loss.{name}" for name, x in records.named_leaves(self.loss).items() if x.ndim > 1),
             *(name for name, x in optional.items() if x is not None),
         ]
 
@@ -110,11 +110,11 @@ class ForwardPass(WithPullback[Statistics, Statistics]):
     def with_outer_rows(self) -> "ForwardPass":
         # An array that the rows share gets a separate gradient, and so a separate BackwardPass, for
         # each instance of the vmap.
-        has_one_backward_pass = self.before_gradients == (self.source.row_array,)
-        return self if has_one_backward_pass else self.replace(before_gradients=())
+        has_one_backward_pass = self.backward_wrt == (self.source.row_array,)
+        return self if has_one_backward_pass else self.replace(backward_wrt=())
 
     def forward(self, wrt: Sequence[str]) -> tuple[Statistics, Statistics]:
-        return (self.replace(before_gradients=records.last_names(wrt)).bind(),) * 2
+        return (self.replace(backward_wrt=records.last_names(wrt)).bind(),) * 2
 
     def pullback(self, saved: Statistics, cotangents: Statistics, wrt: Sequence[str]) -> Named:
         gradients = BackwardPass(self, saved, cotangents, records.last_names(wrt)).bind()
@@ -138,21 +138,24 @@ class BackwardPass(Operator[Named]):
     def lower(self, lowering: Lowering) -> Named | None:
         return self.forward_pass.source.lower_backward_pass(self, lowering)
 
-    def by_row(self) -> list[str]:
+    def row_batched_operands(self) -> list[str]:
         if self.wrt != (self.forward_pass.source.row_array,):
             return []
-        per_row = records.named(self.replace(forward_pass=None))
-        return [*(f"forward_pass.{name}" for name in self.forward_pass.by_row()), *per_row]
+        per_row = records.named_leaves(self.replace(forward_pass=None))
+        return [
+            *(f"forward_pass.{name}" for name in self.forward_pass.row_batched_operands()),
+            *per_row,
+        ]
 
-    def unused(self) -> Array:
+    def zero_cotangent_rows(self) -> Array:
         """Returns the mask of the rows whose cotangents are all 0."""
         is_zero = [cotangent == 0 for cotangent in jax.tree.leaves(self.cotangents)]
         return all_per_row(is_zero, self.forward_pass.label.ndim)
 
-    def with_zeros(self) -> tuple[Statistics, Statistics]:
+    def statistics_and_cotangents(self) -> tuple[Statistics, Statistics]:
         """Returns the statistics and their cotangents, with zeros in place of None."""
         zeros = jax.tree.map(jnp.zeros_like, self.statistics)
-        return self.statistics, records.replaced(zeros, records.named(self.cotangents))
+        return self.statistics, records.replace_leaves(zeros, records.named_leaves(self.cotangents))
 
 
 class ReducedLoss(Operator[LossAndStatistics]):
@@ -170,13 +173,13 @@ class ReducedLoss(Operator[LossAndStatistics]):
         op = self.forward_pass
         losses = op.loss.weighted_losses(s, op.label == SKIP_ROW, self.weights, op.scoring)
         total = losses.sum(range(self.group_rank, losses.ndim))
-        return LossAndStatistics(total, records.chosen(s, self.aux_statistics))
+        return LossAndStatistics(total, records.select_leaves(s, self.aux_statistics))
 
     def cotangents(self, s: Statistics) -> Statistics:
         """Returns the derivatives of the sum over all rows with respect to the statistics."""
-        floats = {name: x for name, x in records.named(s).items() if avals.is_floating(x)}
-        grad = jax.grad(lambda xs: self.from_statistics(records.replaced(s, xs)).loss.sum())
-        return records.only(s, grad(floats))
+        floats = {name: x for name, x in records.named_leaves(s).items() if avals.is_floating(x)}
+        grad = jax.grad(lambda xs: self.from_statistics(records.replace_leaves(s, xs)).loss.sum())
+        return records.with_only_leaves(s, grad(floats))
 
     def formula(self) -> LossAndStatistics:
         return self.from_statistics(self.forward_pass.bind())
@@ -184,19 +187,19 @@ class ReducedLoss(Operator[LossAndStatistics]):
     def results(self) -> LossAndStatistics:
         return LossAndStatistics(
             avals.like(self.forward_pass.source.rows, dims=slice(self.group_rank)),
-            records.chosen(self.forward_pass.results(), self.aux_statistics),
+            records.select_leaves(self.forward_pass.results(), self.aux_statistics),
         )
 
     def lower(self, lowering: Lowering) -> LossAndStatistics | None:
         # A linear head shards its rows itself, so it must see their Explicit axes. The formula
         # would hide them.
-        s = self.forward_pass.lower(lowering) if self.forward_pass.by_row() else None
+        s = self.forward_pass.lower(lowering) if self.forward_pass.row_batched_operands() else None
         if s is None:
             return None
         return map_instances(ReducedLoss.from_statistics, lowering.vmaps, self, s)
 
-    def by_row(self) -> list[str]:
-        names = [f"forward_pass.{name}" for name in self.forward_pass.by_row()]
+    def row_batched_operands(self) -> list[str]:
+        names = [f"forward_pass.{name}" for name in self.forward_pass.row_batched_operands()]
         return names and [*names, "weights"]
 
     def with_outer_rows(self) -> "ReducedLoss":
@@ -204,7 +207,9 @@ class ReducedLoss(Operator[LossAndStatistics]):
 
     def jvp(self, tangents: Named) -> tuple[LossAndStatistics, LossAndStatistics]:
         """Binds a SinglePass, and takes the dot product of its gradients with the tangents."""
-        source_tangents = records.named(records.only(self, tangents).forward_pass.source)
+        source_tangents = records.named_leaves(
+            records.with_only_leaves(self, tangents).forward_pass.source
+        )
         single_pass = SinglePass(self, tuple(source_tangents))
         if not self.forward_pass.source.is_worth_saving(single_pass.wrt):
             return self._two_pass_jvp(tangents)
@@ -221,8 +226,10 @@ class ReducedLoss(Operator[LossAndStatistics]):
 
     def _two_pass_jvp(self, tangents: Named) -> tuple[LossAndStatistics, LossAndStatistics]:
         """Differentiates the ForwardPass and the sum, so that only the statistics are residuals."""
-        primals = records.named(records.chosen(self, tangents))
-        out, dout = jax.jvp(lambda xs: records.replaced(self, xs).formula(), [primals], [tangents])
+        primals = records.named_leaves(records.select_leaves(self, tangents))
+        out, dout = jax.jvp(
+            lambda xs: records.replace_leaves(self, xs).formula(), [primals], [tangents]
+        )
         return out, jax.tree.map(lambda x, dx: dx if avals.is_floating(x) else None, out, dout)
 
 
@@ -245,6 +252,8 @@ class SinglePass(Operator[StatisticsAndGradients]):
     def lower(self, lowering: Lowering) -> StatisticsAndGradients | None:
         return self.reduced_loss.forward_pass.source.lower_single_pass(self, lowering)
 
-    def by_row(self) -> list[str]:
+    def row_batched_operands(self) -> list[str]:
         only_rows = self.wrt == (self.reduced_loss.forward_pass.source.row_array,)
-        return [f"reduced_loss.{name}" for name in self.reduced_loss.by_row() if only_rows]
+        return [
+            f"reduced_loss.{name}" for name in self.reduced_loss.row_batched_operands() if only_rows
+        ]

@@ -70,7 +70,7 @@ class RowLoss(Record, Generic[Statistics]):
 
     # A loss overrides the following methods only if it needs them.
 
-    def entries(self, ids: Array, s: Statistics, d: Statistics) -> Named:
+    def id_gradients(self, ids: Array, s: Statistics, d: Statistics) -> Named:
         """Returns the gradient kernel's operands that have one value per id."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class RowLoss(Record, Generic[Statistics]):
         """Returns the gradient for `x / temperature`. By default it comes from autodiff."""
         raise NotImplementedError
 
-    def gathered(self, run_pass: Callable[["RowLoss"], Any]) -> Statistics:
+    def run_passes(self, run_pass: Callable[["RowLoss"], Any]) -> Statistics:
         """Returns the statistics of whole rows, in as many passes over the logits as they take.
 
         `run_pass(loss)` makes one pass, and returns the merged statistics of any row loss.
@@ -100,7 +100,7 @@ class RowLoss(Record, Generic[Statistics]):
 
     def operands(self, dtype: np.dtype) -> Named:
         """Returns the operands that the loss gives its kernels. `dtype` is the arithmetic type."""
-        return records.named(self)
+        return records.named_leaves(self)
 
     def with_masked_padding(self, is_class: Array) -> Self:
         """Returns the loss with 0 in the padding columns of its arrays, as the formulas need it.
@@ -111,7 +111,7 @@ class RowLoss(Record, Generic[Statistics]):
             lambda y: jnp.where(is_class, y, 0) if y.shape[-1:] == is_class.shape else y, self
         )
 
-    def unwanted(self, scoring: Scoring) -> tuple[str, ...]:
+    def unneeded_results(self, scoring: Scoring) -> tuple[str, ...]:
         """Returns the names of the kernels' optional results that `from_kernel` does not need."""
         return ()
 
@@ -122,7 +122,7 @@ class RowLoss(Record, Generic[Statistics]):
     def with_nan_rows(self, s: Statistics, nan_or_zero: Array) -> Statistics:
         """Adds `nan_or_zero`, which is NaN for rows that held NaN or +inf, to the statistics."""
         return jax.tree.map(
-            lambda y: y + avals.spread(nan_or_zero, y) if avals.is_floating(y) else y, s
+            lambda y: y + avals.expand_trailing(nan_or_zero, y) if avals.is_floating(y) else y, s
         )
 
     def merge_shards(self, shards: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
@@ -133,7 +133,7 @@ class RowLoss(Record, Generic[Statistics]):
         floats = [y for y in jax.tree.leaves(shards) if avals.is_floating(y)]
         has_nan = ~all_per_row([~jnp.isnan(y) for y in floats], min(y.ndim for y in floats))
         s = self.merge(masking.ones_where(has_nan, shards), reduce, scoring)
-        return self.with_nan_rows(s, reduce("sum", guards.or_nan(~has_nan, 0, floats[0].dtype)))
+        return self.with_nan_rows(s, reduce("sum", guards.nan_unless(~has_nan, 0, floats[0].dtype)))
 
     # No loss overrides the last two methods.
 
@@ -151,7 +151,7 @@ class RowLoss(Record, Generic[Statistics]):
         """
         for name in self.indices:
             index = getattr(s, name)
-            s = records.replaced(
+            s = records.replace_leaves(
                 s, {name: jnp.where(index == NO_INDEX, index, index + first_class)}
             )
         return merge(s, lambda how, x: getattr(jax.lax, f"p{how}")(x, axes), scoring)

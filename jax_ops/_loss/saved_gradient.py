@@ -12,7 +12,7 @@ from jax import Array
 
 from jax_ops._affine import multiply
 from jax_ops._core import Named, Operator, Static, avals, guards
-from jax_ops._core.derivatives import ZeroWins
+from jax_ops._core.derivatives import TimesOrZero
 
 
 class _Dot(Operator[Array]):
@@ -27,7 +27,7 @@ class _Dot(Operator[Array]):
         return guards.times_or_zero(self.gradient.astype(dtype), self.tangent.astype(dtype)).sum()
 
     def results(self) -> Array:
-        return avals.wide(self.gradient, avals.SCALAR)
+        return avals.arithmetic_like(self.gradient, avals.SCALAR)
 
     def transpose(self, cotangents: Array, unknown: Sequence[str]) -> Named:
         if "gradient" in unknown:
@@ -42,8 +42,8 @@ def rescaled(gradient: Array, cotangent: Array) -> Array:
 
     `cotangent` has some of the leading dimensions of `gradient`.
     """
-    factor = jnp.broadcast_to(avals.spread(cotangent, gradient), gradient.shape)
-    return ZeroWins(avals.sharded_as(factor, gradient), gradient).bind().astype(gradient.dtype)
+    factor = jnp.broadcast_to(avals.expand_trailing(cotangent, gradient), gradient.shape)
+    return TimesOrZero(avals.sharded_as(factor, gradient), gradient).bind().astype(gradient.dtype)
 
 
 def loss_tangent(loss: Array, gradients: Named, tangents: Named, in_place: bool = True) -> Array:

@@ -25,7 +25,7 @@ class Scoring(Record):
     inverse_temperature: Array | None = None
     classes: Static[int | None] = None  # The columns from this class index on are padding.
     # In a shard that may hold padding, this is the class index of column 0.
-    first: Array | None = None
+    first_class: Array | None = None
     teacher_softcap: Static[float] = 0.0
 
     @staticmethod
@@ -36,7 +36,7 @@ class Scoring(Record):
 
         `rows` has the arithmetic type, and `columns` counts the columns of all shards together.
         """
-        cap = checked_cap("softcap", softcap, rows.dtype)
+        cap = checked_softcap("softcap", softcap, rows.dtype)
         inverse = checks.reciprocal("temperature", temperature, rows.dtype, rows.shape)
         classes = None if num_classes is None else checks.static_int("num_classes", num_classes)
         if classes is not None and not 1 <= classes <= columns:
@@ -52,18 +52,20 @@ class Scoring(Record):
         if self.classes is None:
             return self
         offset = lax.axis_index(axes) * columns
-        return self.replace(first=offset if self.first is None else self.first + offset)
+        return self.replace(
+            first_class=offset if self.first_class is None else self.first_class + offset
+        )
 
     def padded_from(self, columns: int) -> "Scoring":
         """Returns the scoring of these logits once padding is appended after their `columns`."""
-        if self.classes is None or self.first is None:
+        if self.classes is None or self.first_class is None:
             return self.replace(classes=min(self.classes or columns, columns))
-        return self.replace(first=jnp.maximum(self.first, self.classes - columns))
+        return self.replace(first_class=jnp.maximum(self.first_class, self.classes - columns))
 
     def local_class_count(self) -> Array:
         """Returns the column where the padding starts, which may be negative or past the end."""
         count: Array = np.int32(self.classes or np.iinfo(np.int32).max)  # type: ignore[assignment]
-        return count if self.first is None else count - self.first
+        return count if self.first_class is None else count - self.first_class
 
     def is_class(self, columns: int) -> Array:
         """Returns the mask of the columns that are not padding."""
@@ -94,7 +96,9 @@ class Scoring(Record):
         """
         if (inverse := self.inverse_temperature) is None:
             return x
-        return guards.times(avals.spread(jnp.where(self.has_valid_temperature(), inverse, 1), x), x)
+        return guards.times_finite_grad(
+            avals.expand_trailing(jnp.where(self.has_valid_temperature(), inverse, 1), x), x
+        )
 
     def scores(self, logits: Array) -> tuple[Array, Array | int]:
         """Returns the scores and the soft cap's derivative. A logit of -inf causes no NaN."""
@@ -106,7 +110,7 @@ class Scoring(Record):
         return capped, 1 - tanh**2
 
 
-def checked_cap(name: str, value: object, dtype: np.dtype) -> float:
+def checked_softcap(name: str, value: object, dtype: np.dtype) -> float:
     """Returns the soft cap, or 0 for None. The soft cap and its reciprocal must fit `dtype`."""
     if value is None:
         return 0.0

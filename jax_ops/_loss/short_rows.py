@@ -17,7 +17,7 @@ from jax import Array
 
 from jax_ops._core import Lowering, Named, Static, avals, guards, records
 from jax_ops._core.derivatives import WithPullback
-from jax_ops._core.layout import Layout, or_large
+from jax_ops._core.layout import Layout, tuning_size
 from jax_ops._core.vmaps import map_instances
 from jax_ops._loss import masking
 from jax_ops._loss.logits import Logits
@@ -55,7 +55,7 @@ def fits(call: "LossCall") -> bool:
         return False
     logits = driver.source.logits
     streams = [logits, *(x for x in _paired_stream(call).values() if x.ndim)]
-    classes = or_large(logits.shape[-1])
+    classes = tuning_size(logits.shape[-1])
     return (
         classes <= MAX_CLASSES
         and classes * sum(x.dtype.itemsize for x in streams) <= MAX_ROW_BYTES
@@ -95,7 +95,7 @@ class ShortRows(WithPullback[Named, Named]):
         if not self.cotangents:
             return self.call.run_general()
         out, pullback = jax.vjp(
-            lambda x: records.replaced(self, {_LOGITS: x}).call.run_general(), self._logits
+            lambda x: records.replace_leaves(self, {_LOGITS: x}).call.run_general(), self._logits
         )
         [gradient] = pullback(
             {name: jnp.zeros_like(x) + self.cotangents.get(name, 0) for name, x in out.items()}
@@ -104,19 +104,19 @@ class ShortRows(WithPullback[Named, Named]):
 
     def results(self) -> Named:
         dims = avals.ROWS if self.call.driver.reduction == "none" else avals.SCALAR
-        out = dict.fromkeys(self._value_names, avals.wide(self._logits, dims))
+        out = dict.fromkeys(self._value_names, avals.arithmetic_like(self._logits, dims))
         return out | ({"gradient": avals.like(self._logits)} if self.cotangents else {})
 
     def jvp(self, tangents: Named) -> tuple[Named, Named]:
         driver = self.call.driver
-        if driver.reduction == "none" or not driver.source.rescales_cheaply():
+        if driver.reduction == "none" or not driver.source.prefers_single_pass():
             return super().jvp(tangents)
         out = self.replace(cotangents={"losses": np.float32(1)}).bind()
         gradients = {_LOGITS: out.pop("gradient")}
         return out, {"losses": loss_tangent(out["losses"], gradients, tangents)}
 
     def pullback(self, saved: Named, cotangents: Named, wrt: Sequence[str]) -> Named:
-        op = self.replace(cotangents=records.named(cotangents), with_values=False)
+        op = self.replace(cotangents=records.named_leaves(cotangents), with_values=False)
         return {_LOGITS: op.bind()["gradient"]}
 
     def lower(self, lowering: Lowering) -> Named | None:
@@ -127,7 +127,7 @@ class ShortRows(WithPullback[Named, Named]):
             min_rows = max(MIN_ROWS_PER_CLASS, 2 * classes) * classes
         if lowering.layout().pieces[-1] > 1:
             min_rows = max(min_rows, _MIN_ROWS_TO_GATHER)
-        if or_large(math.prod(layout.shape[:-1])) < min_rows:
+        if tuning_size(math.prod(layout.shape[:-1])) < min_rows:
             return None
         may_unroll = classes <= MAX_COLUMNS and not self.cotangents
         unrolled = may_unroll and map_instances(ShortRows._unrolled, lowering.vmaps, self)
@@ -169,14 +169,14 @@ class ShortRows(WithPullback[Named, Named]):
         is_mapped = any(
             size != 1 for x in options + jax.tree.leaves(driver.scoring) for size in x.shape[:vmaps]
         )
-        is_large = or_large(layout.piece_size(slice(vmaps, -1))) >= 256
+        is_large = tuning_size(layout.piece_size(slice(vmaps, -1))) >= 256
         group_rank = vmaps if is_mapped or is_large else 0
         per_row = map_instances(ShortRows._row_operands, vmaps, self)
         per_row = {name: _row_operand(layout, group_rank, x) for name, x in per_row.items()}
 
         is_reduced = driver.reduction != "none"
         values = _Values.SUMMED if is_reduced and group_rank == vmaps else _Values.PER_ROW
-        rows = or_large(layout.piece_size(slice(group_rank, -1)))
+        rows = tuning_size(layout.piece_size(slice(group_rank, -1)))
         tasks = -(-rows // _rows_per_task(layout.shape[-1]))
         # "sums" has one partial sum per task. A result that is not written gets that small shape.
         per_task = (*layout.partials(group_rank)[:-1], tasks), _FLOAT
@@ -190,7 +190,7 @@ class ShortRows(WithPullback[Named, Named]):
             ignored = _NO_IGNORE_INDEX
         attributes: dict = dict(loss.options())
         operands: dict = {"logits": layout.dense(self._logits), "labels": np.int32(0)}
-        out = layout._replace(own={}).call(
+        out = layout._replace(arrays={}).call(
             f"short_{loss.targets}",
             operands | loss_operands | paired | per_row,
             results,

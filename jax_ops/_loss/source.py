@@ -36,7 +36,7 @@ class LogitsSource(Record, ABC):
         """Returns the dtype of the logits and the number of classes."""
 
     @abstractmethod
-    def following(self, labels: Array | None) -> Self:
+    def adopt_sharding(self, labels: Array | None) -> Self:
         """Returns the source ready to run, with replicated rows sharded as `labels` are."""
 
     @abstractmethod
@@ -69,7 +69,7 @@ class LogitsSource(Record, ABC):
     ) -> StatisticsAndGradients | None:
         """Implements `SinglePass.lower`."""
 
-    def rescales_cheaply(self) -> bool:
+    def prefers_single_pass(self) -> bool:
         """Returns whether to write the gradient with the value and apply the cotangent later."""
         # A float16 gradient would underflow before a loss scale could reach it.
         return self.logits_type()[0] != np.float16

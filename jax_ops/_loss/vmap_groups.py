@@ -51,7 +51,9 @@ class _SharedGradients(Operator[Named]):
 
     def _reweighted_pass(self) -> "SinglePass":
         loss = self.single_pass.reduced_loss
-        weights = guards.times_or_zero(avals.spread(self.cotangents, loss.weights), loss.weights)
+        weights = guards.times_or_zero(
+            avals.expand_trailing(self.cotangents, loss.weights), loss.weights
+        )
         return self.single_pass.replace(
             reduced_loss=loss.replace(weights=weights, aux_statistics=()), wrt=tuple(self.gradients)
         )
@@ -71,7 +73,9 @@ class _SharedGradients(Operator[Named]):
         def recompute() -> Named:
             out = self._reweighted_pass().lower(lowering) or self._reweighted_pass().formula()
             # The lowering's shard_map forgets which of the caller's manual axes a result varies on.
-            return {name: avals.varying_together(x, common)[0] for name, x in out.gradients.items()}
+            return {
+                name: avals.match_varying_axes(x, common)[0] for name, x in out.gradients.items()
+            }
 
         return lax.cond(
             (self.cotangents == common).all(),

@@ -14,10 +14,10 @@ from jax_ops._core.vmaps import map_instances
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._ops.log_probs import log_probs
-from jax_ops._speech.batch import Frames, Transcripts, finished, within
+from jax_ops._speech.batch import Frames, Transcripts, finalize_losses, length_mask
 from jax_ops._speech.lattice import initial_log_probs, per_example, shift_right
 
-# This is kRun in ctc_align.cc: the kernel stores the moves of so many frames together.
+# This is kFramesPerGroup in ctc_align.cc: the kernel stores the moves of so many frames together.
 _FRAMES_PER_RUN = 8
 
 
@@ -59,16 +59,18 @@ def ctc_align(
 
 @functools.partial(jax.jit, inline=True)
 def _ctc_align(logits: Array, transcripts: Transcripts) -> tuple[Array, Array]:
-    logits = avals.following(logits, transcripts.batch_aval())
+    logits = avals.adopt_sharding(logits, transcripts.batch_aval())
     frames, counts, invalid, labels = transcripts.with_batch_sharding(logits).for_ctc()
     constant_logits, blank = lax.stop_gradient(logits), transcripts.frames.blank
     path = _BestPath(constant_logits, frames, labels, counts, blank).bind()
-    is_frame = avals.sharded_as(within(frames, logits.shape[1]), path)
+    is_frame = avals.sharded_as(length_mask(frames, logits.shape[1]), path)
     # An example without a path still reads its frames, so that a NaN in them is noticed.
     total = log_probs(logits, jnp.maximum(path, 0)[..., None], mask=is_frame).sum((1, 2))
     found = ((path >= 0) == is_frame).all(1) & (counts <= frames)
     invalid |= jnp.isnan(total)
-    log_prob = finished(total + guards.either(found, 0, -np.inf, total.dtype), invalid, False)
+    log_prob = finalize_losses(
+        total + guards.select_constant(found, 0, -np.inf, total.dtype), invalid, False
+    )
     log_prob = jnp.where(guards.is_minus_infinity(log_prob), lax.stop_gradient(log_prob), log_prob)
     return jnp.where(jnp.isfinite(log_prob)[:, None], path, -1), log_prob
 
@@ -112,7 +114,7 @@ class _BestPath(Operator[Array]):
     def classes(self) -> Array:
         """Returns the blank followed by the labels, with the blank in place of padding."""
         labels = jnp.where(
-            within(self.label_lengths, self.labels.shape[1]), self.labels, self.blank
+            length_mask(self.label_lengths, self.labels.shape[1]), self.labels, self.blank
         )
         return jnp.pad(labels, [(0, 0), (1, 0)], constant_values=self.blank)
 
@@ -121,11 +123,11 @@ class _BestPath(Operator[Array]):
 
         With every maximum at 0, no frame's magnitude swamps the differences within another frame.
         """
-        logits, classes = avals.indexable((self.logits, self.classes()), 1)
+        logits, classes = avals.safe_to_gather((self.logits, self.classes()), 1)
         x = jnp.take_along_axis(logits, classes[:, None], 2, mode="promise_in_bounds")
         # Without the barrier, XLA gathers once for the maximum and again for the difference.
         x = lax.optimization_barrier(x).astype(avals.arithmetic_type(x.dtype))
-        return x - guards.finite(x.max(2, keepdims=True))
+        return x - guards.clamp_to_finite(x.max(2, keepdims=True))
 
     def formula(self) -> Array:
         """Runs the recurrence of ctc_align.cc, and then traces the best path back.
@@ -133,8 +135,8 @@ class _BestPath(Operator[Array]):
         The states are numbered blank 0, label 0, blank 1, and so on. A move is the number of states
         by which a path advanced in one frame.
         """
-        classes, scores = avals.indexable(self.classes(), 1), self.scores().swapaxes(0, 1)
-        is_frame = within(self.logit_lengths, len(scores)).T
+        classes, scores = avals.safe_to_gather(self.classes(), 1), self.scores().swapaxes(0, 1)
+        is_frame = length_mask(self.logit_lengths, len(scores)).T
         may_skip = jnp.roll(classes, -1, 1) != classes
 
         def step(before: _States, frame: tuple[Array, Array]) -> tuple[_States, Array]:
@@ -182,5 +184,5 @@ class _BestPath(Operator[Array]):
             ),
             "states": ((*examples, 8, positions * scores.dtype.itemsize), np.uint8),
         }
-        operands = per_example(layout, layout.own | {"scores": scores}, 2)
+        operands = per_example(layout, layout.arrays | {"scores": scores}, 2)
         return layout.call("ctc_align", operands, results, blank=self.blank)["path"][..., 0, :]

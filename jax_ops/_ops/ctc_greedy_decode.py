@@ -9,7 +9,7 @@ from jax_ops._core import ArrayLike, Operator, avals, checks
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
-from jax_ops._speech.batch import Frames, within
+from jax_ops._speech.batch import Frames, length_mask
 from jax_ops._speech.lattice import shift_right
 
 
@@ -36,7 +36,7 @@ def ctc_greedy_decode(
     """
     x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_greedy_decode"))
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
-    constant_logits = avals.following(lax.stop_gradient(frames.batched(x)), frames.lengths)
+    constant_logits = avals.adopt_sharding(lax.stop_gradient(frames.batched(x)), frames.lengths)
     return frames.unbatched(_GreedyDecode(constant_logits, frames).bind())
 
 
@@ -48,10 +48,10 @@ class _GreedyDecode(Operator[tuple[Array, Array]]):
         (lengths, invalid), max_frames = self.frames.validated(), self.logits.shape[1]
         # On the CPU, XLA's argmax takes twice as long in 16 bits.
         logits = self.logits.astype(avals.arithmetic_type(self.logits.dtype))
-        best, is_frame = lax.argmax(logits, 2, np.int32), within(lengths, max_frames)
+        best, is_frame = lax.argmax(logits, 2, np.int32), length_mask(lengths, max_frames)
         # argmax picks a NaN if there is one, so only the logit that it picked needs checking.
         max_logit = jnp.take_along_axis(
-            avals.indexable(self.logits, 2), best[..., None], 2, mode="promise_in_bounds"
+            avals.safe_to_gather(self.logits, 2), best[..., None], 2, mode="promise_in_bounds"
         )
         invalid |= (is_frame & jnp.isnan(max_logit[..., 0])).any(1)
         kept = (
@@ -65,8 +65,8 @@ class _GreedyDecode(Operator[tuple[Array, Array]]):
         def compacted(destinations: Array, best: Array) -> Array:
             return jnp.full_like(best, -1).at[destinations].set(best, mode="drop")
 
-        labels = jax.vmap(compacted)(*avals.indexable((destinations, best), 1))
-        return avals.indexable(labels, 1), jnp.where(invalid, -1, kept.sum(1, np.int32))
+        labels = jax.vmap(compacted)(*avals.safe_to_gather((destinations, best), 1))
+        return avals.safe_to_gather(labels, 1), jnp.where(invalid, -1, kept.sum(1, np.int32))
 
     def results(self) -> tuple[Array, Array]:
         labels = avals.like(self.logits, np.int32, slice(2))

@@ -14,7 +14,7 @@ from jax_ops._core.derivatives import WithPullback, scale_derivative
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
-from jax_ops._speech.batch import Frames, Transcripts, finished, within
+from jax_ops._speech.batch import Frames, Transcripts, finalize_losses, length_mask
 from jax_ops._speech.lattice import as_loss, initial_log_probs, log_add, per_example, shift_right
 
 _Pair = tuple[Array, Array]
@@ -81,9 +81,9 @@ def _ctc_loss(
     norm_by_times: bool,
     reduction: str,
 ) -> Array:
-    logits, blank = avals.following(logits, transcripts.batch_aval()), transcripts.frames.blank
+    logits, blank = avals.adopt_sharding(logits, transcripts.batch_aval()), transcripts.frames.blank
     frames, counts, invalid, labels = transcripts.with_batch_sharding(logits).for_ctc()
-    losses = finished(
+    losses = finalize_losses(
         _CtcLoss(logits, frames, labels, counts, blank).bind(), invalid, zero_infinity
     )
     if norm_by_times:
@@ -112,9 +112,9 @@ class _CtcLoss(WithPullback[Array, _Saved]):
     jvp_fields = ("logits",)
 
     def formula(self) -> Array:
-        """Runs the recurrence of cuda/shared/lattice.h on log-probabilities."""
-        logits, labels = avals.indexable((self.logits, self.labels), 1)
-        is_frame = within(self.logit_lengths, logits.shape[1])
+        """Runs the recurrence of cuda/shared/ctc_lattice.h on log-probabilities."""
+        logits, labels = avals.safe_to_gather((self.logits, self.labels), 1)
+        is_frame = length_mask(self.logit_lengths, logits.shape[1])
         x = jnp.where(is_frame[..., None], logits.astype(avals.arithmetic_type(logits.dtype)), 0)
         all_masked = (x == -np.inf).all(-1, keepdims=True)
         log_p = jnp.where(all_masked, -np.inf, jax.nn.log_softmax(jnp.where(all_masked, 0, x)))
@@ -140,7 +140,7 @@ class _CtcLoss(WithPullback[Array, _Saved]):
         return as_loss(jnp.take_along_axis(final, self.label_lengths[:, None], axis=1)[:, 0])
 
     def results(self) -> Array:
-        return avals.wide(self.logits, slice(1))
+        return avals.arithmetic_like(self.logits, slice(1))
 
     def lower(self, lowering: Lowering) -> Array:
         return self.call(lowering, for_gradient=False).loss
@@ -173,7 +173,7 @@ class _CtcLoss(WithPullback[Array, _Saved]):
             name: (layout.shape[:-2] + (shape or (1, 1)), dtype) for name, (shape, dtype) in types
         }
         attributes = {"blank": self.blank, "for_gradient": for_gradient}
-        out = layout.call("ctc_loss", per_example(layout, layout.own, 2), results, **attributes)
+        out = layout.call("ctc_loss", per_example(layout, layout.arrays, 2), results, **attributes)
         return _Saved._make(map(out.get, _Saved._fields))._replace(loss=out["loss"][..., 0, 0])
 
 
@@ -185,7 +185,7 @@ class _CtcForward(Operator[_Saved]):
     def formula(self) -> _Saved:
         # The gradient's formula starts from the logits, so the other buffers can be zeros.
         zeros = [jnp.zeros(x.shape, x.dtype) for x in self.results()]
-        _, *unused = avals.varying_together(self.primal.logits, *zeros)
+        _, *unused = avals.match_varying_axes(self.primal.logits, *zeros)
         return _Saved._make(unused)._replace(loss=self.primal.formula())
 
     def results(self) -> _Saved:
@@ -207,10 +207,10 @@ class _CtcGradient(Operator[Array]):
 
     def formula(self) -> Array:
         gradient = self.primal.transpose(self.cotangent, ["logits"])["logits"]
-        return guards.masked_by(avals.spread(self.cotangent, gradient), gradient)
+        return guards.masked_by(avals.expand_trailing(self.cotangent, gradient), gradient)
 
     def lower(self, lowering: Lowering) -> Array:
         layout = lowering.layout(whole=2)
         out = {"gradient": (layout.shape, self.primal.logits.dtype)}
-        operands = per_example(layout, layout.own, 2)
+        operands = per_example(layout, layout.arrays, 2)
         return layout.call("ctc_gradient", operands, out, blank=self.primal.blank)["gradient"]

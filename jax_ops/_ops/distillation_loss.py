@@ -12,8 +12,8 @@ from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._lazy.logits import LazyLogits
 from jax_ops._linear.projection import Projection
-from jax_ops._loss.distillation import distillation
 from jax_ops._loss.driver import NO_LABELS, Driver
+from jax_ops._row_losses.distillation import distillation
 
 
 @standard_promotion

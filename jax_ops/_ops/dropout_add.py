@@ -7,7 +7,7 @@ from jax import Array
 
 from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
 from jax_ops._core.derivatives import WithPullback
-from jax_ops._core.layout import Layout, or_large
+from jax_ops._core.layout import Layout, tuning_size
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.dropout import Dropout, call_dropout
 from jax_ops._random.mask import MaskSpec, apply_dropout, checked_broadcast_dims, with_mask_strides
@@ -95,7 +95,7 @@ class DropoutAdd(WithPullback[Array, Array]):
         else:
             mask = MaskSpec.checked(key, probability, x.ndim, dims)
         return DropoutAdd(
-            avals.following(x, residual), residual, checked_parameter("bias", bias, x, 0), mask
+            avals.adopt_sharding(x, residual), residual, checked_parameter("bias", bias, x, 0), mask
         )
 
     def has_kernel(self) -> bool:
@@ -179,9 +179,9 @@ def call_backward(
     vmaps, width, dtype = layout.vmaps, layout.shape[-1], mask.rate.dtype
     # Each thread group writes one row of partial sums. There are enough groups to fill a large GPU,
     # but each gets enough rows to outweigh its partial sums.
-    on_gpu = min(_RESIDENT_COLUMNS // or_large(width) + 1, _MAX_THREAD_GROUPS)
+    on_gpu = min(_RESIDENT_COLUMNS // tuning_size(width) + 1, _MAX_THREAD_GROUPS)
     resident_groups = 32 if lowering.platform == "cpu" else on_gpu
-    groups = max(min(resident_groups, or_large(layout.piece_size(slice(vmaps, -1))) // 8), 1)
+    groups = max(min(resident_groups, tuning_size(layout.piece_size(slice(vmaps, -1))) // 8), 1)
     partials = (*layout.partials(vmaps)[:-1], width)
     if len(layout.shape) - vmaps > 1:
         partials = (*partials[:-2], partials[-2] * groups, width)

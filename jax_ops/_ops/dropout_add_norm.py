@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks, records
 from jax_ops._core.derivatives import WithPullback
-from jax_ops._core.guards import or_nan
-from jax_ops._core.layout import or_large
+from jax_ops._core.guards import nan_unless
+from jax_ops._core.layout import tuning_size
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.dropout_add import SUMMED_PARAMETERS, DropoutAdd, call_backward, checked_parameter
 from jax_ops._random.mask import MaskSpec, apply_dropout, with_mask_strides
@@ -61,7 +61,7 @@ def dropout_add_norm(
     """
     x = checks.floating("x", x)
     checks.rank("x", x, 1, None, "[..., H]")
-    checks.short_enough("x", x, -1, "features")
+    checks.int32_indexable("x", x, -1, "features")
     add = DropoutAdd.checked(key, x, residual, rate, bias, deterministic, broadcast_dims)
     scale, offset = (
         checked_parameter("scale", scale, add.x, 1),
@@ -100,7 +100,9 @@ class _Norm(NamedTuple):
             mean = jnp.zeros_like(mean)
         variance = jnp.square(x - mean).mean(-1, keepdims=True)
         # A variance that overflows gives NaN, where it would otherwise give zeros.
-        deviation = jnp.sqrt(variance + self.epsilon) + or_nan(jnp.isfinite(variance), 0, x.dtype)
+        deviation = jnp.sqrt(variance + self.epsilon) + nan_unless(
+            jnp.isfinite(variance), 0, x.dtype
+        )
         normed = (x - mean) / deviation * scale.astype(x.dtype) + offset.astype(x.dtype)
         return _Normed(normed, x, *lax.stop_gradient((mean.sum(-1), 1 / deviation.sum(-1))))
 
@@ -113,7 +115,7 @@ def _is_faster_in_xla(lowering: Lowering, norm: _Norm, mask: MaskSpec) -> bool:
     *sizes, width = lowering.layout(whole=1).shape
     rows = math.prod(sizes)
     is_cpu_rms_only = lowering.platform == "cpu" and norm.name == "rms" and mask.rate_is_zero
-    return is_cpu_rms_only and or_large(width) <= 256 and isinstance(rows, int) and rows >= 4096
+    return is_cpu_rms_only and tuning_size(width) <= 256 and isinstance(rows, int) and rows >= 4096
 
 
 class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
@@ -131,7 +133,7 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
         return out._replace(normed=out.normed.astype(self.add.x.dtype), total=total)
 
     def results(self) -> _Normed:
-        per_row = avals.wide(self.add.x, avals.ROWS)
+        per_row = avals.arithmetic_like(self.add.x, avals.ROWS)
         return _Normed(avals.like(self.add.x), self.add.results(), per_row, per_row)
 
     def lower(self, lowering: Lowering) -> _Normed | None:
@@ -196,7 +198,7 @@ class _NormBackward(Operator[Named]):
 
     def lower(self, lowering: Lowering) -> Named | None:
         layout, fields = lowering.layout(whole=1), vars(self)
-        width = or_large(layout.shape[-1])
+        width = tuning_size(layout.shape[-1])
         if _is_faster_in_xla(lowering, self.norm, self.mask) and (width < 128 or width % _CPU_PACK):
             return None
         operands = {

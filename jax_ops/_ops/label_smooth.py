@@ -38,5 +38,5 @@ def label_smooth(
     if prior is None:
         bias = smoothing / dtype.type(max(classes, 1))
     else:
-        bias = smoothing * checks.by_class("prior", prior, classes).astype(dtype)
+        bias = smoothing * checks.per_class("prior", prior, classes).astype(dtype)
     return Scale(x, dtype.type(1) - smoothing, bias).bind()

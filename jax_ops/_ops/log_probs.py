@@ -11,7 +11,7 @@ from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._linear.projection import Projection
 from jax_ops._loss.driver import NO_LABELS, Driver
-from jax_ops._loss.log_probs import log_probs_of
+from jax_ops._row_losses.log_probs import log_probs_of
 
 
 @standard_promotion

@@ -18,9 +18,10 @@ from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._lazy.logits import LazyLogits
 from jax_ops._linear.projection import Projection
 from jax_ops._loss.driver import NO_LABELS, Driver
-from jax_ops._loss.log_probs import log_probs_of
-from jax_ops._loss.operators import SKIP_ROW, LogitsSource
-from jax_ops._speech.batch import Frames, Transcripts, finished, within
+from jax_ops._loss.operators import SKIP_ROW
+from jax_ops._loss.source import LogitsSource
+from jax_ops._row_losses.log_probs import log_probs_of
+from jax_ops._speech.batch import Frames, Transcripts, finalize_losses, length_mask
 from jax_ops._speech.transducer import TransducerLoss
 
 
@@ -175,16 +176,16 @@ def _rnnt_loss(
     zero_infinity: bool,
     reduction: str,
 ) -> Array:
-    source = source.following(transcripts.batch_aval())
+    source = source.adopt_sharding(transcripts.batch_aval())
     transcripts = transcripts.with_batch_sharding(source.rows)
     frames, counts, invalid = transcripts.validated()
     _, max_frames, positions = source.rows.shape
     # A cell's two ids are the blank and the next label. Moves past the lengths are ignored.
-    blanks = jnp.where(within(counts + 1, positions), transcripts.frames.blank, SKIP_ROW)
+    blanks = jnp.where(length_mask(counts + 1, positions), transcripts.frames.blank, SKIP_ROW)
     labels = jnp.pad(transcripts.labels, [(0, 0), (0, 1)])
-    moves = jnp.stack([blanks, jnp.where(within(counts, positions), labels, SKIP_ROW)], -1)
+    moves = jnp.stack([blanks, jnp.where(length_mask(counts, positions), labels, SKIP_ROW)], -1)
     ids = jnp.where(
-        within(frames, max_frames)[..., None, None], moves[:, None].astype(np.int32), SKIP_ROW
+        length_mask(frames, max_frames)[..., None, None], moves[:, None].astype(np.int32), SKIP_ROW
     )
 
     driver = Driver.checked(
@@ -195,5 +196,7 @@ def _rnnt_loss(
         invalid |= jnp.isnan(fastemit)
         factors = 1 + fastemit * jnp.arange(2, dtype=fastemit.dtype).reshape(1, 1, 1, 2)
         log_probs = scale_derivative(log_probs, factors)
-    losses = finished(TransducerLoss(log_probs, frames, counts).bind(), invalid, zero_infinity)
+    losses = finalize_losses(
+        TransducerLoss(log_probs, frames, counts).bind(), invalid, zero_infinity
+    )
     return transcripts.frames.reduced(losses, reduction)

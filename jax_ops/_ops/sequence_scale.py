@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_ops._affine import multiply
 from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
-from jax_ops._core.layout import or_large
+from jax_ops._core.layout import tuning_size
 from jax_ops._core.promotion import standard_promotion
 
 _TILE = 256  # This is kTile in sequence_scale.cc.
@@ -53,7 +53,7 @@ def sequence_scale(x: ArrayLike, offsets: ArrayLike, scales: ArrayLike) -> Array
 @functools.partial(jax.jit, inline=True)
 def _sequence_scale(x: Array, offsets: Array, scales: Array) -> Array:
     offsets = checks.saturated(offsets, np.int64 if offsets.dtype.itemsize == 8 else np.uint32)
-    if or_large(scales.size) > 1:
+    if tuning_size(scales.size) > 1:
         offsets = _without_outliers(offsets)
     return multiply(x, _SequenceSpread(scales, offsets, avals.like(x, dims=slice(1)), 1.0).bind())
 
@@ -73,7 +73,9 @@ def _without_outliers(offsets: Array) -> Array:
 def _sequence_of(offsets: Array, rows: int) -> Array:
     """Returns 1 + the index of each row's sequence. Rows outside the offsets get 0 or S + 1."""
     index = jnp.arange(rows, dtype=offsets.dtype)
-    return avals.indexable(jnp.searchsorted(avals.indexable(offsets, 0), index, side="right"), 0)
+    return avals.safe_to_gather(
+        jnp.searchsorted(avals.safe_to_gather(offsets, 0), index, side="right"), 0
+    )
 
 
 class _SequenceSpread(Operator[Array]):
@@ -87,11 +89,13 @@ class _SequenceSpread(Operator[Array]):
 
     def formula(self) -> Array:
         padded = jnp.pad(self.values, 1, constant_values=self.padding)
-        return avals.indexable(padded, 0)[_sequence_of(self.offsets, self.rows.size)]
+        return avals.safe_to_gather(padded, 0)[_sequence_of(self.offsets, self.rows.size)]
 
     def results(self) -> Array:
         rows = self.rows
-        return avals.typed(self.values, rows.shape, avals.spec_of(rows), avals.mesh_of(rows))
+        return avals.with_shape_and_spec(
+            self.values, rows.shape, avals.spec_of(rows), avals.mesh_of(rows)
+        )
 
     def lower(self, lowering: Lowering) -> Array:
         layout = lowering.layout(of_result=True, extra=(1,))._replace(origin_strides=(1, 0))
@@ -114,9 +118,9 @@ class _SequenceSum(Operator[Array]):
     def formula(self) -> Array:
         sequences = _sequence_of(self.offsets, self.values.size)
         sums = jax.ops.segment_sum(
-            avals.indexable(self.values, 0), sequences, self.offsets.size + 1
+            avals.safe_to_gather(self.values, 0), sequences, self.offsets.size + 1
         )
-        return avals.indexable(sums, 0)[1:-1]
+        return avals.safe_to_gather(sums, 0)[1:-1]
 
     def results(self) -> Array:
         return avals.like(self.values, dims=avals.SCALAR, extra=(self.offsets.shape[0] - 1,))

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._core import ArrayLike, avals, checks, guards
-from jax_ops._core.derivatives import product
+from jax_ops._core.derivatives import times_zero_safe_grad
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._element_loss import ElementLoss
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
-from jax_ops._loss.element_loss import ElementLoss
 
 
 @standard_promotion
@@ -67,4 +67,4 @@ class _Sigmoid(ElementLoss):
         abs_x = jnp.where(x < 0, -x, x)
         loss = (positive + negative) * jnp.log1p(jnp.exp(-abs_x))
         linear_weight = jnp.where(x < 0, positive, negative)
-        return loss + product(linear_weight, guards.masked_by(linear_weight, abs_x))
+        return loss + times_zero_safe_grad(linear_weight, guards.masked_by(linear_weight, abs_x))

@@ -5,9 +5,9 @@ from jax import Array
 
 from jax_ops._core import ArrayLike, Static, checks, guards
 from jax_ops._core.promotion import standard_promotion
+from jax_ops._element_loss import ElementLoss
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
-from jax_ops._loss.element_loss import ElementLoss
 
 
 @standard_promotion
@@ -62,10 +62,10 @@ class Focal(ElementLoss):
 
     def losses(self, x: Array, labels: Array) -> Array:
         balance = self.positive * labels + self.negative * (1 - labels)
-        return focused(x, labels, self.gamma, balance)
+        return focal_formula(x, labels, self.gamma, balance)
 
 
-def focused(x: Array, y: Array, gamma: Array | float, balance: Array | float = 1.0) -> Array:
+def focal_formula(x: Array, y: Array, gamma: Array | float, balance: Array | float = 1.0) -> Array:
     """Computes the focal loss as sigmoid_focal_loss.cc does, except that `gamma` may be traced.
 
     Nothing in this form cancels for a confident logit.
@@ -80,8 +80,8 @@ def focused(x: Array, y: Array, gamma: Array | float, balance: Array | float = 1
     one_minus_pt = abs((opposing_mass + agreeing_mass * decay) / (1 + decay))
     tiny = jnp.finfo(x.dtype).tiny
     weight = balance * jnp.exp(gamma * jnp.log(jnp.where(one_minus_pt < tiny, tiny, one_minus_pt)))
-    weight *= guards.or_nan(abs(y - 0.5) < 0.51, 1, x.dtype)
+    weight *= guards.nan_unless(abs(y - 0.5) < 0.51, 1, x.dtype)
     linear_weight = weight * opposing_mass
-    return weight * jnp.log1p(decay) + guards.times(
+    return weight * jnp.log1p(decay) + guards.times_finite_grad(
         linear_weight, guards.masked_by(linear_weight, abs_x)
     )

@@ -7,8 +7,8 @@ from jax_ops._core import ArrayLike, checks
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
-from jax_ops._loss.cross_entropy import cross_entropy
 from jax_ops._loss.driver import NO_LABELS, Driver
+from jax_ops._row_losses.cross_entropy import cross_entropy
 
 
 @standard_promotion

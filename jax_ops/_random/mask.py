@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Lowering, Operator, Record, Static, avals, checks, guards, words
+from jax_ops._core import Lowering, Operator, Record, Static, avals, checks, guards, uint32_pairs
 from jax_ops._core.layout import Layout
 from jax_ops._random.philox import philox
 
@@ -57,7 +57,7 @@ def key_words(key: object) -> tuple[Array, Array, Array, Array]:
         raise TypeError(f"key must be a JAX random key or its uint32 data, got dtype {key.dtype}")
     if key.shape not in ((1,), (2,), (4,)):
         raise ValueError(f"key must be a single key of 1, 2 or 4 words, got shape {key.shape}")
-    padded: list = [*jnp.unstack(avals.settled(cast(Array, key))), *[np.uint32(0)] * 3]
+    padded: list = [*jnp.unstack(avals.complete_reductions(cast(Array, key))), *[np.uint32(0)] * 3]
     return padded[0], padded[1], padded[2], padded[3]
 
 
@@ -96,7 +96,7 @@ class _DropoutMask(Operator[Array]):
 
     def formula(self) -> Array:
         mask = self.mask
-        low, high = words.strided_index(self.shape, _strides(self.shape))
+        low, high = uint32_pairs.strided_index(self.shape, _strides(self.shape))
         # Mixing this into each word gives the loop's carry one type under shard_map.
         zero = jnp.zeros_like(low) & mask.key0
         counter = low >> 2 | high << 30, high >> 2, mask.key2, mask.key3
@@ -130,4 +130,4 @@ def apply_dropout(x: Array, mask: MaskSpec, upscale: bool = True) -> Array:
     x = jnp.where(keep_mask(mask, x.shape), x, 0)
     if upscale:
         return x * (1 / jnp.where(rate == 1, 1, 1 - rate))
-    return x * guards.or_nan(~jnp.isnan(rate), 1, rate.dtype)
+    return x * guards.nan_unless(~jnp.isnan(rate), 1, rate.dtype)

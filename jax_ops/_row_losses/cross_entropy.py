@@ -36,7 +36,13 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Named, Static, avals, checks
-from jax_ops._core.guards import finite, is_minus_infinity, masked_by, times, times_or_zero
+from jax_ops._core.guards import (
+    clamp_to_finite,
+    is_minus_infinity,
+    masked_by,
+    times_finite_grad,
+    times_or_zero,
+)
 from jax_ops._loss import masking
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.entry import LossCall
@@ -97,18 +103,18 @@ class CrossEntropy(RowLoss[Statistics]):
             exponentials = jnp.where(row.is_argmax, jnp.expm1(-gap), jnp.exp(-gap))
             return _with_loss(
                 sum_exp_minus_one=exponentials.sum(-1) - row.argmax_missed,
-                weighted_gap=times(class_mass, masked_by(class_mass, gap)).sum(-1),
+                weighted_gap=times_finite_grad(class_mass, masked_by(class_mass, gap)).sum(-1),
                 max=row.max[..., 0],
                 mass=class_mass.sum(-1),
                 argmax=row.argmax[..., 0],
             )
 
-        s = statistics_from(finite(row.max) - x)
+        s = statistics_from(clamp_to_finite(row.max) - x)
         # A confident row's loss is computed again with a max that has the argmax's derivative, so
         # that nothing cancels in the loss's derivative. The value of `max_tangent` is 0.
         is_tracked = row.is_argmax & (s.sum_exp_minus_one < _CONFIDENT)[..., None]
         max_tangent = jnp.where(is_tracked, x - lax.stop_gradient(x), 0).sum(-1, keepdims=True)
-        max_minus_x = jnp.where(is_tracked, 0, finite(row.max) + max_tangent - x)
+        max_minus_x = jnp.where(is_tracked, 0, clamp_to_finite(row.max) + max_tangent - x)
         return s._replace(loss=statistics_from(max_minus_x).loss)
 
     def merge(self, segments: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
@@ -116,7 +122,7 @@ class CrossEntropy(RowLoss[Statistics]):
         max_logit = (
             reduce("max", lax.stop_gradient(segments.max_logit)) if scoring.softcap else maximum
         )
-        shift = scoring.over_temperature(finite(maximum) - finite(segments.max))
+        shift = scoring.over_temperature(clamp_to_finite(maximum) - clamp_to_finite(segments.max))
         has_scores, sums = ~is_minus_infinity(segments.max), segments.sum_exp_minus_one
         is_max = has_scores & (segments.max == maximum)
         terms = jnp.where(is_max, sums, (sums + has_scores) * jnp.exp(-shift))
@@ -142,7 +148,7 @@ class CrossEntropy(RowLoss[Statistics]):
         s = self.merge(shards, reduce, scoring)
         confident = (s.sum_exp_minus_one < _CONFIDENT) & jnp.isfinite(s.loss) & jnp.isfinite(s.max)
         is_max = shards.max == s.max
-        shift = scoring.over_temperature(finite(s.max) - finite(shards.max))
+        shift = scoring.over_temperature(clamp_to_finite(s.max) - clamp_to_finite(shards.max))
         local, row_sum = jax.tree.map(
             lambda x: jnp.where(confident, x, 0), (shards, s.sum_exp_minus_one)
         )
@@ -181,7 +187,7 @@ class CrossEntropy(RowLoss[Statistics]):
     ) -> Array:
         softmax_scale, target_scale, confident, top_gradient = _gradient_factors(s, d)
         class_mass = self._class_mass(is_label)
-        minus_gap = scoring.over_temperature(x - finite(s.max))
+        minus_gap = scoring.over_temperature(x - clamp_to_finite(s.max))
         exponentials = jnp.exp(minus_gap)
         return jnp.where(
             confident & (exponentials >= _CONFIDENT),
@@ -228,13 +234,13 @@ class CrossEntropy(RowLoss[Statistics]):
         self, s: Statistics, score: Array, mass: Array, scoring: Scoring
     ) -> Statistics:
         """Adds `mass` on a class with this `score`, whose exponential `s` already includes."""
-        gap = scoring.over_temperature(finite(s.max) - score)
+        gap = scoring.over_temperature(clamp_to_finite(s.max) - score)
         weighted_gap = s.weighted_gap + times_or_zero(mass, gap)
         return _with_loss(
             s.max, s.sum_exp_minus_one, s.mass + mass, weighted_gap, s.argmax, s.max_logit
         )
 
-    def unwanted(self, scoring: Scoring) -> tuple[str, ...]:
+    def unneeded_results(self, scoring: Scoring) -> tuple[str, ...]:
         return () if self.find_argmax and scoring.softcap else ("max_logit",)
 
     def from_kernel(self, results: Named) -> Statistics:
@@ -246,7 +252,9 @@ class CrossEntropy(RowLoss[Statistics]):
         )
 
     def _class_mass(self, is_label: Array) -> Array:
-        mass = times(self.label_mass, self.soft_labels.astype(self.label_mass.dtype) + is_label)
+        mass = times_finite_grad(
+            self.label_mass, self.soft_labels.astype(self.label_mass.dtype) + is_label
+        )
         return mass if self.smoothing_mass is None else mass + self.smoothing_mass
 
 
@@ -263,7 +271,7 @@ def _with_loss(
     # A sum that is not finite is added to the loss, and enters no multiplication. A cotangent of 0
     # then stays 0.
     loss = (
-        times(log_sum, mass)
+        times_finite_grad(log_sum, mass)
         + weighted_gap
         + jnp.where(jnp.isfinite(sum_exp_minus_one), 0, sum_exp_minus_one)
     )
@@ -307,7 +315,7 @@ def cross_entropy(
     arrays = {} if checks.is_known(smoothing, 0) else {"smoothing": smoothing}
     for name, value in ("prior", prior), ("class_weights", class_weights):
         if value is not None:
-            arrays[name] = checks.by_class(name, value, classes)
+            arrays[name] = checks.per_class(name, value, classes)
     options = checks.static_float("z_loss", z_loss), checks.flag("return_aux", return_aux)
     return _run(driver, soft_labels, arrays, *options)
 
@@ -325,7 +333,7 @@ def _run(
     if soft_labels is None:
         soft = logits_dtype.type(0)
     else:
-        driver = driver.replace(source=driver.source.following(soft_labels))
+        driver = driver.replace(source=driver.source.adopt_sharding(soft_labels))
         soft = soft_labels if soft_labels.dtype == logits_dtype else soft_labels.astype(dtype)
     # class_mass = class_weights * ((1 - smoothing) * target + smoothing * prior)
     label_mass, smoothing_mass = arrays.get("class_weights", dtype.type(1)), None

@@ -13,11 +13,11 @@ statistic `divergence` and its gradient with respect to x = z / T are
 
 The label's cross-entropy sees z at a temperature of 1:
 
-    own = z_label
+    label_score = z_label
     label_max = max_k z_k
-    gap = label_max - own
-    others = sum_{k != label} exp(z_k - label_max)
-    label_loss = log(exp(-gap) + others) + gap
+    gap = label_max - label_score
+    other_classes_sum_exp = sum_{k != label} exp(z_k - label_max)
+    label_loss = log(exp(-gap) + other_classes_sum_exp) + gap
 
 The row's loss is (1 - label_weight) * T^2 * divergence + label_weight * label_loss.
 """
@@ -32,12 +32,18 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Named, Static, checks, guards
-from jax_ops._core.guards import finite, is_minus_infinity, is_plus_infinity, masked_by, times
+from jax_ops._core.guards import (
+    clamp_to_finite,
+    is_minus_infinity,
+    is_plus_infinity,
+    masked_by,
+    times_finite_grad,
+)
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.entry import LossCall
 from jax_ops._loss.logits import Logits
 from jax_ops._loss.row_loss import Reduce, RowLoss
-from jax_ops._loss.scores import Scoring, checked_cap
+from jax_ops._loss.scores import Scoring, checked_softcap
 from jax_ops._loss.source import LogitsSource
 from jax_ops._row_losses.normalizer import Merged
 
@@ -60,8 +66,8 @@ class Statistics(NamedTuple):
     deficit: Array
     to_mixture: Array  # It is 0 for a KL. Only the JSD's gradient kernel reads it.
     label_max: Array
-    others: Array
-    own: Array
+    other_classes_sum_exp: Array
+    label_score: Array
 
 
 class Distillation(RowLoss[Statistics]):
@@ -80,12 +86,16 @@ class Distillation(RowLoss[Statistics]):
         divergence = self._kl(
             log_q, log_p, student_max, teacher_max, jnp.zeros_like(x), lambda y: y.sum(-1)
         )
-        label_max = others = own = zeros = jnp.zeros_like(divergence)
+        label_max = other_classes_sum_exp = label_score = zeros = jnp.zeros_like(divergence)
         if self.with_labels:
-            label_max, own = student_max, jnp.where(is_label, x, 0).sum(-1)
-            others = jnp.where(is_label, 0, jnp.exp(x - finite(label_max)[..., None])).sum(-1)
+            label_max, label_score = student_max, jnp.where(is_label, x, 0).sum(-1)
+            other_classes_sum_exp = jnp.where(
+                is_label, 0, jnp.exp(x - clamp_to_finite(label_max)[..., None])
+            ).sum(-1)
         normalizers = student_max, student_sum, teacher_max, teacher_sum
-        return Statistics(*normalizers, divergence, zeros, zeros, label_max, others, own)
+        return Statistics(
+            *normalizers, divergence, zeros, zeros, label_max, other_classes_sum_exp, label_score
+        )
 
     def merge(self, segments: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
         q = Merged.of(segments.max, segments.sum_exp_minus_one, reduce, scoring)
@@ -94,7 +104,10 @@ class Distillation(RowLoss[Statistics]):
         log_q, log_p = q.log_share, p.log_share
         divergence = self._kl(log_q, log_p, q.max, p.max, segments.divergence, total)
         label_max = reduce("max", lax.stop_gradient(segments.label_max))
-        others = total(segments.others * jnp.exp(finite(segments.label_max) - finite(label_max)))
+        other_classes_sum_exp = total(
+            segments.other_classes_sum_exp
+            * jnp.exp(clamp_to_finite(segments.label_max) - clamp_to_finite(label_max))
+        )
         log_a = log_q if self.divergence == _REVERSE_KL else log_p
         return Statistics(
             max=q.max,
@@ -105,8 +118,8 @@ class Distillation(RowLoss[Statistics]):
             deficit=total(lax.stop_gradient(jnp.exp(log_a) * segments.deficit)),
             to_mixture=jnp.zeros_like(divergence),
             label_max=label_max,
-            others=others,
-            own=total(segments.own),
+            other_classes_sum_exp=other_classes_sum_exp,
+            label_score=total(segments.label_score),
         )
 
     def _kl(
@@ -134,21 +147,25 @@ class Distillation(RowLoss[Statistics]):
         is_close = (abs(log_ratio) < 1) & (a > 0)
         small = jnp.where(is_close, log_ratio, 0)
         terms = jnp.where(
-            is_close, a * (small + jnp.expm1(-small)), times(a, log_ratio) + jnp.exp(log_b) - a
+            is_close,
+            a * (small + jnp.expm1(-small)),
+            times_finite_grad(a, log_ratio) + jnp.exp(log_b) - a,
         )
-        kl = jnp.where(is_minus_infinity(max_a), 0, total(terms + times(a, masked_by(a, inner_kl))))
+        kl = jnp.where(
+            is_minus_infinity(max_a), 0, total(terms + times_finite_grad(a, masked_by(a, inner_kl)))
+        )
         # An infinite reverse KL gets no gradient, because no finite step would make it finite.
         return jnp.where(is_plus_infinity(kl) & is_reverse, lax.stop_gradient(kl), kl)
 
-    def gathered(self, run_pass: Callable[[RowLoss], Any]) -> Statistics:
+    def run_passes(self, run_pass: Callable[[RowLoss], Any]) -> Statistics:
         """Makes two passes for the JSD, whose mixture needs both normalizers of whole rows."""
         if self.divergence != _JSD:
             return run_pass(self)
         s: Statistics = run_pass(self.replace(divergence=_FORWARD_KL))
         valid = ~jnp.isnan(s.sum_exp_minus_one + s.teacher_sum_exp_minus_one)
         normalizers = {
-            "max": finite(s.max),
-            "teacher_max": finite(s.teacher_max),
+            "max": clamp_to_finite(s.max),
+            "teacher_max": clamp_to_finite(s.teacher_max),
             "log_sum": jnp.log1p(s.sum_exp_minus_one),
             "teacher_log_sum": jnp.log1p(s.teacher_sum_exp_minus_one),
         }
@@ -159,13 +176,13 @@ class Distillation(RowLoss[Statistics]):
         to_mixture = jnp.where(valid, lax.stop_gradient(kl.student), 0)
         student_kl = kl.student - to_mixture * (kl.mass - lax.stop_gradient(kl.mass))
         divergence = self.student_share * student_kl + self.teacher_share * kl.teacher
-        divergence += guards.or_nan(valid, 0, divergence.dtype)
+        divergence += guards.nan_unless(valid, 0, divergence.dtype)
         return s._replace(divergence=divergence, deficit=0 * to_mixture, to_mixture=to_mixture)
 
     def losses(self, s: Statistics, scoring: Scoring) -> Array:
         temperature = 1 / scoring.over_temperature(jnp.ones_like(s.divergence))
         divergence_weight = (1 - self.label_weight) * temperature**2
-        is_infinite, divergence = s.deficit < 0, guards.not_negative(s.divergence)
+        is_infinite, divergence = s.deficit < 0, guards.clamp_negative(s.divergence)
         if self.divergence == _REVERSE_KL:
             divergence = jnp.where(is_infinite, lax.stop_gradient(divergence), divergence)
         # The logarithm avoids an infinite constant, which would set off jax.debug_infs.
@@ -177,15 +194,15 @@ class Distillation(RowLoss[Statistics]):
         if self.divergence != _FORWARD_KL:
             undefined |= is_minus_infinity(s.max)
         # As a factor of sum_exp_minus_one, the NaN reaches the gradient of every class.
-        loss += guards.or_nan(~undefined, 0, loss.dtype) * s.sum_exp_minus_one
+        loss += guards.nan_unless(~undefined, 0, loss.dtype) * s.sum_exp_minus_one
         if not self.with_labels:
             return loss
-        gap = finite(s.label_max) - s.own
+        gap = clamp_to_finite(s.label_max) - s.label_score
         # The two forms are equal. Nothing cancels in the log1p form if the label is near the max.
-        is_near_max, sum_exp = gap < 1, s.others + jnp.exp(-gap)
+        is_near_max, sum_exp = gap < 1, s.other_classes_sum_exp + jnp.exp(-gap)
         label_loss = jnp.where(
             is_near_max,
-            jnp.log1p(s.others * jnp.exp(jnp.where(is_near_max, gap, 0))),
+            jnp.log1p(s.other_classes_sum_exp * jnp.exp(jnp.where(is_near_max, gap, 0))),
             jnp.log(jnp.where(sum_exp == 0, 1, sum_exp)) + gap,
         )
         return loss + _weighted(self.label_weight, label_loss)
@@ -217,22 +234,22 @@ class Distillation(RowLoss[Statistics]):
             "log_term_scale": log_term_scale,
             "offset": jnp.log1p(s.sum_exp_minus_one) - jnp.log1p(s.teacher_sum_exp_minus_one),
             "label_max": s.label_max,
-            "dothers": d.others,
-            "down": d.own,
+            "dother_classes_sum_exp": d.other_classes_sum_exp,
+            "dlabel_score": d.label_score,
         }
 
 
 def _log_softmax(x: Array, scoring: Scoring) -> tuple[Array, Array, Array]:
     """Returns the max, the sum_exp_minus_one and the log-probabilities of the scores `x`."""
     maximum = lax.stop_gradient(x).max(-1)
-    minus_gap = scoring.over_temperature(x - finite(maximum)[..., None])
+    minus_gap = scoring.over_temperature(x - clamp_to_finite(maximum)[..., None])
     sum_exp_minus_one = jnp.exp(minus_gap).sum(-1) - ~is_minus_infinity(maximum)
     return maximum, sum_exp_minus_one, minus_gap - jnp.log1p(sum_exp_minus_one)[..., None]
 
 
 def _weighted(weight: Array, term: Array) -> Array:
     """Returns `weight * term`, where a weight of 0 masks +inf but does not mask NaN."""
-    return times(weight, jnp.where((weight == 0) & is_plus_infinity(term), 0, term))
+    return times_finite_grad(weight, jnp.where((weight == 0) & is_plus_infinity(term), 0, term))
 
 
 class _MixtureStatistics(NamedTuple):
@@ -338,9 +355,9 @@ def distillation(
             "labels must be given unless label_weight is a Python or NumPy 0, got None"
         )
     scoring = driver.scoring.replace(
-        teacher_softcap=checked_cap("teacher_softcap", teacher_softcap, dtype)
+        teacher_softcap=checked_softcap("teacher_softcap", teacher_softcap, dtype)
     )
-    source = driver.source.following(teacher.rows)
+    source = driver.source.adopt_sharding(teacher.rows)
     driver = driver.replace(source=source, teacher=teacher, scoring=scoring)
     loss = Distillation(weight, kind, with_labels, *_checked_shares(teacher_share, dtype))
     return LossCall(driver, loss).run()["losses"]

@@ -28,8 +28,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Named, Static, avals, checks, guards
-from jax_ops._core.derivatives import product
-from jax_ops._core.guards import finite, times_or_zero
+from jax_ops._core.derivatives import times_zero_safe_grad
+from jax_ops._core.guards import clamp_to_finite, times_or_zero
 from jax_ops._loss.driver import Driver, narrow_host_labels
 from jax_ops._loss.entry import LossCall
 from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, ForwardPass
@@ -61,7 +61,7 @@ class LogProbs(RowLoss[Statistics]):
         # The value of `max_tangent` is 0. It gives the max the argmax's derivative, so that nothing
         # cancels in the derivatives of the log-probabilities and the entropy.
         max_tangent = jnp.where(row.is_argmax, x - lax.stop_gradient(x), 0).sum(-1)
-        gap = scoring.over_temperature(finite(row.max) + max_tangent[..., None] - x)
+        gap = scoring.over_temperature(clamp_to_finite(row.max) + max_tangent[..., None] - x)
         gap = jnp.where(row.is_argmax, 0, gap)
         exponentials = jnp.where(row.is_argmax, 0, jnp.exp(-gap))
         sum_exp_minus_one = exponentials.sum(-1) - row.argmax_missed
@@ -93,7 +93,7 @@ class LogProbs(RowLoss[Statistics]):
         )
         return {"max": s.max, "softmax_scale": softmax_scale, "log_term_scale": log_term_scale}
 
-    def entries(self, ids: Array, s: Statistics, d: Statistics) -> Named:
+    def id_gradients(self, ids: Array, s: Statistics, d: Statistics) -> Named:
         """Returns the ids without duplicates, and dx at each of them."""
         ids, dlog_p, log_p = _deduplicated(ids, d.log_probs, s.log_probs)
         p, dtotal = jnp.exp(log_p), d.log_probs.sum(-1, keepdims=True)
@@ -108,7 +108,7 @@ class LogProbs(RowLoss[Statistics]):
 
 
 def _at_ids(x: Array, ids: Array) -> Array:
-    x, ids = avals.indexable((x, ids), x.ndim - 1)
+    x, ids = avals.safe_to_gather((x, ids), x.ndim - 1)
     return jnp.take_along_axis(x, jnp.maximum(ids, 0), -1, mode="promise_in_bounds")
 
 
@@ -167,9 +167,9 @@ class _LogProbsCall(LossCall):
     def sharded_driver(self) -> Driver:
         source, mask = self.driver.source, self.driver.weights
         id_rows = avals.like(cast(Array, self.driver.labels), dims=slice(source.rows.ndim))
-        source = source.following(id_rows)
+        source = source.adopt_sharding(id_rows)
         if mask is not None:
-            source = source.following(jnp.broadcast_to(mask, source.rows.shape))
+            source = source.adopt_sharding(jnp.broadcast_to(mask, source.rows.shape))
         return self.driver.replace(source=source)
 
     def run_general(self) -> Named:
@@ -187,9 +187,9 @@ class _LogProbsCall(LossCall):
         forward_pass = ForwardPass(driver.source, label, self.loss, driver.row_scoring(), ids)
         s = cast(Statistics, driver.statistics(forward_pass))
         # Unlike a negation, the subtraction from 0 leaves no -0.
-        log_probs = 0 - guards.not_negative(-_guarded(s.log_probs, ignored, ~out_of_range))
+        log_probs = 0 - guards.clamp_negative(-_guarded(s.log_probs, ignored, ~out_of_range))
         out = {
-            "entropies": guards.not_negative(_guarded(s.entropy, skipped, True)),
+            "entropies": guards.clamp_negative(_guarded(s.entropy, skipped, True)),
             "losses": log_probs[..., 0] if has_one_id else log_probs,
         }
         return {name: out[name] for name in self.result_names()}
@@ -198,5 +198,5 @@ class _LogProbsCall(LossCall):
 def _guarded(x: Array, masked: Array, valid: Array | bool) -> Array:
     """Returns `x` with 0 where `masked`, and with NaN at any other element that is not `valid`."""
     # As a factor, a NaN reaches the derivatives too, unless the cotangent is 0.
-    factor = guards.or_nan(masked | (valid & ~jnp.isnan(x)), 1, x.dtype)
-    return product(factor, jnp.where(masked, 0, x))
+    factor = guards.nan_unless(masked | (valid & ~jnp.isnan(x)), 1, x.dtype)
+    return times_zero_safe_grad(factor, jnp.where(masked, 0, x))

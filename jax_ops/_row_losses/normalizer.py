@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core.guards import finite, is_minus_infinity
+from jax_ops._core.guards import clamp_to_finite, is_minus_infinity
 from jax_ops._loss.row_loss import NO_INDEX, Reduce
 from jax_ops._loss.scores import Scoring
 
@@ -52,7 +52,7 @@ class Merged(NamedTuple):
     def of(maxima: Array, sums: Array, reduce: Reduce, scoring: Scoring) -> "Merged":
         """Merges each segment's `max` and `sum_exp_minus_one`."""
         maximum, has_scores = reduce("max", lax.stop_gradient(maxima)), ~is_minus_infinity(maxima)
-        shift = scoring.over_temperature(finite(maximum) - lax.stop_gradient(maxima))
+        shift = scoring.over_temperature(clamp_to_finite(maximum) - lax.stop_gradient(maxima))
         is_max = has_scores & (maxima == maximum)
         max_count = reduce("sum", is_max.astype(sums.dtype))
         is_only_max = is_max & (max_count == 1)

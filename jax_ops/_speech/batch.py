@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import Record, Static, avals, checks
-from jax_ops._core.derivatives import product
-from jax_ops._core.guards import is_plus_infinity, or_nan
+from jax_ops._core.derivatives import times_zero_safe_grad
+from jax_ops._core.guards import is_plus_infinity, nan_unless
 
 _Tree = TypeVar("_Tree")
 
@@ -43,9 +43,9 @@ class Frames(Record):
             layout = f"[B, {dims}], or [{dims}] with a scalar for logit_lengths"
             checks.rank(name, x, rank + 1, rank + 1, layout)
             checks.shape("logit_lengths", lengths, x.shape[:1], "one for each example")
-        checks.short_enough(name, x, -rank, "frames")
+        checks.int32_indexable(name, x, -rank, "frames")
         if classes is None:
-            checks.short_enough(name, x, -1, "classes")
+            checks.int32_indexable(name, x, -1, "classes")
             classes = x.shape[-1]
         index = checks.static_int("blank", blank)
         if not 0 <= index < classes:
@@ -107,7 +107,7 @@ class Transcripts(Record):
         """
         (frames, invalid), labels = self.frames.validated(), self.labels
         counts, invalid_counts = _validated_lengths(self.lengths, labels.shape[1])
-        invalid_labels = has_bad_label(labels, counts, self.frames.classes, self.frames.blank)
+        invalid_labels = has_invalid_label(labels, counts, self.frames.classes, self.frames.blank)
         return frames, counts, invalid | invalid_counts | invalid_labels
 
     def for_ctc(self) -> tuple[Array, Array, Array, Array]:
@@ -123,20 +123,22 @@ def _validated_lengths(lengths: Array, size: int) -> tuple[Array, Array]:
     return jnp.where(invalid, size, lengths), invalid
 
 
-def has_bad_label(labels: Array, lengths: Array, classes: int, blank: int) -> Array:
+def has_invalid_label(labels: Array, lengths: Array, classes: int, blank: int) -> Array:
     """Returns the mask of examples that have the blank or an out-of-range id among their labels."""
     invalid_labels = (labels < 0) | (labels >= classes) | (labels == blank)
-    return (invalid_labels & within(lengths, labels.shape[1])).any(1)
+    return (invalid_labels & length_mask(lengths, labels.shape[1])).any(1)
 
 
-def within(lengths: Array, size: int) -> Array:
+def length_mask(lengths: Array, size: int) -> Array:
     """Returns the `[B, size]` mask of the indices that are below each example's length."""
     return jnp.arange(size, dtype=np.int32) < lengths[:, None]
 
 
-def finished(losses: Array, invalid: Array, zero_infinity: bool) -> Array:
+def finalize_losses(losses: Array, invalid: Array, zero_infinity: bool) -> Array:
     """Applies `zero_infinity`, and makes the losses of invalid examples NaN."""
     if zero_infinity:
         losses = jnp.where(is_plus_infinity(losses), 0, losses)
     # Multiplying by NaN also makes the gradient NaN, unless the cotangent is 0.
-    return product(avals.sharded_as(or_nan(~invalid, 1, losses.dtype), losses), losses)
+    return times_zero_safe_grad(
+        avals.sharded_as(nan_unless(~invalid, 1, losses.dtype), losses), losses
+    )

@@ -33,7 +33,7 @@ def initial_log_probs(like: Array) -> Array:
 
 def as_loss(log_probability: Array) -> Array:
     """Returns `-log_probability`, clamped at 0, and with a derivative of 0 where it is infinite."""
-    return guards.not_negative(jnp.where(log_probability == -np.inf, np.inf, -log_probability))
+    return guards.clamp_negative(jnp.where(log_probability == -np.inf, np.inf, -log_probability))
 
 
 def per_example(layout: Layout, operands: Named, whole: int) -> Named:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Lowering, Named, Operator, avals
-from jax_ops._core.derivatives import ZeroWins
+from jax_ops._core.derivatives import TimesOrZero
 from jax_ops._speech.lattice import as_loss, initial_log_probs, log_add, per_example, shift_right
 
 
@@ -24,7 +24,7 @@ class TransducerLoss(Operator[Array]):
         """Runs the forward algorithm, with one step for each anti-diagonal of constant t + u."""
         _, frames, positions, _ = self.log_probs.shape
         u, counts = jnp.arange(positions), self.label_lengths[:, None]
-        padded = jnp.pad(avals.indexable(self.log_probs, 1), [(0, 0), (0, 1), (0, 0), (0, 0)])
+        padded = jnp.pad(avals.safe_to_gather(self.log_probs, 1), [(0, 0), (0, 1), (0, 0), (0, 0)])
         t = jnp.arange(frames + positions - 1)[:, None] - u
         diagonals = jnp.moveaxis(padded[:, jnp.where(t < 0, frames, t).clip(max=frames), u], 1, 0)
 
@@ -48,7 +48,7 @@ class TransducerLoss(Operator[Array]):
 
     def jvp(self, tangents: Named) -> tuple[Array, Array]:
         loss, posteriors = _TransducerPosteriors(self).bind()
-        return loss, -ZeroWins(tangents["log_probs"], posteriors).bind().sum((1, 2, 3))
+        return loss, -TimesOrZero(tangents["log_probs"], posteriors).bind().sum((1, 2, 3))
 
     def call(self, lowering: Lowering, for_gradient: bool) -> tuple[Array, Array]:
         """Returns the loss and the posteriors, which the kernel writes only `for_gradient`."""
@@ -59,7 +59,7 @@ class TransducerLoss(Operator[Array]):
             "shares": (layout.shape if for_gradient else (*examples, 1, 1, 1), dtype),
             "states": ((*examples, 2, positions, 4), np.dtype(np.uint32)),
         }
-        operands = per_example(layout, layout.own | {"log_probs": _skewed(self.log_probs, 1)}, 3)
+        operands = per_example(layout, layout.arrays | {"log_probs": _skewed(self.log_probs, 1)}, 3)
         out = layout.call("rnnt_lattice", operands, results, for_gradient=for_gradient)
         return out["loss"][..., 0, 0, 0], _skewed(out["shares"], -1)
 
@@ -69,9 +69,9 @@ def _skewed(cells: Array, direction: int) -> Array:
     frames, positions = cells.shape[-3:-1]
     u = jnp.arange(positions, dtype=np.int32)
     t = (jnp.arange(frames, dtype=np.int32)[:, None] - direction * u) % frames
-    unsharded = avals.indexable(cells, cells.ndim - 3)
+    unsharded = avals.safe_to_gather(cells, cells.ndim - 3)
     rolled = unsharded.at[..., t, u, :].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return avals.indexable(rolled, cells.ndim - 3)
+    return avals.safe_to_gather(rolled, cells.ndim - 3)
 
 
 class _TransducerPosteriors(Operator[tuple[Array, Array]]):

@@ -25,8 +25,8 @@ from jax_ops._core.guards import is_plus_infinity, times_or_zero
 from jax_ops._lazy import consumers
 from jax_ops._lazy.logits import LazyLogits
 from jax_ops._loss import masking
-from jax_ops._ops.sigmoid_focal_loss import focused
-from jax_ops._speech.batch import has_bad_label
+from jax_ops._ops.sigmoid_focal_loss import focal_formula
+from jax_ops._speech.batch import has_invalid_label
 
 __all__ = [
     "ctc_loss",
@@ -201,7 +201,7 @@ def sigmoid_focal_loss(
         losses = jax_ops.sigmoid_focal_loss(x, targets, **options)
     else:
         arrays = (y.astype(dtype) for y in (x, targets, _on_device("gamma", gamma)))
-        losses = masking.elementwise(focused, *arrays)
+        losses = masking.elementwise(focal_formula, *arrays)
     if alpha is not None and kernel_alpha is None:
         positive_weight, y = _on_device("alpha", alpha).astype(dtype), targets.astype(dtype)
         losses = masking.elementwise(_alpha_weighted, losses, positive_weight, y)
@@ -289,7 +289,7 @@ def ctc_loss(
     real_labels = _unpadded("label_paddings", label_paddings, ids.shape)
     x = avals.with_auto_axes(lambda xs: jax.vmap(_real_frames_first)(*xs), (x, real_frames), x)
     ids, counts = checks.saturated(ids), real_labels.sum(1)
-    invalid = has_bad_label(ids, counts, x.shape[2], blank_id)
+    invalid = has_invalid_label(ids, counts, x.shape[2], blank_id)
     counts = jnp.where(invalid, 0, counts)
     losses = jax_ops.ctc_loss(x, real_frames.sum(1), ids, counts, blank=blank_id)
     impossible = 0 - checks.scalar("log_epsilon", log_epsilon).astype(losses.dtype)
@@ -405,5 +405,7 @@ def _unpadded(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> Array:
 
 def _real_frames_first(logits: Array, real: Array) -> Array:
     # Declaring a permutation keeps atomics out of the gradient.
-    logits, order = avals.indexable((logits, jnp.argsort(~real, stable=True)), 0)
-    return avals.indexable(logits.at[order].get(unique_indices=True, mode="promise_in_bounds"), 0)
+    logits, order = avals.safe_to_gather((logits, jnp.argsort(~real, stable=True)), 0)
+    return avals.safe_to_gather(
+        logits.at[order].get(unique_indices=True, mode="promise_in_bounds"), 0
+    )

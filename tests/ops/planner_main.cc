@@ -11,8 +11,8 @@ int main() {
   int64_t packs, scratch_bytes;
   int input_buffers, sum_buffers;
   while (std::cin >> device.multiprocessors >> device.shared_bytes >> device.max_cluster_size >>
-         work.tasks >> packs >> input_buffers >> sum_buffers >> work.revisited >> work.lookahead >>
-         scratch_bytes) {
+         work.tasks >> packs >> input_buffers >> sum_buffers >> work.revisited >>
+         work.prefetch_depth >> scratch_bytes) {
     device.shared_bytes -= kSharedOverhead;
     work.column_sums = sum_buffers > 0;
     const Plan plan = scratch_bytes ? plan_block(device, work.tasks, packs, scratch_bytes)

@@ -8,7 +8,7 @@ from support import FLOATS, assert_close, assert_same_bits, check, normal
 from support import references as ref
 
 import jax_ops
-from jax_ops._core import words
+from jax_ops._core import uint32_pairs
 
 pytestmark = pytest.mark.quick
 
@@ -76,7 +76,7 @@ def test_kinds_of_key(make):
 
 def test_indices_past_32_bits_in_the_formula():
     strides = [2**40 + 12345, 2**32 - 1]
-    low, high = map(np.asarray, words.strided_index((5, 70_000), strides))
+    low, high = map(np.asarray, uint32_pairs.strided_index((5, 70_000), strides))
     want = np.arange(5)[:, None] * strides[0] + np.arange(70_000) * strides[1]
     np.testing.assert_array_equal(high.astype(np.int64) << 32 | low, want)
 

@@ -17,9 +17,9 @@ from support import (
 from support import references as ref
 
 from jax_ops import softmax_cross_entropy as loss
-from jax_ops._loss.cross_entropy import CrossEntropy
 from jax_ops._loss.row_loss import NO_INDEX
 from jax_ops._loss.scores import Scoring
+from jax_ops._row_losses.cross_entropy import CrossEntropy
 
 both_routes = pytest.mark.parametrize("reduction", ["none", "sum"])
 MASKED = [-np.inf, 0.0, 0.0]

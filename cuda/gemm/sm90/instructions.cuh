@@ -8,8 +8,8 @@
 
 #include "ffi/call.h"
 #include "gemm/intrinsics.cuh"
-#include "loop/gpu/barrier.cuh"
 #include "loop/gpu/device.h"
+#include "loop/gpu/mbarrier.cuh"
 
 namespace jax_ops::gemm::sm90 {
 

@@ -36,10 +36,10 @@ struct Kernel : Sm90Geometry {
     const int warp = warp_uniform(thread_index() / 32), lane = thread_index() % 32;
     if (thread_index() == 0) {
       for (Pipeline stage = pipeline; stage.iteration < kStages; ++stage.iteration) {
-        make_barrier(stage.full_barrier(), 1);
-        make_barrier(stage.empty_barrier(), kClusterSize * kConsumerWarps);
+        mbarrier_init(stage.full_barrier(), 1);
+        mbarrier_init(stage.empty_barrier(), kClusterSize * kConsumerWarps);
       }
-      make_barrier(pipeline.stagger_barrier(), kConsumerWarps / 2);
+      mbarrier_init(pipeline.stagger_barrier(), kConsumerWarps / 2);
     }
     sync_cluster();
     TileScheduler<Sm90Geometry> scheduler(shape, warp_uniform(*shape.dynamic_size));
@@ -79,8 +79,8 @@ struct Kernel : Sm90Geometry {
     for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
       const int k = (tile.first_k_tile + i) * kTileK;
       const uint32_t barrier = pipeline.full_barrier();
-      wait_past(pipeline.empty_barrier(), !pipeline.parity());
-      arrive_expecting(barrier, kStageBytes);
+      mbarrier_wait(pipeline.empty_barrier(), !pipeline.parity());
+      mbarrier_arrive_expect_tx(barrier, kStageBytes);
       load<kMajorA, kBoxesA>(a, tile.m, k, !shape.cluster_along_m, pipeline.box(0), barrier);
       load<kMajorB, kBoxesB>(b, tile.n, k, shape.cluster_along_m, pipeline.box(kBoxesA), barrier);
     }
@@ -132,8 +132,9 @@ struct Kernel : Sm90Geometry {
     const bool staggered = tile.k_tiles >= kStages, is_second = warp >= kConsumerWarps / 2;
     const int first_held_back = staggered && is_second ? tile.k_tiles - (kStages - 1) : -1;
     for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
-      if (i == first_held_back) wait_past(pipeline.stagger_barrier(), pipeline.staggered_tiles % 2);
-      wait_past(pipeline.full_barrier(), pipeline.parity());
+      if (i == first_held_back)
+        mbarrier_wait(pipeline.stagger_barrier(), pipeline.staggered_tiles % 2);
+      mbarrier_wait(pipeline.full_barrier(), pipeline.parity());
       wgmma_fence();
       UNROLL for (int slice = 0; slice < kTileK / 16; ++slice) {
         wgmma_m64n256k16<kMajorA == kMNMajor, kMajorB == kMNMajor>(
@@ -142,7 +143,7 @@ struct Kernel : Sm90Geometry {
       }
       wgmma_commit();
       if (i == tile.k_tiles - 1 && staggered && !is_second && lane == 0) {
-        arrive_in_block(pipeline.stagger_barrier(), block_index() % kClusterSize);
+        mbarrier_arrive_cluster(pipeline.stagger_barrier(), block_index() % kClusterSize);
       }
       wgmma_wait_for_previous();
       if (i > 0) release_previous_stage(pipeline, lane);
@@ -153,7 +154,7 @@ struct Kernel : Sm90Geometry {
   // Both producers write to each block's stage, so lane i arrives at the empty barrier of block i.
   static INLINE void release_previous_stage(const Pipeline& pipeline, int lane) {
     if (lane >= kClusterSize) return;
-    arrive_in_block(Pipeline{pipeline.base, pipeline.iteration - 1}.empty_barrier(), lane);
+    mbarrier_arrive_cluster(Pipeline{pipeline.base, pipeline.iteration - 1}.empty_barrier(), lane);
   }
 
   // Returns wgmma's shared-memory descriptor for one 16-wide slice of K, in the boxes that start at

@@ -7,7 +7,7 @@ namespace jax_ops {
 using FewLanes = Vec<float, 2 * kLanes<float>>;
 using ManyLanes = FewLanes;
 
-inline bool has_room_for_many(int64_t) { return true; }
+inline bool has_room_for_many_lanes(int64_t) { return true; }
 
 template <class V, class... Arrays>
 Plan plan_tiles(int64_t tasks, TileShape& shape, Arrays&...) {
@@ -15,7 +15,7 @@ Plan plan_tiles(int64_t tasks, TileShape& shape, Arrays&...) {
   return {{tasks}, kElementsPerJob / 16};
 }
 
-inline void await_tiles() {}
+inline void wait_for_tiles() {}
 
 template <class V, class Source>
 class Tile {
@@ -28,15 +28,15 @@ class Tile {
 
     INLINE V get(int column) const { return load_full<V>(columns[column]); }
     INLINE void set(int column, const V& x) const { store_full(columns[column], x); }
-    INLINE V pick(const V& column_by_lane) const {
+    INLINE V gather(const V& column_by_lane) const {
       return V::generate([&](int lane) { return columns[int(column_by_lane[lane])][lane]; });
     }
-    INLINE void place(const V& column_by_lane, const V& x) const {
+    INLINE void scatter(const V& column_by_lane, const V& x) const {
       for (int lane = 0; lane < N; ++lane) columns[int(column_by_lane[lane])][lane] = x[lane];
     }
   };
 
-  OUTLINE Tile(const Team&, const Source& source, TileShape shape, int64_t first, int count)
+  NOINLINE Tile(const ThreadGroup&, const Source& source, TileShape shape, int64_t first, int count)
       : width_(shape.width), size_(count * width_), begin_(first * width_) {
     if (Source::kOptional && !source.data) return;
     float rows[N * kMaxTileWidth];
@@ -51,14 +51,14 @@ class Tile {
 
   Lanes lanes(int) { return {columns_}; }
 
-  OUTLINE void store(const Source& out) const {
+  NOINLINE void store(const Source& out) const {
     float rows[N * kMaxTileWidth];
     for (int k = 0; k < width_; ++k) {
       UNROLL for (int lane = 0; lane < N; ++lane) rows[lane * width_ + k] = columns_[k][lane];
     }
     for (int i = 0; i < size_; i += Flat::kSize) {
       const int count = smaller(size_ - i, Flat::kSize);
-      out.store(Pack<int>{begin_ + i, i, count}, load<Flat>(rows + i, count));
+      out.store(PackPosition<int>{begin_ + i, i, count}, load<Flat>(rows + i, count));
     }
   }
 

@@ -3,7 +3,7 @@
 // fence on all of the GPU's memory.
 #pragma once
 
-#include "loop/gpu/barrier.cuh"
+#include "loop/gpu/mbarrier.cuh"
 #include "simd/math.h"
 
 namespace jax_ops {
@@ -15,7 +15,7 @@ class ClusterAllGather {
  public:
   // Every thread of the cluster must call this before the first round.
   static INLINE void init_barriers() {
-    if (threadIdx.x < 2) make_barrier(ClusterAllGather(threadIdx.x).barrier_, 1);
+    if (threadIdx.x < 2) mbarrier_init(ClusterAllGather(threadIdx.x).barrier_, 1);
     __cluster_barrier_arrive_relaxed();
     __cluster_barrier_wait();
   }
@@ -33,10 +33,10 @@ class ClusterAllGather {
     if (threadIdx.x < blocks) {
       constexpr int kWords = sizeof(T) / 4;
       static_assert(std::is_empty_v<T> || sizeof(T) % 4 == 0, "values are sent in words");
-      if (threadIdx.x == 0) arrive_expecting(barrier_, blocks * 4 * kWords);
+      if (threadIdx.x == 0) mbarrier_arrive_expect_tx(barrier_, blocks * 4 * kWords);
       const uint32_t entry = __cvta_generic_to_shared(by_block + __clusterRelativeBlockRank());
-      const uint32_t remote_entry = in_block(entry, threadIdx.x),
-                     remote_barrier = in_block(barrier_, threadIdx.x);
+      const uint32_t remote_entry = map_shared_rank(entry, threadIdx.x),
+                     remote_barrier = map_shared_rank(barrier_, threadIdx.x);
       UNROLL for (int i = 0; i < kWords; ++i) {
         uint32_t word;
         memcpy(&word, reinterpret_cast<const char*>(&value) + 4 * i, 4);
@@ -47,7 +47,7 @@ class ClusterAllGather {
             : "memory");
       }
     }
-    wait_past_in_cluster(barrier_, parity_);
+    mbarrier_wait_cluster(barrier_, parity_);
   }
 
  private:

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "loop/gpu/device.h"
-#include "loop/gpu/team.cuh"
+#include "loop/gpu/thread_group.cuh"
 
 namespace jax_ops {
 
@@ -16,7 +16,7 @@ int64_t segment_length(int64_t size, int packs) {
 
 // Plans the thread groups, and assigns each array its staging buffers within a pipeline stage.
 template <class V, class... Arrays>
-Plan plan_teams(const Work& work, Arrays&... arrays) {
+Plan plan_thread_groups(const Work& work, Arrays&... arrays) {
   const auto buffers_for = [](int element_bytes) {
     return int(ceil_div(element_bytes * V::kSize, 16));
   };
@@ -50,14 +50,14 @@ void launch(const Call& call, const Plan& plan, const void* kernel, const void* 
 // Returns how many thread groups can be resident at once.
 template <class Limits, class Op>
 int64_t concurrent_thread_groups(const Plan& plan) {
-  return concurrent_thread_groups(plan, kRegistered<run_tasks<Limits, Team, Op>>);
+  return concurrent_thread_groups(plan, kRegistered<run_tasks<Limits, ThreadGroup, Op>>);
 }
 
-template <class Limits = Budget<64>, class AnyPlan, class Op>
+template <class Limits = RegisterBudget<64>, class AnyPlan, class Op>
 void launch(const Call& call, const AnyPlan& plan, const Op& op) {
   static_assert(sizeof(Plan) + sizeof(Op) <= 4096, "too large for kernel parameters");
   static_assert(std::is_trivially_copyable_v<Op>, "a functor is copied to the GPU as bytes");
-  using Threads = std::conditional_t<std::is_same_v<AnyPlan, BlockPlan>, Block, Team>;
+  using Threads = std::conditional_t<std::is_same_v<AnyPlan, BlockPlan>, Block, ThreadGroup>;
   launch(call, plan, kRegistered<run_tasks<Limits, Threads, Op>>, &op);
 }
 

@@ -69,7 +69,8 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int input
   // task.
   const int64_t threads_to_coalesce = packs < 6 ? 1 : packs < 24 ? 2 : 4;
   int max_threads = kBlockSize;
-  while (work.lookahead * input_buffers * max_threads > max_buffers * kBlockSize) max_threads /= 2;
+  while (work.prefetch_depth * input_buffers * max_threads > max_buffers * kBlockSize)
+    max_threads /= 2;
 
   Plan plan{work.tasks};
   plan.group_size =
@@ -109,7 +110,7 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int input
   }
   const int64_t packs_per_thread = ceil_div(packs, plan.group_size);
   const int stages =
-      plan.resident ? packs_per_thread : std::min<int64_t>(packs_per_thread, work.lookahead);
+      plan.resident ? packs_per_thread : std::min<int64_t>(packs_per_thread, work.prefetch_depth);
   plan.buffer_bytes = plan.block_size * 16;
   plan.stage_bytes =
       (plan.resident ? input_buffers + sum_buffers : input_buffers) * plan.buffer_bytes;

@@ -2,7 +2,7 @@
 // cp.async, which keeps enough bytes in flight without using registers or unrolling the loop.
 #pragma once
 
-#include "loop/gpu/team.cuh"
+#include "loop/gpu/thread_group.cuh"
 
 namespace jax_ops {
 
@@ -46,8 +46,8 @@ class StagedPack {
  public:
   using Stored = RawPack<S, N>;
 
-  INLINE StagedPack(const Team& team, uint32_t address)
-      : address_(address), stride_(team.plan.buffer_bytes) {}
+  INLINE StagedPack(const ThreadGroup& threads, uint32_t address)
+      : address_(address), stride_(threads.plan.buffer_bytes) {}
 
   INLINE Stored read() const {
     Stored raw;
@@ -75,38 +75,38 @@ class StagedPack {
 // Packs start at aligned addresses, so a range may have a partial pack at each end. Partial packs
 // are read directly from global memory. Thread r of a group of n handles packs r, r + n, and so on.
 // The pipeline stages form a ring, and the copies run PrefetchDepth packs ahead of the computation.
-template <class V, int Lookahead = kUsualLookahead>
+template <class V, int PrefetchDepth = kDefaultPrefetchDepth>
 class Range {
   static constexpr int N = V::kSize;
   static_assert((N & (N - 1)) == 0, "a pack's aligned address is found by masking");
-  static_assert(Lookahead >= 1, "a thread waits for the oldest of its copies");
+  static_assert(PrefetchDepth >= 1, "a thread waits for the oldest of its copies");
 
  public:
-  INLINE Range(const Team& team, int64_t begin, int length, bool fast_path = true)
-      : team_(team),
+  INLINE Range(const ThreadGroup& threads, int64_t begin, int length, bool fast_path = true)
+      : threads_(threads),
         begin_(begin),
         length_(length),
-        fast_path_(fast_path && team.plan.allows_fast_path) {}
+        fast_path_(fast_path && threads.plan.allows_fast_path) {}
 
   template <class F, class... Arrays>
-  INLINE void each(F f, const Arrays&... arrays) const {
+  INLINE void for_each(F f, const Arrays&... arrays) const {
     run_pipeline(f, true, arrays...);
   }
 
   template <class F, class... Arrays>
-  INLINE void again(F f, const Arrays&... arrays) const {
-    run_pipeline(f, !team_.plan.resident, arrays...);
+  INLINE void revisit(F f, const Arrays&... arrays) const {
+    run_pipeline(f, !threads_.plan.resident, arrays...);
   }
 
   // Stores x so that `revisit` can read it, and returns it rounded to the output's type. `output`
   // must have the shared_offset of an input of the same type, whose staged pack it overwrites.
-  template <class Output, class At>
-  INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {
+  template <class Output, class Pack>
+  INLINE V store_and_keep(const Output& output, const Pack& pack, const V& x) const {
     return output.visit([&](auto* values) {
-      const auto shared = staged_pack(values, at.stage + output.shared_offset);
+      const auto shared = staged_pack(values, pack.stage + output.shared_offset);
       const auto raw = decltype(shared)::Stored::narrow(x);
-      raw.write(values + at.index, at.count);
-      if (team_.plan.resident) shared.write(raw);
+      raw.write(values + pack.index, pack.count);
+      if (threads_.plan.resident) shared.write(raw);
       return raw.template widen<typename V::Value>();
     });
   }
@@ -116,11 +116,12 @@ class Range {
   INLINE void prefetch(const Arrays&... arrays) const {
 #if __CUDA_ARCH__ >= 900
     if (begin_ % 8 == 0 && length_ % 8 == 0) {
-      if (team_.thread == 0) (prefetch_bulk(arrays), ...);
+      if (threads_.thread_rank == 0) (prefetch_bulk(arrays), ...);
       return;
     }
 #endif
-    NO_UNROLL for (int offset = team_.thread * 16; offset < length_; offset += team_.size * 16) {
+    NO_UNROLL for (int offset = threads_.thread_rank * 16; offset < length_;
+                   offset += threads_.size * 16) {
       (prefetch_at(arrays, offset), ...);
     }
   }
@@ -128,19 +129,19 @@ class Range {
  private:
   // Returns the number of elements by which the first pack's aligned address precedes the range.
   INLINE int misalignment() const { return length_ < N ? 0 : int(begin_ & (N - 1)); }
-  INLINE int step() const { return team_.size * N; }
+  INLINE int step() const { return threads_.size * N; }
 
   template <class S>
   INLINE StagedPack<S, N> staged_pack(const S*, uint32_t address) const {
-    return {team_, address};
+    return {threads_, address};
   }
 
   // Calls f for each of this thread's packs. Without `loads`, the full packs are already in shared
   // memory.
   template <class F, class... Arrays>
   INLINE void run_pipeline(F& f, bool loads, const Arrays&... arrays) const {
-    const Plan& plan = team_.plan;
-    const uint32_t first_stage = team_.first_stage();
+    const Plan& plan = threads_.plan;
+    const uint32_t first_stage = threads_.first_stage();
     const auto next_stage = [&](uint32_t stage) {
       stage += plan.stage_bytes;
       return stage == first_stage + plan.shared_bytes ? first_stage : stage;
@@ -152,22 +153,22 @@ class Range {
       cp_async_commit();
     };
 
-    int start = team_.thread * N - misalignment();
+    int start = threads_.thread_rank * N - misalignment();
     uint32_t stage = first_stage, write_stage = first_stage;
     if (loads && full_pack_limit > 0) {
-      NO_UNROLL for (int i = 0; i < Lookahead; ++i, write_stage = next_stage(write_stage)) {
+      NO_UNROLL for (int i = 0; i < PrefetchDepth; ++i, write_stage = next_stage(write_stage)) {
         copy(start + i * step(), write_stage);
       }
     }
     const auto iterate = [&](auto visit) {
-      if (loads) cp_async_wait<Lookahead - 1>();
+      if (loads) cp_async_wait<PrefetchDepth - 1>();
       visit();
       if (loads)
-        copy(start + Lookahead * step(), write_stage), write_stage = next_stage(write_stage);
+        copy(start + PrefetchDepth * step(), write_stage), write_stage = next_stage(write_stage);
       start += step(), stage = next_stage(stage);
     };
     // The partial pack at the end would otherwise keep the whole group waiting for global memory.
-    if (loads && team_.thread == 0 && (begin_ + length_) % N)
+    if (loads && threads_.thread_rank == 0 && (begin_ + length_) % N)
       (prefetch_at(arrays, length_ - 1), ...);
     // A partial first pack is handled before the inner loop, so that its warp runs that loop
     // converged.
@@ -175,13 +176,14 @@ class Range {
       if (!fast_path_ || !is_full(start)) {
         iterate([&] {
           const int offset = max(start, 0);
-          const Pack<int> at{begin_ + offset, offset, min(start + N, length_) - offset, stage};
-          f(at, read_full_or_partial(arrays, at)...);
+          const PackPosition<int> pack{begin_ + offset, offset, min(start + N, length_) - offset,
+                                       stage};
+          f(pack, read_full_or_partial(arrays, pack)...);
         });
       }
       NO_UNROLL while (fast_path_ && is_full(start)) {
         iterate([&] {
-          f(Pack<FullCount<N>>{begin_ + start, start, {}, stage}, read(arrays, stage)...);
+          f(PackPosition<FullCount<N>>{begin_ + start, start, {}, stage}, read(arrays, stage)...);
         });
       }
     }
@@ -206,13 +208,13 @@ class Range {
   }
 
   template <class Input>
-  INLINE V read_full_or_partial(const Input& input, const Pack<int>& at) const {
+  INLINE V read_full_or_partial(const Input& input, const PackPosition<int>& pack) const {
     if (Input::kOptional && !input.data) return V(0);
     return input.visit([&](auto* values) {
-      const auto shared = staged_pack(values, at.stage + input.shared_offset);
-      const auto raw = at.count == N
+      const auto shared = staged_pack(values, pack.stage + input.shared_offset);
+      const auto raw = pack.count == N
                            ? shared.read()
-                           : decltype(shared)::Stored::read_lanes(values + at.index, at.count);
+                           : decltype(shared)::Stored::read_lanes(values + pack.index, pack.count);
       return raw.template widen<typename V::Value>();
     });
   }
@@ -231,7 +233,7 @@ class Range {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
   }
 
-  const Team& team_;
+  const ThreadGroup& threads_;
   int64_t begin_;
   int length_;
   bool fast_path_;
@@ -247,40 +249,42 @@ class ColumnSums {
   using Stored = RawPack<A, V::kSize>;
 
  public:
-  INLINE ColumnSums(const Team& team, int index, A* row, int length)
-      : team_(team), row_(row), length_(length) {
-    const Plan& plan = team.plan;
+  INLINE ColumnSums(const ThreadGroup& threads, int index, A* row, int length)
+      : threads_(threads), row_(row), length_(length) {
+    const Plan& plan = threads.plan;
     shared_offset_ = plan.sums_offset < 0
                          ? -1
                          : plan.sums_offset + index * Stored::kAccesses * plan.buffer_bytes;
-    for_each_pack([&](const auto& at) { write(at, V(0)); });
+    for_each_pack([&](const auto& pack) { write(pack, V(0)); });
   }
-  template <class At>
-  INLINE void add(const At& at, const V& x) const {
-    if (row_) write(at, read(at) + x);
+  template <class Pack>
+  INLINE void add(const Pack& pack, const V& x) const {
+    if (row_) write(pack, read(pack) + x);
   }
   INLINE void finish() const {
     if (shared_offset_ < 0) return;
-    for_each_pack([&](const auto& at) { store(row_ + at.offset, at.count, read(at)); });
+    for_each_pack([&](const auto& pack) { store(row_ + pack.offset, pack.count, read(pack)); });
   }
 
  private:
   template <class F>
   INLINE void for_each_pack(F f) const {
-    if (row_) Range<V>(team_, 0, length_, false).each(f);
+    if (row_) Range<V>(threads_, 0, length_, false).for_each(f);
   }
-  template <class At>
-  INLINE V read(const At& at) const {
-    if (!at.kPlain && shared_offset_ < 0) return load<V>(row_ + at.offset, int(at.count));
-    return StagedPack<A, V::kSize>(team_, at.stage + shared_offset_).read().template widen<A>();
+  template <class Pack>
+  INLINE V read(const Pack& pack) const {
+    if (!pack.kFastPath && shared_offset_ < 0) return load<V>(row_ + pack.offset, int(pack.count));
+    return StagedPack<A, V::kSize>(threads_, pack.stage + shared_offset_)
+        .read()
+        .template widen<A>();
   }
-  template <class At>
-  INLINE void write(const At& at, const V& x) const {
-    if (!at.kPlain && shared_offset_ < 0) return store(row_ + at.offset, int(at.count), x);
-    StagedPack<A, V::kSize>(team_, at.stage + shared_offset_).write(Stored::narrow(x));
+  template <class Pack>
+  INLINE void write(const Pack& pack, const V& x) const {
+    if (!pack.kFastPath && shared_offset_ < 0) return store(row_ + pack.offset, int(pack.count), x);
+    StagedPack<A, V::kSize>(threads_, pack.stage + shared_offset_).write(Stored::narrow(x));
   }
 
-  const Team& team_;
+  const ThreadGroup& threads_;
   A* row_;
   int length_, shared_offset_;
 };

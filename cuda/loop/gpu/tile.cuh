@@ -9,7 +9,7 @@ using FewLanes = Vec<float, 1>;
 // columns.
 using ManyLanes = Vec<float, 4>;
 
-inline bool has_room_for_many(int64_t row_bytes) { return row_bytes <= 48; }
+inline bool has_room_for_many_lanes(int64_t row_bytes) { return row_bytes <= 48; }
 
 // Returns the bytes from one row to the next. An odd number of words avoids bank conflicts when a
 // warp reads a column.
@@ -28,7 +28,7 @@ Plan plan_tiles(int64_t tasks, TileShape& shape, Arrays&... arrays) {
   return plan_warps(current_device(), tasks, bytes);
 }
 
-INLINE void await_tiles() {
+INLINE void wait_for_tiles() {
   cp_async_commit(), cp_async_wait<0>();
   __syncwarp();
 }
@@ -47,10 +47,10 @@ class Tile {
     INLINE void set(int column, const V& x) const {
       write([&](int) { return column; }, x);
     }
-    INLINE V pick(const V& columns) const {
+    INLINE V gather(const V& columns) const {
       return read([&](int lane) { return int(columns[lane]); });
     }
-    INLINE void place(const V& columns, const V& x) const {
+    INLINE void scatter(const V& columns, const V& x) const {
       write([&](int lane) { return int(columns[lane]); }, x);
     }
 
@@ -89,12 +89,13 @@ class Tile {
     }
   };
 
-  INLINE Tile(const Team& team, const Source& source, TileShape shape, int64_t first, int count)
-      : source_(source), thread_rank_(team.thread) {
+  INLINE Tile(const ThreadGroup& threads, const Source& source, TileShape shape, int64_t first,
+              int count)
+      : source_(source), thread_rank_(threads.thread_rank) {
     row_bytes_ = shape.width * source.element_bytes;
     begin_ = first * row_bytes_, bytes_ = count * row_bytes_;
     // The tile has the same alignment modulo 16 bytes in shared memory as in the array.
-    shared_ = dynamic_shared() + threadIdx.x / kWarpSize * team.plan.stage_bytes +
+    shared_ = dynamic_shared() + threadIdx.x / kWarpSize * threads.plan.stage_bytes +
               source.shared_offset + begin_ % 16;
     if (Source::kOptional && !source.data) return;
     __syncwarp();  // The previous tile has been read.

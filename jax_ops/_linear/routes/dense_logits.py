@@ -17,7 +17,7 @@ def forward(job: Job) -> Named:
 
 def loss(job: Job, logits: Named) -> tuple[Statistics | None, Array | None]:
     """Returns the statistics and dlogits, each only if the job asks for it."""
-    source = Logits(logits["source"], made_for=job.head.dlogits_dtype)
+    source = Logits(logits["source"], dlogits_dtype=job.head.dlogits_dtype)
     teacher = Logits(logits["teacher"]) if "teacher" in logits else None
     op, wrt = job.forward_pass.replace(source=source, teacher=teacher), ("logits",)
     if isinstance(job, BackwardJob):
@@ -25,7 +25,9 @@ def loss(job: Job, logits: Named) -> tuple[Statistics | None, Array | None]:
     if isinstance(job, ReducedLossJob) and job.class_shard is None:
         s, gradients = SinglePass(ReducedLoss(op, job.weights, job.aux_statistics), wrt).bind()
         return s, gradients["logits"]
-    s = op.loss.gathered(lambda loss: job.merged_across_shards(loss, op.replace(loss=loss).bind()))
+    s = op.loss.run_passes(
+        lambda loss: job.merged_across_shards(loss, op.replace(loss=loss).bind())
+    )
     return s, BackwardPass(op, s, job.cotangents_of(s), wrt).bind()["logits"] if job.wrt else None
 
 

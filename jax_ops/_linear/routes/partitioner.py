@@ -93,7 +93,7 @@ def run(job: Job, chunk_rows: int) -> Results:
     chunks = _Slicing.of(job.head.rows.shape, avals.shard_count(mesh, mesh.auto_axes), chunk_rows)
 
     def step(sums: Named, row_arrays: Named) -> tuple[Named, tuple[Statistics | None, Named]]:
-        chunk = records.replaced(job, row_arrays)
+        chunk = records.replace_leaves(job, row_arrays)
         statistics, dlogits = dense_logits.loss(chunk, dense_logits.forward(chunk))
         results = Results.of(statistics, dense_logits.backward(chunk, dlogits, job.wrt, sums))
         return results.summed, (statistics, results.per_row)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops._core import Named, Record, Static
-from jax_ops._core.layout import call_whole
+from jax_ops._core.layout import call_unsharded
 from jax_ops._linear.devices import Gpu
 from jax_ops._linear.job import Job
 
@@ -35,7 +35,7 @@ class Kernels(Record):
     def columns(self) -> int:
         """The kernels read this many classes, which include any padding whose start is dynamic."""
         scoring, classes = self.job.forward_pass.scoring, self.job.head.classes
-        return classes if scoring.first is not None else scoring.classes or classes
+        return classes if scoring.first_class is not None else scoring.classes or classes
 
     def forward(
         self,
@@ -87,7 +87,7 @@ class Kernels(Record):
         for name in _TILE_STATISTICS:
             shape = (-(-columns // gpu.tile_n), rows) if name in statistics else ()
             results[name] = shape, np.int32 if name == "argmax" else float32
-        out = call_whole(
+        out = call_unsharded(
             "head_forward",
             {name: _ABSENT if x is None else x for name, x in arrays.items()},
             results,
@@ -107,7 +107,9 @@ class Kernels(Record):
         """Runs one of the in-place kernels of cuda/ops/head_dlogits.sm_90a.cu."""
         operands = operands | {"stored": stored, "active_rows": self.active_rows}
         results = {"stored": (stored.shape, stored.dtype)}
-        return call_whole(target, operands, results, ("stored", "stored"), **attributes)["stored"]
+        return call_unsharded(target, operands, results, ("stored", "stored"), **attributes)[
+            "stored"
+        ]
 
     def hidden_gradient(self, dlogits: Array) -> Array:
         """Returns `dlogits @ matrix.T` in float32. The rows after the active ones are undefined."""
@@ -166,7 +168,7 @@ class Kernels(Record):
         k_splits: int = 1,
         in_place: tuple[str, str] | None = None,
     ) -> Array:
-        return call_whole(
+        return call_unsharded(
             target,
             operands | {"active_rows": self.active_rows},
             {"out": result},

@@ -25,9 +25,9 @@ from jax_ops._core import Named, Record, guards
 from jax_ops._linear.job import Job
 from jax_ops._linear.routes.tensor_cores.dlogits import FactoredDlogits
 from jax_ops._linear.routes.tensor_cores.kernels import Kernels
-from jax_ops._loss import cross_entropy, log_probs
 from jax_ops._loss.operators import SKIP_ROW, BackwardPass, Statistics
 from jax_ops._loss.scores import Scoring
+from jax_ops._row_losses import cross_entropy, log_probs
 
 
 class Saved(NamedTuple):
@@ -148,7 +148,7 @@ class _CrossEntropy(FusedLoss):
         optional = {
             "weighted_gap": self.loss.smoothing_mass is not None,
             "argmax": self.loss.find_argmax,
-            "max_logit": not self.loss.unwanted(self.scoring),
+            "max_logit": not self.loss.unneeded_results(self.scoring),
         }
         return "max", "sum_exp_minus_one", *(name for name in optional if optional[name])
 
@@ -164,7 +164,7 @@ class _CrossEntropy(FusedLoss):
         )
 
     def dlogits(self, op: BackwardPass, saved: Saved, finite_max: Array) -> FactoredDlogits:
-        s, cotangents = cast(tuple[cross_entropy.Statistics, ...], op.with_zeros())
+        s, cotangents = cast(tuple[cross_entropy.Statistics, ...], op.statistics_and_cotangents())
         label, smoothing, factors = (
             self.label,
             self.smoothing_mass,
@@ -225,15 +225,17 @@ class _LogProbs(FusedLoss):
         no_ids = sums[..., None][..., :0]
         merged = self._merged_tiles(log_probs.Statistics(tiles["max"], sums, entropy, no_ids))
         s = cast(log_probs.Statistics, merged)
-        below_max = self.scoring.over_temperature(id_scores - guards.finite(s.max)[:, None])
+        below_max = self.scoring.over_temperature(
+            id_scores - guards.clamp_to_finite(s.max)[:, None]
+        )
         values = below_max - jnp.log1p(s.sum_exp_minus_one)[:, None]
         return s._replace(log_probs=jnp.where(self.ids >= 0, values, log_probs.ELSEWHERE))
 
     def dlogits(self, op: BackwardPass, saved: Saved, finite_max: Array) -> FactoredDlogits:
-        s, cotangents = cast(tuple[log_probs.Statistics, ...], op.with_zeros())
+        s, cotangents = cast(tuple[log_probs.Statistics, ...], op.statistics_and_cotangents())
         factors, at_ids = (
             self.loss.factors(s, cotangents),
-            self.loss.entries(self.ids, s, cotangents),
+            self.loss.id_gradients(self.ids, s, cotangents),
         )
         scales = {
             n: self._chain_temperature(factors[n]) for n in ("softmax_scale", "log_term_scale")

@@ -43,7 +43,7 @@ def run(job: Job, plan: Plan) -> Results:
     job = job.with_head(hidden=job.head.hidden.astype(job.head.compute_dtype))
     # The kernels never read padding that starts at a static class. With split classes the start is
     # dynamic, so the backward matmul reads the padding, and it must be 0.
-    has_dynamic_padding = job.forward_pass.scoring.first is not None
+    has_dynamic_padding = job.forward_pass.scoring.first_class is not None
     if has_dynamic_padding and ("hidden" in job.wrt or job.is_one_of_two_passes):
         job = job.with_masked_padding()
     # Two jobs that share a forward matmul must gather the same rows, whatever the cotangents are.
@@ -94,7 +94,7 @@ def _backward(loss: FusedLoss, statistics: Statistics, saved: Saved | None, sums
     was_computed = loss.label != SKIP_ROW
     finite_max = jnp.where(was_computed & jnp.isfinite(row_max), row_max, 0)
     # From here on, the rows whose cotangents are all 0 are skipped too.
-    job = job.with_label(jnp.where(op.unused(), SKIP_ROW, loss.label))
+    job = job.with_label(jnp.where(op.zero_cotangent_rows(), SKIP_ROW, loss.label))
     loss = loss.replace(kernels=loss.kernels.replace(job=job))
     if saved is None:
         out, id_scores = loss.forward((), reference=finite_max)

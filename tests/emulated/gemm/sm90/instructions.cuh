@@ -7,32 +7,34 @@ namespace jax_ops::gemm::sm90 {
 
 using machine::TensorMap;
 
-inline void sync_cluster() { machine::meet(machine::cluster->meeting, 2 * machine::cluster->threads); }
+inline void sync_cluster() {
+  machine::meet(machine::cluster->meeting, 2 * machine::cluster->threads);
+}
 template <int Count>
 void decrease_max_registers() {}
 template <int Count>
 void increase_max_registers() {}
 
-inline void make_barrier(uint32_t barrier, int arrivals) {
+inline void mbarrier_init(uint32_t barrier, int arrivals) {
   machine::block().at(barrier + 6) = 0;
   machine::block().barriers[barrier] = {arrivals, arrivals};
 }
-inline void arrive_in_block(uint32_t address, int block) {
+inline void mbarrier_arrive_cluster(uint32_t address, int block) {
   machine::Barrier& barrier = machine::cluster->blocks[block].barriers.at(address);
   machine::require(barrier.missing-- > 0, "a barrier got too many arrivals");
   barrier.settle();
 }
-inline void arrive_expecting(uint32_t barrier, int bytes) {
+inline void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) {
   machine::block().barriers.at(barrier).bytes += bytes;
-  arrive_in_block(barrier, machine::thread().rank);
+  mbarrier_arrive_cluster(barrier, machine::thread().rank);
 }
-inline void wait_past(uint32_t address, int parity) {
+inline void mbarrier_wait(uint32_t address, int parity) {
   const machine::Barrier& barrier = machine::block().barriers.at(address);
   machine::wait_until([&barrier, parity] { return barrier.phase % 2 != parity; });
 }
 
 inline TensorMap make_tensor_map(void* data, int value_bytes, int64_t rows, int64_t columns,
-                            int64_t stride, int box_rows, int box_columns) {
+                                 int64_t stride, int box_rows, int box_columns) {
   const int halves = value_bytes / 2;
   const bool aligned = reinterpret_cast<uintptr_t>(data) % 16 == 0 && halves * stride % 8 == 0;
   machine::require(aligned && rows > 0 && columns > 0, "the driver would refuse this matrix");
@@ -44,7 +46,7 @@ inline void tma_load(uint32_t to, const TensorMap& map, int row, int column, uin
   machine::load(machine::block(), to, map, row, column, barrier);
 }
 inline void tma_load_multicast(uint32_t to, const TensorMap& map, int row, int column,
-                              uint32_t barrier) {
+                               uint32_t barrier) {
   for (auto& block : machine::cluster->blocks) machine::load(block, to, map, row, column, barrier);
 }
 inline void tma_store(uint32_t from, const TensorMap& map, int row, int column) {
@@ -91,9 +93,10 @@ void wgmma_m64n256k16(float (&accumulators)[128], uint64_t a, uint64_t b) {
 }
 inline void wgmma_fence() {}
 inline void wgmma_commit() {
-  machine::thread().wgmma_groups.push_back([group = std::move(machine::thread().uncommitted_wgmmas)] {
-    for (const machine::Work& wgmma : group) wgmma();
-  });
+  machine::thread().wgmma_groups.push_back(
+      [group = std::move(machine::thread().uncommitted_wgmmas)] {
+        for (const machine::Work& wgmma : group) wgmma();
+      });
 }
 // The lanes of a warp wait together.
 inline void wgmma_wait_for_previous() {

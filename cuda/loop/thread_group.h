@@ -57,7 +57,7 @@ namespace jax_ops {
 
 // Limits the number of registers that a GPU thread may use, through __launch_bounds__.
 template <int Registers>
-struct Budget {
+struct RegisterBudget {
   static constexpr int kRegisters = Registers;
 };
 
@@ -67,24 +67,24 @@ template <class State>
 INLINE void require_reducible() {
   static_assert(std::is_trivially_copyable_v<State>, "a State is copied through shared memory");
   static_assert(sizeof(State) <= kMaxStateBytes && alignof(State) <= 16,
-                "the planner leaves Team::reduce no more shared memory than this");
+                "the planner leaves ThreadGroup::reduce no more shared memory than this");
 }
 
 // A State of `Count` independent sums.
 template <class A, int Count>
 struct Sums {
-  Total<A> value[Count] = {};
+  RunningSum<A> value[Count] = {};
 
-  template <class Peers>
-  INLINE void combine(const Peers& peers) {
-    UNROLL for (int i = 0; i < Count; ++i) value[i] = peers.sum(value[i]);
+  template <class Reducer>
+  INLINE void combine(const Reducer& reducer) {
+    UNROLL for (int i = 0; i < Count; ++i) value[i] = reducer.sum(value[i]);
   }
 };
 
 // An empty State, for a reduce that serves only as a barrier.
 struct Barrier {
-  template <class Peers>
-  INLINE void combine(const Peers&) {}
+  template <class Reducer>
+  INLINE void combine(const Reducer&) {}
 };
 
 }  // namespace jax_ops
@@ -93,5 +93,5 @@ struct Barrier {
 #include "loop/gpu/launch.cuh"
 #include "loop/gpu/range.cuh"
 #else
-#include "loop/cpu/team.h"
+#include "loop/cpu/thread_group.h"
 #endif

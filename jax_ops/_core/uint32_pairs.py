@@ -15,7 +15,7 @@ def _split(value: int) -> tuple[np.uint32, np.uint32] | tuple[Array, Array]:
     return size.astype(np.uint32), (size >> 16 >> 16).astype(np.uint32)
 
 
-def wide_product(x: Array, factor: int) -> tuple[Array, Array]:
+def multiply_wide(x: Array, factor: int) -> tuple[Array, Array]:
     """Returns the low and high words of `x * factor`, modulo 2^64."""
     low_word, high_word = _split(factor)
     x_low, x_high = x & 0xFFFF, x >> 16
@@ -30,7 +30,7 @@ def strided_index(shape: Sequence[int], strides: Sequence[int]) -> tuple[Array, 
     low = high = jnp.zeros(shape, np.uint32)
     for dim, stride in enumerate(strides):
         if stride != 0:
-            more_low, more_high = wide_product(lax.broadcasted_iota(np.uint32, shape, dim), stride)
+            more_low, more_high = multiply_wide(lax.broadcasted_iota(np.uint32, shape, dim), stride)
             low = low + more_low
             high = high + more_high + (low < more_low)
     return low, high

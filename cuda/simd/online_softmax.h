@@ -18,7 +18,7 @@ struct Temperature {
 
   template <class Values>
   INLINE Values divide(const Values& x) const {
-    return applies || !kOnGpu ? product_alone(x, inverse) : x;
+    return applies || !kOnGpu ? unfused_multiply(x, inverse) : x;
   }
 };
 
@@ -36,14 +36,14 @@ constexpr float kConfident = 0.5f;
 // The argmax adds exactly 1 to sum_exp, which in a confident row rounds away what the other classes
 // add. With kMinusOne the running sum therefore leaves that 1 out.
 template <class A, bool kMinusOne = false>
-struct LogSumExp {
+struct OnlineSoftmax {
   A max = -kInfinity<A>;
-  Total<A> sum = 0;
+  RunningSum<A> sum = 0;
 
-  INLINE A reference() const { return safe(max); }
+  INLINE A safe_max() const { return safe(max); }
   // Both sums are 0 if no score is above -inf.
-  INLINE Total<A> sum_exp() const { return kMinusOne ? sum + A(max > -kInfinity<A>) : sum; }
-  INLINE Total<A> sum_exp_minus_one() const { return kMinusOne ? sum : sum - (sum != 0); }
+  INLINE RunningSum<A> sum_exp() const { return kMinusOne ? sum + A(max > -kInfinity<A>) : sum; }
+  INLINE RunningSum<A> sum_exp_minus_one() const { return kMinusOne ? sum : sum - (sum != 0); }
 
   struct Rescaling {
     A shift, scale;  // scale = exp(-shift)
@@ -51,8 +51,8 @@ struct LogSumExp {
   // Applies the recurrence for a `new_max` of at least max. With kMinusOne, new_max must be the
   // score of another class, because the old argmax's term joins the sum.
   INLINE Rescaling raise_max(A new_max, const Temperature<A>& temperature = {}) {
-    const A shift = temperature.divide(safe(new_max) - reference()), scale = exponential(-shift);
-    sum = product_alone(sum_exp(), Total<A>(scale));
+    const A shift = temperature.divide(safe(new_max) - safe_max()), scale = exponential(-shift);
+    sum = unfused_multiply(sum_exp(), RunningSum<A>(scale));
     max = new_max;
     return {shift, scale};
   }
@@ -62,7 +62,7 @@ struct LogSumExp {
   INLINE void add(const Vec<A, N>& x) {
     static_assert(!kMinusOne, "use raise_max and add_terms");
     if (const A pack_max = largest(x); pack_max > max) raise_max(pack_max);
-    sum += jax_ops::sum(exponential(x - reference()));
+    sum += jax_ops::sum(exponential(x - safe_max()));
   }
 
   // Adds a pack's terms e = exp(-gap) for kMinusOne. `argmax_term` is 1 if they include the term of
@@ -75,19 +75,19 @@ struct LogSumExp {
     sum += terms;
   }
 
-  // Merges the states of a warp's threads, given new_max = peers.max(max). The callback `raise`
+  // Merges the states of a warp's threads, given new_max = reducer.max(max). The callback `raise`
   // must bring this state to new_max with raise_max, and may update the loss's further sums. With
   // kMinusOne, the first thread that has the maximum skips it, so that one argmax stays left out.
-  template <class Peers, class Raise>
-  INLINE void combine(const Peers& peers, A new_max, Raise raise) {
-    if (!kMinusOne || !peers.is_first(max == new_max)) raise();
-    sum = peers.sum(sum);
+  template <class Reducer, class Raise>
+  INLINE void combine(const Reducer& reducer, A new_max, Raise raise) {
+    if (!kMinusOne || !reducer.is_first(max == new_max)) raise();
+    sum = reducer.sum(sum);
   }
   // Merges states that have no further sums, at a temperature of 1.
-  template <class Peers>
-  INLINE void combine(const Peers& peers) {
-    const A new_max = peers.max(max);
-    combine(peers, new_max, [&] { raise_max(new_max); });
+  template <class Reducer>
+  INLINE void combine(const Reducer& reducer) {
+    const A new_max = reducer.max(max);
+    combine(reducer, new_max, [&] { raise_max(new_max); });
   }
 };
 

@@ -57,7 +57,7 @@ INLINE char* dynamic_shared() {
 struct Block {
   static constexpr int kThreads = kMaxBlockSize;
   const Plan& plan;
-  const int size = plan.group_size, thread = threadIdx.x;
+  const int size = plan.group_size, thread_rank = threadIdx.x;
   const int64_t task = blockIdx.x;
 
   INLINE explicit Block(const Plan& plan) : plan(plan) {}
@@ -68,25 +68,25 @@ struct Block {
   INLINE void* scratch() const { return plan.shared_bytes ? dynamic_shared() : nullptr; }
 };
 
-class Team {
+class ThreadGroup {
  public:
   static constexpr int kThreads = kBlockSize;
   const Plan& plan;
   const int size;
-  int thread;
+  int thread_rank;
   int64_t task;
 
-  INLINE explicit Team(const Plan& plan) : plan(plan), size(plan.group_size) {
+  INLINE explicit ThreadGroup(const Plan& plan) : plan(plan), size(plan.group_size) {
     if (size <= kWarpSize) {
       const int shift = __ffs(size) - 1;
-      thread = threadIdx.x & (size - 1);
+      thread_rank = threadIdx.x & (size - 1);
       task = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> shift;
     } else {
-      thread = threadIdx.x, task = blockIdx.x;
+      thread_rank = threadIdx.x, task = blockIdx.x;
     }
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster_size > 1) {
-      thread += __clusterRelativeBlockRank() * blockDim.x, task = __clusterIdx().x;
+      thread_rank += __clusterRelativeBlockRank() * blockDim.x, task = __clusterIdx().x;
       ClusterAllGather::init_barriers();
     }
 #endif
@@ -137,7 +137,7 @@ class Team {
 
  private:
   INLINE uint32_t member_mask() const {
-    return low_bits(size) << (threadIdx.x % kWarpSize - thread);
+    return low_bits(size) << (threadIdx.x % kWarpSize - thread_rank);
   }
   INLINE void sync() const { size <= kWarpSize ? __syncwarp(member_mask()) : __syncthreads(); }
 

@@ -18,12 +18,12 @@ int64_t segment_length(int64_t /*size*/, int /*packs*/) {
 // Aborts if a rule is broken. That is a bug in this package, and a pool thread cannot throw.
 INLINE void require_contract(bool holds, const char* rule) {
   if (__builtin_expect(holds, 1)) return;
-  std::fprintf(stderr, "jax_ops: a kernel breaks the contract in loop/team.h: %s\n", rule);
+  std::fprintf(stderr, "jax_ops: a kernel breaks the contract in loop/thread_group.h: %s\n", rule);
   std::abort();
 }
 
-struct Team {
-  static constexpr int thread = 0, size = 1;
+struct ThreadGroup {
+  static constexpr int thread_rank = 0, size = 1;
   const Work& work;
 
   template <class State, class... Context>
@@ -33,7 +33,7 @@ struct Team {
   void sync() const {}
   void* scratch() const { return nullptr; }
 };
-using Block = Team;
+using Block = ThreadGroup;
 
 struct Plan {
   Work work;
@@ -41,7 +41,7 @@ struct Plan {
 };
 
 template <class V, class... Arrays>
-Plan plan_teams(const Work& work, Arrays&... arrays) {
+Plan plan_thread_groups(const Work& work, Arrays&... arrays) {
   ((arrays.shared_offset = 0), ...);
   return {work, work.length + work.extra_items * V::kSize};
 }
@@ -60,8 +60,8 @@ int64_t concurrent_thread_groups(const Plan&) {
 template <class Op>
 __attribute__((flatten)) void run_tasks(const Op& op, const Work work, int64_t first,
                                         int64_t last) {
-  Team team{work};
-  for (int64_t task = first; task < last; ++task) op(team, task);
+  ThreadGroup threads{work};
+  for (int64_t task = first; task < last; ++task) op(threads, task);
 }
 
 template <class Limits = void, class Op>
@@ -75,44 +75,44 @@ void launch(const Call& call, const Plan& plan, const Op& op) {
   call.parallel_for(ceil_div(tasks, per_job), {run, &run_job});
 }
 
-template <class V, int Lookahead = kUsualLookahead>
+template <class V, int PrefetchDepth = kDefaultPrefetchDepth>
 class Range {
  public:
-  Range(const Team& team, int64_t begin, int length, bool fast_path = true)
-      : work_(team.work), begin_(begin), length_(length), fast_path_(fast_path) {}
+  Range(const ThreadGroup& threads, int64_t begin, int length, bool fast_path = true)
+      : work_(threads.work), begin_(begin), length_(length), fast_path_(fast_path) {}
 
   template <class F, class... Arrays>
-  INLINE void each(F f, const Arrays&... arrays) const {
+  INLINE void for_each(F f, const Arrays&... arrays) const {
     require_contract(((arrays.shared_offset >= 0 || !arrays.data) && ...),
                      "an array was not planned");
-    require_contract(length_ <= work_.length && Lookahead == work_.lookahead,
+    require_contract(length_ <= work_.length && PrefetchDepth == work_.prefetch_depth,
                      "a range differs from the planned one");
-    const auto visit = [&](const auto& at) {
-      f(at, (!Arrays::kOptional || arrays.data ? arrays.template load<V>(at.index, at.count)
-                                               : V(0))...);
+    const auto visit = [&](const auto& pack) {
+      f(pack, (!Arrays::kOptional || arrays.data ? arrays.template load<V>(pack.index, pack.count)
+                                                 : V(0))...);
     };
     int offset = 0;
     if constexpr (kInlineLoadsAndStores<V>) {
       for (; fast_path_ && offset + V::kSize <= length_; offset += V::kSize) {
-        visit(Pack<FullCount<V::kSize>>{begin_ + offset, offset});
+        visit(PackPosition<FullCount<V::kSize>>{begin_ + offset, offset});
       }
     }
     for (; offset < length_; offset += V::kSize) {
-      visit(Pack<int>{begin_ + offset, offset, smaller(length_ - offset, V::kSize)});
+      visit(PackPosition<int>{begin_ + offset, offset, smaller(length_ - offset, V::kSize)});
     }
   }
 
   template <class F, class... Arrays>
-  INLINE void again(F f, const Arrays&... arrays) const {
+  INLINE void revisit(F f, const Arrays&... arrays) const {
     require_contract(work_.revisited, "`revisit` needs Work::revisited");
-    each(f, arrays...);
+    for_each(f, arrays...);
   }
 
   // Stores x so that `revisit` can read it, and returns it rounded to the output's type.
-  template <class Output, class At>
-  INLINE V store_and_keep(const Output& output, const At& at, const V& x) const {
-    output.store(at, x);
-    return output.template load<V>(at.index, at.count);
+  template <class Output, class Pack>
+  INLINE V store_and_keep(const Output& output, const Pack& pack, const V& x) const {
+    output.store(pack, x);
+    return output.template load<V>(pack.index, pack.count);
   }
 
   template <class... Arrays>
@@ -131,13 +131,13 @@ class ColumnSums {
  public:
   using A = typename V::Value;
 
-  ColumnSums(const Team& team, int index, A* row, int length) : row_(row) {
-    require_contract(!row || index < team.work.column_sums, "a ColumnSums was not planned");
+  ColumnSums(const ThreadGroup& threads, int index, A* row, int length) : row_(row) {
+    require_contract(!row || index < threads.work.column_sums, "a ColumnSums was not planned");
     if (row) std::fill_n(row, length, A(0));
   }
-  template <class At>
-  INLINE void add(const At& at, const V& x) const {
-    if (row_) store(row_ + at.offset, at.count, load<V>(row_ + at.offset, at.count) + x);
+  template <class Pack>
+  INLINE void add(const Pack& pack, const V& x) const {
+    if (row_) store(row_ + pack.offset, pack.count, load<V>(row_ + pack.offset, pack.count) + x);
   }
   void finish() const {}
 
