@@ -28,7 +28,7 @@ def _matrix(x: jax.Array) -> "BCOO":
     return BCOO((x, jnp.arange(4)[:, None]), shape=x.shape)
 
 
-# Each takes a [4, 37] array.
+# Each function takes a [4, 37] array.
 _RUNS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "scale": lambda x: jax_ops.scale(x, 2.0, 1.0),
     "label_smooth": lambda x: jax_ops.label_smooth(x, prior=x[0]),
@@ -72,7 +72,7 @@ def _value_and_gradient(f: Callable[[jax.Array], jax.Array]) -> tuple[np.ndarray
 
 
 def _check_head(dtype: str) -> str:
-    """Runs a linear loss at JAX's default matmul precision, and says whose matmuls it took.
+    """Runs a linear loss at JAX's default matmul precision, and says which route it took.
 
     On a GPU it is large enough for the Hopper kernels.
     """
@@ -90,22 +90,17 @@ def _check_head(dtype: str) -> str:
         logits = jnp.dot(hidden, kernel, precision="highest")
         return -jax.nn.log_softmax(logits)[np.arange(rows), labels].mean()
 
-    program = jax.jit(jax.value_and_grad(fused, (0, 1))).lower(*arrays)
+    program = jax.jit(jax.value_and_grad(fused, (0, 1)))
     expected = jax.jit(jax.value_and_grad(plain, (0, 1)))(*(x.astype(np.float32) for x in arrays))
-    for got, want in zip(
-        *map(jax.tree.leaves, (program.compile()(*arrays), expected)), strict=True
-    ):
+    for got, want in zip(*map(jax.tree.leaves, (program(*arrays), expected)), strict=True):
         if not (error := jnp.linalg.norm(got - want) / jnp.linalg.norm(want)) <= 5e-3:
-            sys.exit(f"{dtype} linear head: it is {error:.3g} of its size from plain JAX")
-    if "jax_ops_head_exponentials" in program.as_text():
-        return "the Hopper kernels"
-    if dtype != "bfloat16" or getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-        return "XLA's matmuls"
-    if os.environ.get("JAX_OPS_TENSOR_CORES") == "0":
-        return "XLA's matmuls, because JAX_OPS_TENSOR_CORES is 0"
-    if "head_exponentials" not in backend.SIGNATURES:
-        return "XLA's matmuls, because JAX_OPS_CUDA_ARCHITECTURES had no machine code for sm_90"
-    sys.exit(f"{dtype} linear head: this GPU has the Hopper kernels, but they were not chosen")
+            sys.exit(f"{dtype} linear head: its relative error against plain JAX is {error:.3g}")
+    [plan] = jax_ops.explain(program, *arrays)
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    enabled = "head_forward" in backend.SIGNATURES and os.environ.get("JAX_OPS_TENSOR_CORES") != "0"
+    if plan.route != ("hopper" if on_hopper and enabled and dtype == "bfloat16" else "xla"):
+        sys.exit(f"{dtype} linear head: it took the wrong route, {plan.route}. {plan.reason}")
+    return "the Hopper kernels" if plan.route == "hopper" else f"XLA's matmuls. {plan.reason}"
 
 
 def _describe() -> None:
@@ -138,7 +133,9 @@ def main() -> None:
             sys.exit(f"{name} failed: {error}")
         for kind, got, want in zip(("value", "gradient"), results, expected[name], strict=True):
             if not np.allclose(got, want, rtol=1e-4, atol=1e-4):
-                sys.exit(f"{name}: its {kind} is {np.abs(got - want).max():.3g} from the formula's")
+                sys.exit(
+                    f"{name}: its {kind} differs from jax.numpy's by {np.abs(got - want).max():.3g}"
+                )
         print(f"{name}: ok")
     for dtype in "float32", "bfloat16":
         print(f"{dtype} linear head: ok, with {_check_head(dtype)}")

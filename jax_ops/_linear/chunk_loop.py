@@ -28,8 +28,8 @@ def over_needed_rows(
 ) -> Results:
     """Runs `step` on chunks of `size` rows, until it has seen all the `needed` ones.
 
-    `step` also takes the running sums, which start as `sums`, and returns them with its chunk added.
-    It runs at least once. The results of the rows that are not needed are 0.
+    `step` also takes the running sums, which start as `sums`, and returns them with its chunk
+    added. It runs at least once. The results of the rows that are not needed are 0.
     """
     rows, jitted_step = len(needed), jax.jit(step, inline=True)
     # `order` is a stable partition of the rows, with the needed ones first.
@@ -64,7 +64,8 @@ def over_needed_rows(
         return Results(statistics, per_row, new.summed)
 
     def varying(x: Array) -> Array:
-        # Under shard_map, a loop's carry must start out varying over the axes that it will vary over.
+        # Under shard_map, a loop's carry must start out varying over the axes that it will vary
+        # over.
         return avals.match_varying_axes(x, count)[0]
 
     sums = jax.tree.map(varying, sums)

@@ -1,4 +1,4 @@
-"""Chooses how many rows each route takes at a time. This is part of planning.
+"""The part of planning that chooses how many rows each route takes at a time.
 
 Smaller chunks hold fewer logits, but every chunk reads the whole matrix, and reads and writes a
 float32 running sum of the matrix's gradient. The functions take an abstract job, whose arrays are
@@ -20,7 +20,8 @@ MIN_CHUNK_BYTES = {"cpu": 2**20, "cuda": 2**27}
 MIN_MATMUL_ROWS = {"cpu": 64, "cuda": 512}
 # With fewer rows, a matmul is limited by reading and writing the running sum.
 MIN_ACCUMULATING_ROWS = {"cpu": 64, "cuda": 2048}
-# The masked rows of the last chunk still cost their matmuls, so XLA's routes aim at this many chunks.
+# The masked rows of the last chunk still cost their matmuls, so XLA's routes aim at this many
+# chunks.
 _CHUNKS = 8
 
 
@@ -28,8 +29,8 @@ class Chunks(NamedTuple):
     rows: int
     # If this is set, the forward and the backward job both compute the forward matmul of all rows,
     # in chunks of this size and with the very same operations. XLA's common subexpression
-    # elimination then keeps one of the two. A residual would save the matmul too, but a `scan` would
-    # keep one residual for each of its steps.
+    # elimination then keeps one of the two. A residual would save the matmul too, but a `scan`
+    # would keep one residual for each of its steps.
     shared_forward_rows: int | None = None
     # If this is set, the loop keeps dlogits, and the matrix's gradient is one matmul after it.
     defers_matrix_gradient: bool = False

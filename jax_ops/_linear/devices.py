@@ -53,7 +53,8 @@ def tensor_core_gpu(lowering: Lowering) -> Gpu | None:
     if local:
         is_hopper = all(getattr(device, "compute_capability", None) == "9.0" for device in local)
     else:
-        # Of a device that is not on this host, such as an H100, H20 or GH200, only the name is known.
+        # Of a device that is not on this host, such as an H100, H20 or GH200, only the name is
+        # known.
         is_hopper = bool(re.match(r"NVIDIA G?H\d{2,3}\b", abstract.device_kind))
     if lowering.platform != "cuda" or not is_hopper:
         return None

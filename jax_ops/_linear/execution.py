@@ -13,7 +13,7 @@ from jax_ops._linear.routes import partitioner, xla
 from jax_ops._linear.routes.tensor_cores import route as tensor_cores
 
 
-def lower(job: Job, lowering: Lowering, is_reported: bool = True) -> Results:
+def lower(job: Job, lowering: Lowering, is_reported: bool) -> Results:
     """Runs a job inside a lowering rule, where the devices are known."""
     operand_types, vmaps = avals.of_equation(lowering.ctx)[0], lowering.vmaps
     # Only the rule's own avals show how Explicit axes split the operands.

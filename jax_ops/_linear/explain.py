@@ -1,8 +1,8 @@
 """`jax_ops.explain`, and the marker that carries each plan to it.
 
 A plan is made while JAX lowers a program, and JAX caches lowerings. So every plan is written into
-the lowered module itself, as an attribute of an unused constant, which XLA discards. `explain` reads
-the module's text. It therefore sees what the compiler sees: a call that JAX has eliminated is
+the lowered module itself, as an attribute of an unused constant, which XLA discards. `explain`
+reads the module's text. It therefore sees what the compiler sees: a call that JAX has eliminated is
 missing, and a function that is called twice counts twice.
 """
 
@@ -43,7 +43,7 @@ class HeadPlan:
     route: str
     """`"hopper"`, `"xla"` or `"partitioner"`, from the fastest to the slowest."""
     chunk_rows: int
-    """How many rows a device takes at a time. On `"partitioner"`, it counts all the devices' rows."""
+    """How many rows a device takes at a time. On `"partitioner"`, all devices count together."""
     row_axes: tuple[Hashable, ...]
     """The mesh axes that split the rows. Both tuples are empty if the layout is left to XLA."""
     class_axes: tuple[Hashable, ...]
@@ -83,8 +83,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
       args, kwargs: its arguments. `jax.ShapeDtypeStruct`s will do in place of arrays.
 
     Returns:
-      A list that prints as a table, with one record for each linear-head computation. A loss and its
-      gradient are one. A record has the fields `operator`, `route`, `reason`, `chunk_rows`,
+      A list that prints as a table, with one record for each linear-head computation. A loss and
+      its gradient are one. A record has the fields `operator`, `route`, `reason`, `chunk_rows`,
       `row_axes` and `class_axes`.
 
     >>> def loss(hidden, kernel):

@@ -52,7 +52,7 @@ class Head(LogitsSource):
 
     @property
     def dlogits_dtype(self) -> np.dtype:
-        """The gradient of float32 logits is rounded to 16 bits if the backward matmuls take that."""
+        """The gradient of float32 logits has 16 bits if the backward matmuls are in 16 bits."""
         narrows = self.logits_dtype == np.float32 and self.compute_dtype.itemsize == 2
         return self.compute_dtype if narrows else self.logits_dtype
 

@@ -1,4 +1,4 @@
-"""Chooses which mesh axes split a head's rows, and which split its classes. This is part of planning.
+"""The part of planning that chooses which mesh axes split the rows, and which the classes.
 
 On Auto axes a lowering cannot see how its operands are sharded. It need not: any layout gives the
 right result, because XLA reshards the operands to fit it.
@@ -36,7 +36,8 @@ def choose_layout(head: Head, mesh: AbstractMesh) -> MeshLayout:
     """Explicit axes keep splitting what they split, and every Auto axis gets rows or classes."""
     auto, explicit = split_axes(mesh, mesh.auto_axes), split_axes(mesh, mesh.explicit_axes)
     rows = [split_axes(mesh, axes) for axes in avals.spec_of(head.hidden)[:-1]]
-    # An axis that splits both the rows and the matrix is FSDP's, and the matrix is gathered over it.
+    # An axis that splits both the rows and the matrix is FSDP's, and the matrix is gathered over
+    # it.
     matrix_axes = split_axes(mesh, avals.spec_of(head.matrix)[head.class_axis])
     class_axes = tuple(axis for axis in matrix_axes if axis not in sum(rows, ()))
     vocabulary_axes = head.vocabulary_axes

@@ -122,7 +122,7 @@ def _tensor_core_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
     has_smoothing = isinstance(loss, CrossEntropy) and loss.smoothing_mass is not None
     obstacles = {
         "The tensor-core kernels need a Hopper GPU, such as an H100 or H200.": devices.gpu is None,
-        "This build has no kernels for sm_90. Reinstall it with JAX_OPS_CUDA_ARCHITECTURES unset.": (
+        "This build has no sm_90 kernels. Reinstall it with JAX_OPS_CUDA_ARCHITECTURES unset.": (
             devices.gpu and not devices.has_kernels
         ),
         "JAX_OPS_TENSOR_CORES is 0. Unset it.": not head.tensor_cores_enabled,

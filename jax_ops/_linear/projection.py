@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Lowering, Named, avals, checks
+from jax_ops._core import Lowering, avals, checks
 from jax_ops._linear import execution
 from jax_ops._linear.head import Head
 from jax_ops._linear.job import BackwardJob, Job, ReducedLossJob, Results
@@ -16,9 +17,10 @@ from jax_ops._loss.operators import (
     BackwardPass,
     ForwardPass,
     SinglePass,
-    Statistics,
     StatisticsAndGradients,
 )
+
+_Pass = ForwardPass | BackwardPass | SinglePass
 
 
 class Projection(Head):
@@ -101,26 +103,18 @@ class Projection(Head):
         logits = self.rows.size * self.classes * self.compute_dtype.itemsize
         return not isinstance(saved + logits, int) or 4 * saved <= 3 * logits
 
-    def forward_pass(self, op: ForwardPass) -> Statistics:
-        return _unpacked(execution.formula(_job_of(op))).statistics
+    def _formula(self, op: _Pass) -> Any:
+        return _results_for(op, execution.formula(_job_of(op)))
 
-    def backward_pass(self, op: BackwardPass) -> Named:
-        return _unpacked(execution.formula(_job_of(op))).gradients
+    def _lower(self, op: _Pass, lowering: Lowering) -> Any:
+        is_reported = not (isinstance(op, SinglePass) and op.is_fallback)
+        return _results_for(op, execution.lower(_job_of(op), lowering, is_reported))
 
-    def single_pass(self, op: SinglePass) -> StatisticsAndGradients:
-        return _unpacked(execution.formula(_job_of(op)))
-
-    def lower_forward_pass(self, op: ForwardPass, lowering: Lowering) -> Statistics:
-        return _unpacked(execution.lower(_job_of(op), lowering)).statistics
-
-    def lower_backward_pass(self, op: BackwardPass, lowering: Lowering) -> Named:
-        return _unpacked(execution.lower(_job_of(op), lowering)).gradients
-
-    def lower_single_pass(self, op: SinglePass, lowering: Lowering) -> StatisticsAndGradients:
-        return _unpacked(execution.lower(_job_of(op), lowering))
+    forward_pass = backward_pass = single_pass = _formula
+    lower_forward_pass = lower_backward_pass = lower_single_pass = _lower
 
 
-def _job_of(op: ForwardPass | BackwardPass | SinglePass) -> Job:
+def _job_of(op: _Pass) -> Job:
     if isinstance(op, ForwardPass):
         # A teacher's vocabulary is cut or padded to the size of the student's.
         teacher = op.teacher and op.teacher.with_classes(op.source.logits_type()[1])
@@ -132,8 +126,11 @@ def _job_of(op: ForwardPass | BackwardPass | SinglePass) -> Job:
     return BackwardJob(*common, op.statistics, op.cotangents)
 
 
-def _unpacked(results: Results) -> StatisticsAndGradients:
-    return StatisticsAndGradients(results.statistics or (), results.per_row | results.summed)
+def _results_for(op: _Pass, results: Results) -> object:
+    gradients = results.per_row | results.summed
+    if isinstance(op, SinglePass):
+        return StatisticsAndGradients(results.statistics or (), gradients)
+    return gradients if isinstance(op, BackwardPass) else results.statistics
 
 
 def _checked_axes(value: object, mesh: jax.sharding.AbstractMesh) -> tuple[Hashable, ...] | None:

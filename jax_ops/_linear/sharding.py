@@ -52,7 +52,8 @@ def run(job: Job, layout: MeshLayout, route: _Run) -> Results:
 def shard_mapped(
     f: _Run, job: Job, mesh: AbstractMesh, in_specs: Job, out_specs: Any, axes: Axes
 ) -> Results:
-    # A lowering rule's own mesh has the Explicit axes as Auto ones, so operands are resharded freely.
+    # A lowering rule's own mesh has the Explicit axes as Auto ones, so operands are resharded
+    # freely.
     current = jax.sharding.get_abstract_mesh()
     with jax.sharding.use_abstract_mesh(mesh if current.empty else current):
         return jax.shard_map(

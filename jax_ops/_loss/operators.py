@@ -238,6 +238,8 @@ class SinglePass(Operator[StatisticsAndGradients]):
 
     reduced_loss: ReducedLoss
     wrt: Static[tuple[str, ...]]
+    # A fallback repeats another pass and seldom runs, so `jax_ops.explain` does not list it.
+    is_fallback: Static[bool] = False
     # With every operand listed here, a differentiated SinglePass takes its primal results from the
     # formula too. The kernel skips rows of weight 0, but the weights' derivative needs those rows.
     jvp_fields = ("reduced_loss",)

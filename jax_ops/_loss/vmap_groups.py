@@ -55,7 +55,9 @@ class _SharedGradients(Operator[Named]):
             avals.expand_trailing(self.cotangents, loss.weights), loss.weights
         )
         return self.single_pass.replace(
-            reduced_loss=loss.replace(weights=weights, aux_statistics=()), wrt=tuple(self.gradients)
+            reduced_loss=loss.replace(weights=weights, aux_statistics=()),
+            wrt=tuple(self.gradients),
+            is_fallback=True,
         )
 
     def formula(self) -> Named:

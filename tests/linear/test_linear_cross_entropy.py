@@ -8,7 +8,7 @@ from support import assert_close, check, heads, normal
 from support import references as ref
 
 from jax_ops import linear_cross_entropy as loss
-from jax_ops._linear import portable, sweep
+from jax_ops._linear import chunk_sizes
 from jax_ops._linear.head import Head
 
 
@@ -150,7 +150,11 @@ def rows_multiplied(monkeypatch):
 @pytest.mark.parametrize("gradient", [False, True], ids=["value", "gradient"])
 def test_masked_rows_cost_no_product(reduction, gradient, rows_multiplied, rng, monkeypatch):
     # A GPU would take so few rows in one chunk.
-    for least in sweep.LEAST_CHUNK_BYTES, portable._LEAST_ROWS, portable._LEAST_SUMMED_ROWS:
+    for least in (
+        chunk_sizes.MIN_CHUNK_BYTES,
+        chunk_sizes.MIN_MATMUL_ROWS,
+        chunk_sizes.MIN_ACCUMULATING_ROWS,
+    ):
         monkeypatch.setitem(least, "cuda", least["cpu"])
     hidden, kernel, _, labels = heads.draw(rng, (4, 256), 8, 4096, "float32")
 

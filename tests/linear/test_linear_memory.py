@@ -14,7 +14,7 @@ from support.heads import compare, draw
 
 import jax_ops
 from jax_ops._core import primitive
-from jax_ops._linear import sweep
+from jax_ops._linear import chunk_sizes
 
 pytestmark = pytest.mark.jax_dependent
 
@@ -183,7 +183,7 @@ def tiny_budgets(monkeypatch):
     """Makes the small shapes below loop as large ones do."""
     monkeypatch.setattr(primitive, "_LEAST_ELEMENTS_TO_LOOP", 1)
     jax.clear_caches()
-    yield partial(monkeypatch.setitem, sweep.LEAST_CHUNK_BYTES, "cpu")
+    yield partial(monkeypatch.setitem, chunk_sizes.MIN_CHUNK_BYTES, "cpu")
     jax.clear_caches()
 
 

@@ -7,13 +7,12 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, exhaustive, with_gradients
 from support.heads import check_head, compare, draw, draw_with_options, ours, reference
 
 import jax_ops
-from jax_ops._linear import hopper, portable, routes
 
 pytestmark = pytest.mark.jax_dependent
 
@@ -206,36 +205,6 @@ def test_a_teacher_with_an_odd_vocabulary_follows_the_layout(divergence, rng):
     with jax.set_mesh(mesh_of((2, 2), AUTO)):
         placed = jax.device_put(student[:2], P("x"))
         assert_close(jax.jit(with_gradients(f))(*placed), expected, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("kind", "is_hopper"),
-    [
-        ("NVIDIA H100 PCIe", True),
-        ("NVIDIA GH200 480GB", True),
-        ("NVIDIA B200", False),
-        ("NVIDIA A100-SXM4-80GB", False),
-    ],
-)
-def test_the_route_follows_the_meshs_devices(kind, is_hopper, monkeypatch):
-    """Not this host's, whatever those are."""
-    monkeypatch.setattr(hopper, "platform", lambda: "cuda")
-    monkeypatch.setattr(
-        routes.tensor_cores, "run", lambda job: taken.append(job) or portable.run(job, "cuda")
-    )
-    device, taken = AbstractDevice(kind, None, "gpu"), []
-    mesh = AbstractMesh((2,), ("x",), (AUTO,), abstract_device=device)
-    hidden, kernel, labels = (
-        jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P()))
-        for shape, dtype in [
-            ((4096, 64), "bfloat16"),
-            ((64, 32768), "bfloat16"),
-            ((4096,), "int32"),
-        ]
-    )
-    traced = jax.jit(lambda *xs: jax_ops.linear_cross_entropy(*xs)).trace(hidden, kernel, labels)
-    traced.lower(lowering_platforms=("cuda",))
-    assert bool(taken) == is_hopper
 
 
 @pytest.mark.parametrize("axes", ["z", ("y", "y"), [1]], ids=str)

@@ -30,7 +30,7 @@ from support.strategies import generators
 
 import jax_ops
 from jax_ops._core import backend
-from jax_ops._linear import hopper, tensor_cores
+from jax_ops._linear import devices, plan
 
 TESTS = Path(__file__).parents[1]
 reductions = pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -58,14 +58,14 @@ def emulator(tmp_path_factory):
 def emulate(request, monkeypatch):
     for name, signature in request.getfixturevalue("emulator").items():
         monkeypatch.setitem(backend.SIGNATURES, name, signature)
-    monkeypatch.setattr(hopper, "platform", lambda: "cpu")
-    monkeypatch.setattr(hopper, "is_target", lambda kind: True)
+    gpu = devices.Gpu("hopper", 132, *backend.cpu.sm90_geometry)
+    monkeypatch.setattr(devices, "tensor_core_gpu", lambda lowering: gpu)
 
 
 @pytest.fixture(scope="module")
 def route(request):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(tensor_cores, "LEAST_LOGITS", 0)
+        monkeypatch.setattr(plan, "MIN_TENSOR_CORE_LOGITS", 0)
         monkeypatch.delenv("JAX_OPS_TENSOR_CORES", raising=False)
         # Not the package's own detection, so that a Hopper GPU which it misses fails the tests.
         on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
@@ -140,7 +140,7 @@ def test_one_result_of_log_probs(used, rng):
         wrt=[1, 2],
     )
     calls = custom_calls(program.as_text())
-    assert (calls.count("head_exponentials"), calls.count("head_tilted")) == (3, used)
+    assert (calls.count("head_forward"), calls.count("head_dlogits_with_entropy")) == (3, used)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_the_cap_keeps_the_prediction():
     logits[:, ::256], logits[range(3), best] = 280, 400
     args = jnp.eye(3, dtype="bfloat16"), jnp.bfloat16(logits), None, best
     f = jax.jit(lambda: heads.ours(*args, softcap=30.0, return_aux=True)[1].prediction)
-    assert f().tolist() == best and custom_calls(f.lower().as_text()) == ["head_exponentials"]
+    assert f().tolist() == best and custom_calls(f.lower().as_text()) == ["head_forward"]
 
 
 @pytest.mark.parametrize("fault", ["nan", "label"])
@@ -296,7 +296,7 @@ def test_three_products_that_repeat_to_the_bit_and_raise_no_alarm(rng):
         assert_same_bits(f(hidden, kernel), f(hidden, kernel))
     text = jax.jit(f).lower(hidden, kernel).compile().as_text()
     # The first tile, the product itself, and the rows that are made again.
-    assert custom_calls(text).count("head_exponentials") == 3
+    assert custom_calls(text).count("head_forward") == 3
 
 
 @reductions

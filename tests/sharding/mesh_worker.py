@@ -174,7 +174,7 @@ def run_large_heads(layout):
         targets = compare_with_one_device(
             f, args, ("bsh", "hk", "bs"), layout, mesh_for(number), check
         )
-        assert ("head_exponentials" in targets) == on_hopper
+        assert ("head_forward" in targets) == on_hopper
 
 
 def run_distributed(address, count, rank, layout, *names):

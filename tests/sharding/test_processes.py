@@ -41,7 +41,13 @@ def output_of(process):
 @pytest.mark.parametrize("disable_avx2", [exhaustive(""), "1"], ids=["best", "baseline"])
 def test_self_check_runs_every_operator(disable_avx2):
     output = output_of(start("-m", "jax_ops", JAX_OPS_DISABLE_AVX2=disable_avx2))
-    operators = set(jax_ops.__all__) - {"LazyLogits", "SoftmaxAux", "export_checks", "sparse"}
+    operators = set(jax_ops.__all__) - {
+        "LazyLogits",
+        "SoftmaxAux",
+        "explain",
+        "export_checks",
+        "sparse",
+    }
     operators |= {f"sparse.{name}" for name in jax_ops.sparse.__all__}
     assert {line[:-4] for line in output.splitlines() if line.endswith(": ok")} == operators
     on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"

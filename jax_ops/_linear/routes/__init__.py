@@ -1,1 +1,1 @@
-"""The ways to compute a job, from the fastest to the most general: tensor cores, XLA, partitioner."""
+"""The ways to compute a job. From the fastest on, they are tensor_cores, xla and partitioner."""

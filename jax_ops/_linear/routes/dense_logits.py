@@ -1,4 +1,4 @@
-"""The steps of the two routes that put a chunk's logits in memory and run the row kernels on them."""
+"""The steps of the two routes that put a chunk's logits in memory, for the row kernels to read."""
 
 from collections.abc import Iterable
 
@@ -32,7 +32,7 @@ def loss(job: Job, logits: Named) -> tuple[Statistics | None, Array | None]:
 
 
 def backward(job: Job, dlogits: Array | None, wrt: Iterable[str], sums: Named) -> Named:
-    """Returns the gradients of the arrays `wrt`, each added to its running sum if `sums` has one."""
+    """Returns the gradients of the arrays `wrt`, each added to any running sum in `sums`."""
     if dlogits is None:
         return {}
     dtypes = job.wrt | {name: x.dtype for name, x in sums.items()}

@@ -26,8 +26,8 @@ _Body = Callable[[Named, Named], tuple[Named, _Out]]
 class _Slicing(NamedTuple):
     """Divides rows into `number` chunks, such that every device has a share of each chunk.
 
-    Each dimension of `rows` is cut into `pieces`, as in `_core/layout.py`, and a chunk takes a slice
-    of every piece.
+    Each dimension of `rows` is cut into `pieces`, as in `_core/layout.py`, and a chunk takes a
+    slice of every piece.
     """
 
     rows: Shape = ()

@@ -1,4 +1,4 @@
-"""Calls the tensor-core kernels of cuda/head/. A scalar in place of an array means that it is absent."""
+"""Calls the tensor-core kernels of cuda/head/."""
 
 import math
 from typing import Any
@@ -12,6 +12,7 @@ from jax_ops._core.layout import call_unsharded
 from jax_ops._linear.devices import Gpu
 from jax_ops._linear.job import Job
 
+# A kernel takes a scalar in place of an array to mean that the array is absent.
 _ABSENT: Any = np.float32(0)
 _TILE_STATISTICS = (
     "max",

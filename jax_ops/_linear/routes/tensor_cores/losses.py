@@ -244,7 +244,8 @@ class _LogProbs(FusedLoss):
         stored, scale = saved.stored, scales["softmax_scale"]
         divisor = self._row_divisor(saved, finite_max)
         if cast(log_probs.Statistics, op.cotangents).entropy is not None:
-            # The larger of the two scales stays outside, so that the rewritten values stay in range.
+            # The larger of the two scales stays outside, so that the rewritten values stay in
+            # range.
             scale = jnp.maximum(abs(scale), abs(scales["log_term_scale"]))
             operands = {name: guards.ratio_or_zero(x, scale) for name, x in scales.items()}
             operands["reference_to_max"] = 1 / divisor

@@ -71,7 +71,7 @@ def _run_chunk(gpu: Gpu, is_shared: bool, chunk: Chunk, sums: Named) -> Results:
 
 
 def _forward(loss: FusedLoss, saves: bool) -> tuple[Statistics, Saved | None]:
-    """Runs step 1. Returns the statistics of whole rows, and with `saves` what the gradient needs."""
+    """Runs step 1. Returns the statistics, and with `saves` also what the gradient needs."""
     reference = _estimated_reference(loss) if saves else None
     tiles, id_scores = loss.forward(loss.tile_statistics, reference)
     local = loss.statistics({name: x for name, x in tiles.items() if name != "stored"}, id_scores)
