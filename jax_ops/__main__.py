@@ -98,9 +98,12 @@ def _check_head(dtype: str) -> str:
     [plan] = jax_ops.explain(program, *arrays)
     on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
     enabled = "head_forward" in backend.SIGNATURES and os.environ.get("JAX_OPS_TENSOR_CORES") != "0"
-    if plan.route != ("hopper" if on_hopper and enabled and dtype == "bfloat16" else "xla"):
+    is_eligible = on_hopper and dtype == "bfloat16"
+    if plan.route != ("hopper" if is_eligible and enabled else "xla"):
         sys.exit(f"{dtype} linear head: it took the wrong route, {plan.route}. {plan.reason}")
-    return "the Hopper kernels" if plan.route == "hopper" else f"XLA's matmuls. {plan.reason}"
+    if plan.route == "hopper":
+        return "the Hopper kernels"
+    return f"XLA's matmuls. {plan.reason}" if is_eligible else "XLA's matmuls"
 
 
 def _describe() -> None:

@@ -118,7 +118,7 @@ def plans_in(module: str) -> Explanation:
         }
         plan, forward_passes = HeadPlan(**fields), waiting.setdefault(marker["head"], [])
         if marker["is_backward"] and forward_passes:
-            # The backward pass holds more memory, so its plan stands for both.
+            # The backward pass takes more time and memory, so its plan stands for both.
             plans[forward_passes.pop()] = plan
             continue
         if marker["is_one_of_two_passes"] and not marker["is_backward"]:
@@ -163,7 +163,7 @@ def _lower_marker(
             stacklevel=2,
         )
     if not ctx.module_context.lowering_parameters.for_export:
-        head = f"{plan.operator} {plan.route} {features} {classes} {logits}"
+        head = f"{plan.operator} {features} {classes} {logits}"
         text = json.dumps({"plan": vars(plan), "head": head, **flags}, default=str)
         constant: Any = mlir.ir_constant(np.False_).owner
         constant.attributes[_ATTRIBUTE] = mlir.ir.StringAttr.get(urllib.parse.quote(text))

@@ -165,8 +165,9 @@ def _plan_vmap(
     logits_bytes = head.rows.size * chunk_sizes.bytes_per_row(job, with_dlogits=bool(job.wrt))
     gradient_bytes = head.matrix.size * head.rows.dtype.itemsize * ("matrix" in job.wrt)
     too_small = (
-        "The instances of a vmap are too small to run one at a time. If they share the kernel, and "
-        "need only the sum of their gradients, put the vmap inside jax.grad."
+        "A vmap maps the kernel, or needs its gradient for each instance, and the instances are "
+        "too few or too small to run one at a time. If the sum of their gradients will do, put "
+        "the vmap inside jax.grad."
     )
 
     def instance_bytes(level: int) -> int:
@@ -182,12 +183,11 @@ def _plan_vmap(
         return _plan_partitioner(job, devices, reason)
 
     # The Auto axes share out the instances, unless the default layout would give them the classes.
-    has_choice = (
-        head.vocabulary_axes is None and len(mesh_layout.split_axes(mesh, mesh.auto_axes)) > 1
-    )
+    auto_axes = mesh_layout.split_axes(mesh, mesh.auto_axes)
+    has_choice = head.vocabulary_axes is None and len(auto_axes) > 1
     all_rows = math.prod(shape) * head.rows.size
     if not (has_choice and mesh_layout.prefers_split_classes(head, all_rows, head.classes)):
-        free = [axis for axis in mesh.auto_axes if axis not in (head.vocabulary_axes or ())]
+        free = [axis for axis in auto_axes if axis not in (head.vocabulary_axes or ())]
         axes += mesh_layout.dividing_axes(mesh, free, shape[0] // avals.shard_count(mesh, axes))
     shards, batch_sizes = avals.shard_count(mesh, axes), []
     for level, count in enumerate((shape[0] // shards, *shape[1:])):

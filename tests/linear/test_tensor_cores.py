@@ -76,7 +76,7 @@ def route(request):
 
 
 def check_on_route(args, options, **others):
-    targets = set(custom_calls(check_head(args, options, **others).as_text()))
+    targets = set(custom_calls(check_head(args, options, route="hopper", **others).as_text()))
     assert targets and all(target.startswith("head_") for target in targets)
 
 

@@ -141,16 +141,22 @@ def check_head(args, options, around=lambda f: f, pair=(ours, reference), **othe
     return compare(f, g, [x for x in args if x is not None], subsets=subsets, **others)
 
 
-def compare(f, g, arrays, wrt=None, place=lambda arrays: arrays, subsets=None, limits=None):
+def compare(
+    f, g, arrays, wrt=None, place=lambda arrays: arrays, subsets=None, limits=None, route=None
+):
     """Compares `f`'s values and gradients with `g`'s in float64. Returns the compiled program.
 
     `subsets` maps an array's position to an index of entries whose gradient is also checked
     separately. Otherwise the labels' large gradients would hide an error in the other classes.
+    With `route`, every linear head in the program must take that route.
     """
     with jax.enable_x64(), jax.set_mesh(None):
         want, dwant = jax.jit(with_gradients(g, wrt))(*widened(arrays))
     placed = place(arrays)
-    compiled = jax.jit(with_gradients(f, wrt)).lower(*placed).compile()
+    program = jax.jit(with_gradients(f, wrt))
+    if route:
+        assert {plan.route for plan in jax_ops.explain(program, *placed)} == {route}
+    compiled = program.lower(*placed).compile()
     got, dgot = compiled(*placed)
     subsets = subsets or {}
     absolute, relative = limits or LIMITS[arrays[0].dtype.name]
