@@ -92,7 +92,7 @@ def test_recipe_for_a_joint_network(rng):
 def test_example_of_a_row_loss(rng):
     """Its functor compiles, and its formulas are right."""
     blocks = dict(
-        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S)
     )
     compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{ROOT}/cuda"]
     subprocess.run(

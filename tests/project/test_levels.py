@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
             "_core _affine _random _loss _row_losses _element_loss _linear _lazy _speech _ops",
             r"^from jax_ops\.(\w+)",
         ),
-        ("cuda/*/", "simd ffi loop gemm shared ops", r'^#include "(?!xla)(\w+)/'),
+        ("cuda/*/", "simd ffi loop gemm head shared ops", r'^#include "(?!xla)(\w+)/'),
     ],
     ids=["python", "c++"],
 )
