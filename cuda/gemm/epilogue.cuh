@@ -47,11 +47,9 @@ INLINE T quad_reduce(T x, Combine combine) {
   return combine(x, shuffle_xor(x, 2));
 }
 
-// The base of an epilogue step. A step is constructed on the host, and has two methods:
-//
-//   load(state)               runs before the tile's main loop, which hides the latency of its
-//   loads. apply(state, fragment)    runs after the main loop, and may read, change or store the
-//   fragment.
+// The base of an epilogue step. A step is constructed on the host, and has two device methods.
+// `load(state)` runs before the tile's main loop, which hides the latency of its loads.
+// `apply(state, fragment)` runs after the main loop, and may read, change or store the fragment.
 struct EpilogueStep {
   template <class State>
   INLINE void load(State&) const {}

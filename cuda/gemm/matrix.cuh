@@ -18,19 +18,19 @@ struct Matrix {
   int rows = buffer.size(0, std::max(buffer.rank - 1, 0)), columns = buffer.dim_from_end(1);
   int stride = columns;
 
-  // Returns the top left corner of the matrix. A GEMM reads what lies outside it as 0, and does not
-  // write there.
-  Matrix corner(int corner_rows, int corner_columns) const {
+  // Returns a view of the first rows and columns. A GEMM reads what lies outside it as 0, and does
+  // not write there.
+  Matrix top_left_view(int view_rows, int view_columns) const {
     // Python passes partly unwritten bfloat16 buffers as uint16, to hide them from jax.debug_nans.
     const bool is_raw_bits = sizeof(T) == 2 && buffer.dtype == DType::kU16;
     buffer.require(is_raw_bits || buffer.dtype == kDType<T>, "has the wrong dtype");
     buffer.require(stride * sizeof(T) % 16 == 0, "must have rows of a multiple of 16 bytes");
-    buffer.require(corner_rows <= rows && corner_columns <= columns, "is too small");
-    return {buffer, corner_rows, corner_columns, stride};
+    buffer.require(view_rows <= rows && view_columns <= columns, "is too small");
+    return {buffer, view_rows, view_columns, stride};
   }
-  // Returns the corner that serves as a GEMM operand with `size` entries along M or N.
+  // Returns the view that serves as a GEMM operand with `size` entries along M or N.
   Matrix operand(Major major, int size, int k) const {
-    return major == kKMajor ? corner(size, k) : corner(k, size);
+    return major == kKMajor ? top_left_view(size, k) : top_left_view(k, size);
   }
 };
 Matrix(const Buffer&) -> Matrix<>;

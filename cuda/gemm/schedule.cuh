@@ -25,13 +25,14 @@ struct Shape {
 };
 
 // One thread block's work: the output tile that starts at (m, n), summed over some tiles of K.
-struct Tile {
+struct WorkTile {
   int m, n, split, first_k_tile, k_tiles;
 };
 
-// Iterates over one block's tiles. The output is divided into bands of kBandHeight cluster tiles
-// along M. Clusters go down a band before they go across it, so that those which run at the same
-// time find each other's operands in the L2 cache.
+// Iterates over one block's tiles, in the grouped order of Triton's GROUP_M or CUTLASS's swizzled
+// rasterization. The output is divided into bands that are kBandHeight cluster tiles high along M.
+// Clusters go down a band before they go across it, so that those which run at the same time find
+// each other's operands in the L2 cache.
 template <class Geometry>
 class TileScheduler {
  public:
@@ -42,20 +43,20 @@ class TileScheduler {
                                                   : static_size;
     };
     const int blocks_m = shape.cluster_along_m ? kClusterSize : 1;
-    tiles_m_ = divide_up(size(kM, shape.m), Geometry::kTileM * blocks_m);
-    tiles_n_ = divide_up(size(kN, shape.n), Geometry::kTileN * kClusterSize / blocks_m);
+    cluster_tiles_m_ = divide_up(size(kM, shape.m), Geometry::kTileM * blocks_m);
+    cluster_tiles_n_ = divide_up(size(kN, shape.n), Geometry::kTileN * kClusterSize / blocks_m);
     tiles_k_ = divide_up(size(kK, shape.k), Geometry::kTileK);
     k_tiles_per_split_ = divide_up(tiles_k_, shape.k_splits);
   }
 
-  // Sets `tile` to the block's next tile, or returns false if there is none. The tensor cores may
-  // be waiting, so only the last band, which may be shorter, divides by a variable.
-  INLINE bool next(Tile& tile) {
+  // Sets `tile` to the block's next tile, or returns false if there is none. This is on the
+  // critical path between two tiles, so a full band divides by a constant.
+  INLINE bool next(WorkTile& tile) {
     while (split_ < shape_.k_splits) {
-      const int height = smaller(kBandHeight, tiles_m_ - band_start_);
-      if (index_in_band_ >= height * tiles_n_) {
-        index_in_band_ -= height * tiles_n_, band_start_ += kBandHeight;
-        if (band_start_ >= tiles_m_) band_start_ = 0, ++split_;
+      const int height = smaller(kBandHeight, cluster_tiles_m_ - band_start_);
+      if (index_in_band_ >= height * cluster_tiles_n_) {
+        index_in_band_ -= height * cluster_tiles_n_, band_start_ += kBandHeight;
+        if (band_start_ >= cluster_tiles_m_) band_start_ = 0, ++split_;
         continue;
       }
       int n = height == kBandHeight ? index_in_band_ / kBandHeight : index_in_band_ / height;
@@ -64,7 +65,11 @@ class TileScheduler {
       // A `continue` at this point would make ptxas spill registers in the forward epilogue.
       const bool is_wanted = !shape_.row_block_mask || shape_.row_block_mask[m];
       const int rank = block_index() % kClusterSize, first_k_tile = split_ * k_tiles_per_split_;
-      shape_.cluster_along_m ? m = kClusterSize* m + rank : n = kClusterSize * n + rank;
+      if (shape_.cluster_along_m) {
+        m = m * kClusterSize + rank;
+      } else {
+        n = n * kClusterSize + rank;
+      }
       tile = {m * Geometry::kTileM, n * Geometry::kTileN, split_, first_k_tile,
               clamp(tiles_k_ - first_k_tile, 0, k_tiles_per_split_)};
       if (is_wanted) return true;
@@ -77,8 +82,7 @@ class TileScheduler {
   static INLINE int divide_up(int size, int tile) { return (size + tile - 1) / tile; }
 
   const Shape& shape_;
-  // The tiles along M and N are those of a whole cluster.
-  int tiles_m_, tiles_n_, tiles_k_, k_tiles_per_split_;
+  int cluster_tiles_m_, cluster_tiles_n_, tiles_k_, k_tiles_per_split_;
   int split_ = 0, band_start_ = 0, index_in_band_ = block_index() / kClusterSize;
 };
 

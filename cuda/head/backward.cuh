@@ -1,13 +1,21 @@
-// The two backward matmuls of a linear head. They read only the first `active_rows` rows of
-// dlogits, and take its columns from the attribute `columns` on as 0.
+// The two backward matmuls of a linear head. With D for the bfloat16 operand unscaled_dlogits, and
+// c for a class, their result "out" is
 //
-//   dhidden[row, h] = sum_c dlogits[row, c] * matrix[h, c]
-//   dmatrix[h, c] = scale * sum_row hidden[row, h] * dlogits[row, c] + per_feature[h] *
-//   per_class[c]
+//   dhidden[row, h] = sum_c D[row, c] * matrix[h, c]
+//   dmatrix[h, c] = scale * sum_row hidden[row, h] * D[row, c] + per_feature[h] * per_class[c]
 //
-// In both, the GEMM's M is the features h. There are few of those, and tiles are shorter along M.
-// With split-K, the splits' partial results follow one another along N, each padded to whole tiles,
-// and Python adds them up. jax_ops/_linear/routes/tensor_cores/kernels.py documents the buffers.
+// D is the forward matmul's "stored", which lacks each row's factor; Python applies those. Its
+// columns from the attribute `columns` on count as 0. The float32 vectors per_feature and per_class
+// may be absent. So may running_sum, which is "out" itself, and is added to if `accumulate` is 1.
+//
+// Both matmuls stop at the end of the tile that holds row `row_limit`, and so read some rows past
+// it. The forward matmul has written those rows, as zeros, because its blocks of rows are whole
+// multiples of these tiles. That matters for dmatrix, where an unwritten NaN would reach every
+// entry.
+//
+// H is usually the smallest dimension, so in both matmuls it is M, the shorter side of a tile. With
+// split-K, the splits' partial results follow one another along N, each padded to whole tiles, and
+// Python adds them up.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -25,7 +33,7 @@ struct BackwardArguments {
   const int32_t* accumulate = nullptr;  // If this points to 1, the result is added to the output.
 };
 
-struct BackwardTile : WarpTile {
+struct BackwardState : WarpTile {
   float scale;
   bool accumulate;
 };
@@ -36,10 +44,10 @@ struct Scale {
   explicit Scale(const BackwardArguments& arguments)
       : scale(scalar_data<float>(arguments.call.operand("scale"))) {}
 
-  INLINE void load(BackwardTile& tile) const { tile.scale = *scale; }
+  INLINE void load(BackwardState& state) const { state.scale = *scale; }
   template <class F>
-  INLINE void apply(const BackwardTile& tile, F& x) const {
-    UNROLL for (float& value : x.values) value *= tile.scale;
+  INLINE void apply(const BackwardState& state, F& x) const {
+    UNROLL for (float& value : x.values) value *= state.scale;
   }
 };
 
@@ -53,12 +61,12 @@ struct AddOuterProduct : EpilogueStep {
                                      .require_size(per_feature ? arguments.shape.n : 1))) {}
 
   template <class F>
-  INLINE void apply(const BackwardTile& tile, F& x) const {
+  INLINE void apply(const BackwardState& state, F& x) const {
     if (!per_feature) return;
-    const int first = tile.first_column(), end_offset = tile.shape.n - first;
+    const int first = state.first_column(), end_offset = state.shape.n - first;
     float row_factor[F::kRows];
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      row_factor[r] = tile.has_row(r) ? per_feature[tile.row(r)] : 0;
+      row_factor[r] = state.has_row(r) ? per_feature[state.row(r)] : 0;
     }
     UNROLL for (int i = 0; i < F::kSize; ++i) {
       const int offset = F::offset_of(i);
@@ -79,14 +87,15 @@ struct Store {
                    arguments.shape.k_splits * arguments.shape.n),
         accumulate(arguments.accumulate) {}
 
-  INLINE void load(BackwardTile& tile) const { tile.accumulate = accumulate && *accumulate; }
+  INLINE void load(BackwardState& state) const { state.accumulate = accumulate && *accumulate; }
   template <class F>
-  INLINE void apply(const BackwardTile& tile, const F& x) const {
+  INLINE void apply(const BackwardState& state, const F& x) const {
     const auto word_at = [&](int i) {
       if constexpr (sizeof(T) == 4) return bit_cast<uint32_t>(x[i]);
       return pack_bfloat16(x[2 * i], x[2 * i + 1]);
     };
-    tile_store.store(tile, word_at, tile.split * tile.shape.n, sizeof(T) == 4 && tile.accumulate);
+    tile_store.store(state, word_at, state.split * state.shape.n,
+                     sizeof(T) == 4 && state.accumulate);
   }
 };
 
@@ -95,28 +104,29 @@ template <class Gemm>
 Shape backward_shape(const Call& call, int features, int output_n, int k, Dimension of_rows) {
   const int splits = std::max<int>(call.integer("k_splits"), 1), n = output_n / splits;
   call.result("out").require(splits == 1 || n % Gemm::kTileN == 0, "must have whole tiles");
-  const int32_t* active_rows = scalar_data<int32_t>(call.operand("active_rows"));
-  return {features, n, k, of_rows, active_rows, splits, call.integer("cluster_along_m") != 0};
+  const int32_t* row_limit = scalar_data<int32_t>(call.operand("row_limit"));
+  return {features, n, k, of_rows, row_limit, splits, call.integer("cluster_along_m") != 0};
 }
 
 // The GEMM's N is the rows, and its K is the classes.
 template <class Gemm, Major kMatrixMajor>
 void launch_hidden_gradient(const Call& call) {
-  const Matrix dlogits{call.operand("dlogits")}, matrix{call.operand("matrix")};
+  const Matrix dlogits{call.operand("unscaled_dlogits")}, matrix{call.operand("matrix")};
   const Matrix<float> out{call.result("out")};
   const Shape shape =
       backward_shape<Gemm>(call, out.columns, out.rows, call.integer("columns"), kN);
   Gemm::template launch<kMatrixMajor, kKMajor>(
       call, matrix.operand(kMatrixMajor, shape.m, shape.k),
       dlogits.operand(kKMajor, dlogits.rows, shape.k), shape,
-      Epilogue<BackwardTile, Store<Gemm, float, true>>(BackwardArguments{call, shape}));
+      Epilogue<BackwardState, Store<Gemm, float, true>>(BackwardArguments{call, shape}));
 }
 
 // The GEMM's N is the classes, and its K is the rows.
 template <class Gemm, class T, bool kTransposed>
 void launch_matrix_gradient(const Call& call) {
-  const Matrix dlogits{call.operand("dlogits")}, hidden{call.operand("hidden")};
+  const Matrix dlogits{call.operand("unscaled_dlogits")}, hidden{call.operand("hidden")};
   const Matrix<T> out{call.result("out")};
+  static_assert(Gemm::kClusterSize * Gemm::kTileM % Gemm::kTileK == 0, "it reads unwritten rows");
   const int output_n = kTransposed ? out.rows : out.columns;
   const Shape shape = backward_shape<Gemm>(call, hidden.columns, output_n, dlogits.rows, kK);
   BackwardArguments arguments{call, shape};
@@ -127,12 +137,12 @@ void launch_matrix_gradient(const Call& call) {
   Gemm::template launch<kMNMajor, kMNMajor>(
       call, hidden.operand(kMNMajor, shape.m, shape.k),
       dlogits.operand(kMNMajor, call.integer("columns"), shape.k), shape,
-      Epilogue<BackwardTile, Scale, AddOuterProduct, Store<Gemm, T, kTransposed>>(arguments));
+      Epilogue<BackwardState, Scale, AddOuterProduct, Store<Gemm, T, kTransposed>>(arguments));
 }
 
 template <class Gemm>
 Target hidden_gradient_target(const char* name) {
-  return {name, "dlogits matrix active_rows", "out", [](const Call& call) {
+  return {name, "unscaled_dlogits matrix row_limit", "out", [](const Call& call) {
             call.integer("transposed") ? launch_hidden_gradient<Gemm, kMNMajor>(call)
                                        : launch_hidden_gradient<Gemm, kKMajor>(call);
           }};
@@ -140,7 +150,8 @@ Target hidden_gradient_target(const char* name) {
 
 template <class Gemm>
 Target matrix_gradient_target(const char* name) {
-  return {name, "dlogits hidden active_rows scale per_feature per_class running_sum accumulate",
+  return {name,
+          "unscaled_dlogits hidden row_limit scale per_feature per_class running_sum accumulate",
           "out", [](const Call& call) {
             const bool transposed = call.integer("transposed");
             if (call.result("out").dtype == DType::kBF16) {

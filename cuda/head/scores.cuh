@@ -3,33 +3,39 @@
 //   score = softcap * tanh((accumulator + bias) / softcap),   or -inf for padding.
 #pragma once
 
-#include "head/forward_tile.cuh"
+#include "head/forward_state.cuh"
 
 namespace jax_ops::head {
 
 // Loads what every later step knows about a row. A row past the end counts as skipped.
 struct LoadRows {
-  const int32_t *label, *class_count;
+  const int32_t *label, *padding_start;
   const float* inverse_temperature;
 
   explicit LoadRows(const ForwardArguments& arguments)
       : label(data_of<int32_t>(arguments.call.operand("label").require_size(arguments.rows))),
-        class_count(scalar_data<int32_t>(arguments.call.operand("classes"))),
+        padding_start(scalar_data<int32_t>(arguments.call.operand("padding_start"))),
         inverse_temperature(arguments.per_row<float>("inverse_temperature")) {}
 
   template <class F>
-  INLINE void load(ForwardTile<F>& tile) const {
-    tile.class_count = *class_count;
+  INLINE void load(ForwardState<F>& state) const {
+    state.padding_start = *padding_start;
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      tile.label[r] = tile.has_row(r) ? label[tile.row(r)] : kSkipRow;
-      tile.log2_scale[r] = kLog2E;
-      if (tile.has_row(r) && inverse_temperature) {
-        tile.log2_scale[r] *= inverse_temperature[tile.row(r)];
+      state.label[r] = state.has_row(r) ? label[state.row(r)] : kSkipRow;
+      state.log2_scale[r] = kLog2E;
+      if (state.has_row(r) && inverse_temperature) {
+        state.log2_scale[r] *= inverse_temperature[state.row(r)];
       }
     }
   }
   template <class F>
-  INLINE void apply(const ForwardTile<F>&, F&) const {}
+  INLINE void apply(ForwardState<F>& state, F&) const {
+    // A skipped row's temperature may be NaN. Testing the label in `load` would delay the main
+    // loop.
+    UNROLL for (int r = 0; r < F::kRows; ++r) {
+      if (state.label[r] == kSkipRow) state.log2_scale[r] = kLog2E;
+    }
+  }
 };
 
 struct AddBias {
@@ -38,13 +44,14 @@ struct AddBias {
   explicit AddBias(const ForwardArguments& arguments) : bias(arguments.per_class("bias")) {}
 
   template <class F>
-  INLINE void load(const ForwardTile<F>& tile) const {
-    tile.prefetch(bias);
+  INLINE void load(const ForwardState<F>& state) const {
+    state.prefetch(bias);
   }
   template <class F>
-  INLINE void apply(const ForwardTile<F>& tile, F& x) const {
+  INLINE void apply(const ForwardState<F>& state, F& x) const {
     if (!bias) return;
-    UNROLL for (int i = 0; i < F::kSize; ++i) x[i] += (bias + tile.first_column())[F::offset_of(i)];
+    UNROLL for (int i = 0; i < F::kSize; ++i) x[i] +=
+        (bias + state.first_column())[F::offset_of(i)];
   }
 };
 
@@ -54,15 +61,15 @@ struct MaskPadding : EpilogueStep {
   explicit MaskPadding(const ForwardArguments&) {}
 
   template <class F>
-  INLINE void apply(ForwardTile<F>& tile, F& x) const {
+  INLINE void apply(ForwardState<F>& state, F& x) const {
     int end_offset[F::kRows], shortest = INT32_MAX;
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      const int end = clamp(tile.class_count, 0, tile.shape.n);
-      end_offset[r] = tile.label[r] == kSkipRow ? 0 : end - tile.first_column();
+      const int end = clamp(state.padding_start, 0, state.shape.n);
+      end_offset[r] = state.label[r] == kSkipRow ? 0 : end - state.first_column();
       shortest = smaller(shortest, end_offset[r]);
     }
-    tile.has_padding = shortest <= F::offset_of(F::kSize - 1);
-    if (!tile.has_padding) return;
+    state.has_padding = shortest <= F::offset_of(F::kSize - 1);
+    if (!state.has_padding) return;
     UNROLL for (int i = 0; i < F::kSize; ++i) {
       x[i] = F::offset_of(i) < end_offset[F::row_of(i)] ? x[i] : -kInfinity<float>;
     }
@@ -77,7 +84,7 @@ struct SoftCap : EpilogueStep {
   explicit SoftCap(const ForwardArguments& arguments) : softcap(arguments.call.real("softcap")) {}
 
   template <class F>
-  INLINE void apply(const ForwardTile<F>&, F& x) const {
+  INLINE void apply(const ForwardState<F>&, F& x) const {
     const float to_exponent = float(2 * kLog2E) * reciprocal(softcap);
     UNROLL for (int i = 0; i < F::kSize; ++i) {
       const float score = softcap - 2 * softcap * reciprocal(1 + power_of_two(to_exponent * x[i]));

@@ -2,7 +2,7 @@
 // exponential. As in the row kernels,  gap_k = (max - x_k) / temperature.
 #pragma once
 
-#include "head/forward_tile.cuh"
+#include "head/forward_state.cuh"
 
 namespace jax_ops::head {
 
@@ -11,7 +11,7 @@ struct RowMax : EpilogueStep {
   explicit RowMax(const ForwardArguments&) {}
 
   template <class F>
-  static INLINE void apply(ForwardTile<F>& tile, const F& x) {
+  static INLINE void apply(ForwardState<F>& state, const F& x) {
     // Each row has two running maxima, so that an instruction need not wait for the one before it.
     float running[F::kRows][2];
     UNROLL for (auto& pair : running) pair[0] = pair[1] = -kInfinity<float>;
@@ -20,16 +20,17 @@ struct RowMax : EpilogueStep {
     }
     UNROLL for (int r = 0; r < F::kRows; ++r) {
       const float local_max = larger(running[r][0], running[r][1]);
-      tile.max[r] = quad_reduce(local_max, [](float a, float b) { return larger(a, b); });
-      tile.finite_max[r] = larger(tile.max[r], kLowest<float>);
+      state.max[r] = quad_reduce(local_max, [](float a, float b) { return larger(a, b); });
+      state.safe_max[r] = larger(state.max[r], kLowest<float>);
     }
   }
 };
 
 // Writes the first class that has the row's largest logit, and that logit. A soft cap can round
-// different logits to one score, so this step goes before it. RowMax has then not run yet, and
-// kFindsMax runs it here.
-template <bool kFindsMax>
+// different logits to one score, so this step goes before it. It needs the maxima of RowMax, and
+// runs that step itself if it goes first.
+enum ArgmaxOrder { kAfterRowMax, kBeforeRowMax };
+template <ArgmaxOrder kOrder>
 struct Argmax : EpilogueStep {
   TileStatistic<int32_t> argmax;
   TileStatistic<float> max_logit;
@@ -39,45 +40,45 @@ struct Argmax : EpilogueStep {
         max_logit(arguments.statistic("max_logit")) {}
 
   template <class F>
-  INLINE void apply(ForwardTile<F>& tile, const F& x) const {
+  INLINE void apply(ForwardState<F>& state, const F& x) const {
     if (!argmax.data) return;
-    if (kFindsMax) RowMax::apply(tile, x);
+    if (kOrder == kBeforeRowMax) RowMax::apply(state, x);
     int offset[F::kRows];
-    UNROLL for (int& none : offset) none = F::kWidth;
+    UNROLL for (int& row_offset : offset) row_offset = F::kWidth;
     UNROLL for (int i = F::kSize - 1; i >= 0; --i) {
-      if (x[i] == tile.finite_max[F::row_of(i)]) offset[F::row_of(i)] = F::offset_of(i);
+      if (x[i] == state.safe_max[F::row_of(i)]) offset[F::row_of(i)] = F::offset_of(i);
     }
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      const int local_argmax = offset[r] < F::kWidth ? tile.first_column() + offset[r] : INT32_MAX;
-      argmax.write(tile, r, quad_reduce(local_argmax, [](int a, int b) { return smaller(a, b); }));
-      max_logit.write(tile, r, tile.max[r]);
+      const int local_argmax = offset[r] < F::kWidth ? state.first_column() + offset[r] : INT32_MAX;
+      argmax.write(state, r, quad_reduce(local_argmax, [](int a, int b) { return smaller(a, b); }));
+      max_logit.write(state, r, state.max[r]);
     }
   }
 };
 
-// Writes label smoothing's share of the loss,  weighted_gap = sum_k smoothing_mass_k * gap_k.  A
-// class with no mass adds 0 even if its gap is infinite.
-struct WeightedGap {
-  TileStatistic<float> weighted_gap;
+// Writes label smoothing's share of the loss,  smoothing_gap_sum = sum_k smoothing_mass_k * gap_k.
+// A class with no mass adds 0 even if its gap is infinite.
+struct SmoothingGapSum {
+  TileStatistic<float> smoothing_gap_sum;
   const float* smoothing_mass;
   bool is_uniform;  // Every class but the padding has the same mass, so one load is enough.
 
-  explicit WeightedGap(const ForwardArguments& arguments)
-      : weighted_gap(arguments.statistic("weighted_gap")),
+  explicit SmoothingGapSum(const ForwardArguments& arguments)
+      : smoothing_gap_sum(arguments.statistic("smoothing_gap_sum")),
         smoothing_mass(arguments.per_class("smoothing_mass")),
         is_uniform(arguments.call.integer("uniform_smoothing")) {}
 
   template <class F>
-  INLINE void load(const ForwardTile<F>& tile) const {
-    tile.prefetch(smoothing_mass);
+  INLINE void load(const ForwardState<F>& state) const {
+    state.prefetch(smoothing_mass);
   }
   template <class F>
-  INLINE void apply(const ForwardTile<F>& tile, const F& x) const {
+  INLINE void apply(const ForwardState<F>& state, const F& x) const {
     if (!smoothing_mass) return;
-    const float* masses = smoothing_mass + tile.first_column();
-    const auto below_max = [&](int i) { return tile.finite_max[F::row_of(i)] - x[i]; };
+    const float* masses = smoothing_mass + state.first_column();
+    const auto below_max = [&](int i) { return state.safe_max[F::row_of(i)] - x[i]; };
     float sums[F::kRows] = {};
-    if (is_uniform && !tile.has_padding) {
+    if (is_uniform && !state.has_padding) {
       if (const float mass = *masses; mass != 0) {
         UNROLL for (int i = 0; i < F::kSize; ++i) sums[F::row_of(i)] += mass * below_max(i);
       }
@@ -88,7 +89,7 @@ struct WeightedGap {
       }
     }
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      weighted_gap.write(tile, r, quad_sum(sums[r]) * (tile.log2_scale[r] * float(kLn2)));
+      smoothing_gap_sum.write(state, r, quad_sum(sums[r]) * (state.log2_scale[r] * float(kLn2)));
     }
   }
 };
@@ -105,24 +106,24 @@ struct PickExtraScore {
             arguments.call.result("extra_score").require_size(extra_id ? arguments.rows : 1))) {}
 
   template <class F>
-  INLINE void load(const ForwardTile<F>& tile) const {
+  INLINE void load(const ForwardState<F>& state) const {
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      if (extra_id && tile.has_row(r)) prefetch_into_l1(extra_id + tile.row(r));
+      if (extra_id && state.has_row(r)) prefetch_into_l1(extra_id + state.row(r));
     }
   }
   template <class F>
-  INLINE void apply(const ForwardTile<F>& tile, const F& x) const {
+  INLINE void apply(const ForwardState<F>& state, const F& x) const {
     if (!extra_id) return;
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      const uint32_t id = tile.has_row(r) ? extra_id[tile.row(r)] : -1;
-      const uint32_t offset = id - tile.first_column();
+      const uint32_t id = state.has_row(r) ? extra_id[state.row(r)] : -1;
+      const uint32_t offset = id - state.first_column();
       if (!F::has_offset(offset)) continue;
       // Indexing the fragment with a variable would move it from registers to local memory.
       float score = 0;
       UNROLL for (int i = 0; i < F::kSize; ++i) {
         if (F::row_of(i) == r && F::offset_of(i) == offset) score = x[i];
       }
-      extra_score[tile.row(r)] = score;
+      extra_score[state.row(r)] = score;
     }
   }
 };

@@ -8,18 +8,18 @@ namespace {
 
 using V = VecOf<BFloat>;
 
-// Rewrites the first `active_rows` rows of "stored", from Stored values to bfloat16. For a segment
+// Rewrites the first `row_limit` rows of "stored", from Stored values to bfloat16. For a segment
 // of a row, Op::for_segment returns the function that maps a pack of values to their replacements.
 template <class Op, class Stored>
 struct RewriteInPlace : Functor {
-  Rows<V> rows{main, 1};
+  Rows<V> rows{main, 1};  // Functor::main is the first operand.
   Array<Stored> stored{reinterpreted<Stored>(call.operand("stored"))};
   Array<BFloat> out{reinterpreted<BFloat>(call.result("stored").require_size(main.size()))};
-  const int32_t* active_rows = scalar_data<int32_t>(call.operand("active_rows"));
+  const int32_t* row_limit = scalar_data<int32_t>(call.operand("row_limit"));
 
   INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const Segment segment = rows.segment(task);
-    if (segment.row >= *active_rows) return;
+    if (segment.row >= *row_limit) return;
     const auto rewrite = static_cast<const Op*>(this)->for_segment(segment);
     const auto step = [&](const auto& pack, const V& x) { out.store(pack, rewrite(pack, x)); };
     Range<V>(threads, segment.begin, segment.length).for_each(step, stored);
@@ -44,7 +44,8 @@ struct RewriteInPlace : Functor {
 //
 //   dlogit = (softmax_scale * exp(score - max) - target_scale * smoothing_mass) * (1 - tanh^2).
 //
-// The label's entry becomes label_dlogit, and a class at -inf gets 0.
+// There is no temperature. The label's entry becomes label_dlogit. A stored 0 stands for a score of
+// -inf or NaN. It gives 0 * softmax_scale, which is NaN if the row's loss is.
 struct FromTanh : RewriteInPlace<FromTanh, uint16_t> {
   const int32_t* label = data_of<int32_t>(call.operand("label").require_size(rows.count));
   const float *max = per_row("max"), *softmax_scale = per_row("softmax_scale"),
@@ -61,7 +62,7 @@ struct FromTanh : RewriteInPlace<FromTanh, uint16_t> {
       const V tanh = (fixed_point - kTanhScale) * (1 / kTanhScale), gap = row_max - softcap * tanh;
       const V e = exponential(select(gap < 0.f, 0.f, -gap));
       const V masses = load<V>(smoothing_mass + segment.column + pack.offset, pack.count);
-      V dlogits = select(fixed_point == 0.f, 0.f,
+      V dlogits = select(fixed_point == 0.f, 0.f * row_softmax_scale,
                          (row_softmax_scale * e - row_target_scale * masses) * (1.f - tanh * tanh));
       if (const uint64_t lane = label_offset - pack.offset; lane < uint64_t(pack.count)) {
         dlogits = select(V::lane_mask(1u << lane), label_dlogit[segment.row], dlogits);
@@ -73,17 +74,17 @@ struct FromTanh : RewriteInPlace<FromTanh, uint16_t> {
 
 // For an entropy, whose gradient has the score as a factor. The stored exponential E gives it back:
 //
-//   E becomes  E * (softmax_scale + log_term_scale * log(E * reference_to_max)),
+//   E becomes  E * (softmax_scale + log_term_scale * log(E * rescale_to_max)),
 //
-// where E * reference_to_max is exp((score - max) / temperature).
+// where E * rescale_to_max is exp((score - max) / temperature).
 struct WithEntropy : RewriteInPlace<WithEntropy, BFloat> {
   const float *softmax_scale = per_row("softmax_scale"),
               *log_term_scale = per_row("log_term_scale"),
-              *reference_to_max = per_row("reference_to_max");
+              *rescale_to_max = per_row("rescale_to_max");
 
   INLINE auto for_segment(const Segment& segment) const {
     const float constant = softmax_scale[segment.row], log_scale = log_term_scale[segment.row],
-                to_max = reference_to_max[segment.row];
+                to_max = rescale_to_max[segment.row];
     return [=](const auto&, const V& e) {
       return e * (constant + log_scale * logarithm(at_least(e * to_max, 0x1p-126f)));
     };
@@ -92,11 +93,11 @@ struct WithEntropy : RewriteInPlace<WithEntropy, BFloat> {
 
 const Target from_tanh(
     "head_dlogits_from_tanh",
-    "stored active_rows label max softmax_scale target_scale label_dlogit smoothing_mass", "stored",
+    "stored row_limit label max softmax_scale target_scale label_dlogit smoothing_mass", "stored",
     FromTanh::run);
 const Target with_entropy("head_dlogits_with_entropy",
-                          "stored active_rows softmax_scale log_term_scale reference_to_max",
-                          "stored", WithEntropy::run);
+                          "stored row_limit softmax_scale log_term_scale rescale_to_max", "stored",
+                          WithEntropy::run);
 
 }  // namespace
 }  // namespace jax_ops::head

@@ -1,6 +1,7 @@
 """Loops over chunks of only the rows that a job needs. One compiled program serves every mask.
 
-The needed rows are gathered to the front, and the number of iterations is computed on the device.
+A row is needed unless its label is ignored, or its weight or its cotangent is 0. The needed rows
+are gathered to the front, and the number of iterations is computed on the device.
 """
 
 from collections.abc import Callable
@@ -19,8 +20,8 @@ from jax_ops._loss.operators import SKIP_ROW
 class Chunk(NamedTuple):
     job: Job  # Its rows that are not needed have the label SKIP_ROW.
     row_indices: Array  # These say where each of its rows is among the device's.
-    active_rows: Array  # No row after this many is needed.
-    is_first: Array  # No chunk has run before it.
+    row_limit: Array  # No row from this one on is needed. Earlier rows may be skipped too.
+    runs_first: Array  # No chunk has run before it.
 
 
 def over_needed_rows(

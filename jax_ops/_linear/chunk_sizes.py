@@ -51,7 +51,7 @@ def for_tensor_cores(job: Job, gpu: Gpu) -> Chunks:
         if _fits_at_once(job, row_bytes) or rows * row_bytes <= _sum_bytes(job) + budget:
             return Chunks(rows)
     elif not job.wrt:
-        row_bytes //= 8  # This is a bound on the statistics of a row's tiles.
+        row_bytes //= 8  # The tiles' statistics and their merging take less than this.
     blocks = max(budget // max(row_bytes, 1) // gpu.row_block, 1)
     return Chunks(_balanced(rows, blocks * gpu.row_block, gpu.row_block))
 

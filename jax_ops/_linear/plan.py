@@ -76,7 +76,8 @@ def plan_job(
     local = _with_sizes(job, (rows,), classes)
     reasons, alignment = _tensor_core_obstacles(local, devices), -classes % 64 if classes % 8 else 0
     if (gpu := devices.gpu) and not reasons:
-        # TMA needs the rows of every operand to be a multiple of 16 bytes.
+        # TMA needs the rows of every operand to be a multiple of 16 bytes. If the classes must be
+        # padded for that, they are padded to whole cache lines.
         padding = 0 if head.transposed else alignment, -head.hidden.shape[-1] % 8
         return Plan(gpu.route, (), layout, chunk_sizes.for_tensor_cores(local, gpu), gpu, padding)
 
@@ -143,6 +144,7 @@ def _tensor_core_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
         "The tensor-core kernels do not combine a softcap with an entropy.": (
             scoring.softcap and isinstance(loss, LogProbs) and loss.with_entropy
         ),
+        # The kernel that turns a stored tanh into dlogits has no temperature.
         "The tensor-core kernels do not combine a softcap, label smoothing and a temperature.": (
             scoring.softcap and has_smoothing and scoring.inverse_temperature is not None
         ),

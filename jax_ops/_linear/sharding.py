@@ -92,6 +92,7 @@ def _on_one_device(layout: MeshLayout, route: _Run, job: Job) -> Results:
     local = route(job.map_rows(lambda x: x.reshape(math.prod(shape), *x.shape[len(shape) :])))
     per_row = local.statistics, in_result_dtypes(_sum_over(layout.class_axes, local.per_row))
     statistics, dhidden = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), per_row)
+    # The other gradients are exchanged in their own dtype, as plain JAX does, to save bandwidth.
     return Results(statistics, dhidden, _sum_over(layout.row_axes, in_result_dtypes(local.summed)))
 
 

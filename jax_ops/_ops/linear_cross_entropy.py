@@ -41,7 +41,8 @@ def linear_cross_entropy(
 
     The logits are not rounded to 16 bits, and exist for one chunk of rows at a time. Rows that are
     ignored or have weight 0 are skipped. With a `reduction`, the loss and its gradients take three
-    matmuls. Without one they take four, unless the logits of all rows are small enough to hold at once.
+    matmuls. Without one they take four, unless the logits of all rows are small enough to hold at
+    once.
 
     Hsu et al. describe such chunks in "Liger Kernel: Efficient Triton Kernels for LLM Training"
     (2024).

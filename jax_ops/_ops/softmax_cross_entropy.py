@@ -31,7 +31,7 @@ def softmax_cross_entropy(
 ) -> Any:  # A union type would force typed callers to test what `return_aux` has already decided.
     """Computes the cross entropy from logits, for integer or soft labels.
 
-    With the scores `x = softcap * tanh(logits / softcap) / temperature` and the smoothed target
+    With `x = softcap * tanh(logits / softcap) / temperature` and the smoothed target
     `q = label_smooth(target, label_smoothing)`, a row's loss is
     `weights * (-sum(class_weights * q * log_softmax(x)) + z_loss * logsumexp(x)**2)`.
     Classes masked with -inf are fine, unless `q` has mass there, which gives +inf.

@@ -2,9 +2,9 @@
 // sources get the emulated instructions.
 #include "ffi/binding.cc"
 #include "ffi/call.cc"
-#include "ops/head_forward.sm_90a.cu"
 #include "ops/head_backward.sm_90a.cu"
 #include "ops/head_dlogits.sm_90a.cu"
+#include "ops/head_forward.sm_90a.cu"
 
 // Returns "name;operands;results" for a target, or null past the last one.
 extern "C" __attribute__((visibility("default"))) const char* describe(size_t index,

@@ -76,7 +76,18 @@ def mean_of_means(hidden, kernel, labels):
         (step(in_scan), shapes()),
         (step(mean_of_means), shapes()),
     ],
-    ids="value both gradient few_rows float16 unreduced aux jit scan vmap".split(),
+    ids=[
+        "value",
+        "both",
+        "gradient",
+        "few_rows",
+        "float16",
+        "unreduced",
+        "aux",
+        "jit",
+        "scan",
+        "vmap",
+    ],
 )
 def test_a_loss_and_its_gradient_are_one_record(program, arguments):
     assert summary(jax_ops.explain(program, *arguments)) == ONE_LOSS
@@ -95,7 +106,7 @@ def test_each_operator_in_the_order_of_the_program():
 
     names = [plan.operator for plan in jax_ops.explain(program, *shapes())]
     assert names == [
-        f"linear_{x}" for x in "log_probs distillation_loss rnnt_loss cross_entropy".split()
+        f"linear_{x}" for x in ["log_probs", "distillation_loss", "rnnt_loss", "cross_entropy"]
     ]
 
 

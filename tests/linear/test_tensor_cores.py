@@ -226,6 +226,31 @@ def test_a_temperature_for_each_row(offset, pair, rng):
     check_on_route((jnp.bfloat16(hidden), jnp.bfloat16(kernel), bias, labels), options, pair=pair)
 
 
+@pytest.mark.parametrize("masked_by", ["label", "weight", "cotangent"])
+def test_a_masked_row_may_have_an_invalid_temperature(masked_by, rng):
+    hidden, kernel, _, labels = draw(rng, (9,), 8, 300, "bfloat16")
+    real = np.arange(9) != 2
+    labels = np.where(real | (masked_by != "label"), labels, -100)
+
+    def loss(hidden, kernel, temperature):
+        weights = real if masked_by == "weight" else None
+        losses = heads.ours(hidden, kernel, None, labels, temperature=temperature, weights=weights)
+        return losses.sum(where=real | (masked_by != "cotangent"))
+
+    f = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    assert [plan.route for plan in jax_ops.explain(f, hidden, kernel, real * 0.7)] == ["hopper"]
+    assert_close(f(hidden, kernel, real * 0.7), f(hidden, kernel, np.full(9, 0.7)))
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.125])
+def test_a_nan_row_under_a_cap_reaches_the_gradient_of_every_class(label_smoothing, rng):
+    hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
+    hidden[2] = np.nan
+    options = {"softcap": 30.0, "label_smoothing": label_smoothing, "reduction": "mean"}
+    gradient = jax.jit(jax.grad(lambda bias: heads.ours(hidden, kernel, bias, labels, **options)))
+    assert np.isnan(gradient(np.zeros(300, np.float32))).all()
+
+
 def test_the_cap_keeps_the_prediction():
     logits, best = np.zeros((3, 600)), [7, 300, 599]
     logits[:, ::256], logits[range(3), best] = 280, 400

@@ -105,8 +105,8 @@ INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 INLINE void store_shared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
-// Stores four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l
-// / 8. The lane's words[i] becomes word l % 4 of row l / 4 of matrix i, before any transposition.
+// Stores four 8 x 8 matrices of 16-bit values. Lane 8 i + r gives the address of row r of matrix i.
+// Lane 4 r + w holds word w of row r of each matrix i, as words[i], before any transposition.
 template <bool kTransposed>
 INLINE void stmatrix_x4(uint32_t row_address, const uint32_t* words) {
 #define STORE(how)                                                        \
@@ -154,7 +154,8 @@ INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 INLINE void wgmma_wait_for_previous() {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
-// Waits for all committed groups. The operands stop the compiler from reading them earlier.
+// Waits for all committed groups. The asm operands keep all reads of the accumulators after the
+// wait.
 INLINE void wgmma_wait_for_all(float (&accumulators)[128]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : REGISTERS_64(0), REGISTERS_64(64)::"memory");
 }

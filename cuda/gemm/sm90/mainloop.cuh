@@ -16,9 +16,10 @@ template <Major kMajorA, Major kMajorB, class Epilogue>
 struct Kernel : Sm90Geometry {
   // The first warpgroup of 128 threads holds the producer.
   static constexpr int kStages = 4, kConsumerWarps = 8, kThreads = 128 + 32 * kConsumerWarps;
-  // TMA loads the operands in square boxes of kTileK x kTileK values.
-  static constexpr int kBoxBytes = kTileK * kTileK * 2;
-  static constexpr int kBoxesA = kTileM / kTileK, kBoxesB = kTileN / kTileK;
+  // TMA loads the operands in square boxes. A box is as wide as a stage's share of K, and as high
+  // as a warpgroup's share of M.
+  static constexpr int kBoxSize = kTileK, kBoxBytes = kBoxSize * kBoxSize * 2;
+  static constexpr int kBoxesA = kTileM / kBoxSize, kBoxesB = kTileN / kBoxSize;
   // Shared memory holds the stages, then each consumer warp's staging memory, then the barriers.
   // The last 1024 bytes leave room to align it.
   static constexpr int kStageBytes = (kBoxesA + kBoxesB) * kBoxBytes;
@@ -43,10 +44,11 @@ struct Kernel : Sm90Geometry {
     }
     sync_cluster();
     TileScheduler<Sm90Geometry> scheduler(shape, warp_uniform(*shape.dynamic_size));
+    // The producer gives its registers to the consumers: 128 * (40 + 2 * 232) fit in the 65536.
     if (warp < 4) {
       decrease_max_registers<40>();
       if (thread_index() == 0) {
-        for (Tile tile; scheduler.next(tile);) produce(tile, pipeline);
+        for (WorkTile tile; scheduler.next(tile);) produce(tile, pipeline);
       }
     } else {
       increase_max_registers<232>();
@@ -75,10 +77,12 @@ struct Kernel : Sm90Geometry {
   };
 
   // Loads the operands of one output tile, as fast as stages become empty.
-  INLINE void produce(const Tile& tile, Pipeline& pipeline) const {
+  INLINE void produce(const WorkTile& tile, Pipeline& pipeline) const {
     for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
       const int k = (tile.first_k_tile + i) * kTileK;
       const uint32_t barrier = pipeline.full_barrier();
+      // A new barrier counts as having completed the phase before its first, so the first round of
+      // stages does not wait.
       mbarrier_wait(pipeline.empty_barrier(), !pipeline.parity());
       mbarrier_arrive_expect_tx(barrier, kStageBytes);
       load<kMajorA, kBoxesA>(a, tile.m, k, !shape.cluster_along_m, pipeline.box(0), barrier);
@@ -92,7 +96,7 @@ struct Kernel : Sm90Geometry {
   static INLINE void load(const TensorMap& map, int first, int k, bool multicast,
                           uint32_t destination, uint32_t barrier) {
     UNROLL for (int i = 0; i < kBoxes; ++i) {
-      const int mn = first + i * kTileK;
+      const int mn = first + i * kBoxSize;
       const int row = kMajor == kKMajor ? mn : k, column = kMajor == kKMajor ? k : mn;
       if (!multicast) {
         tma_load(destination + i * kBoxBytes, map, row, column, barrier);
@@ -106,9 +110,9 @@ struct Kernel : Sm90Geometry {
   INLINE void consume(TileScheduler<Sm90Geometry>& scheduler, Pipeline& pipeline, int warp,
                       int lane) const {
     const uint32_t staging = pipeline.base + kStages * kStageBytes + warp * kStagingBytes;
-    Tile next;
+    WorkTile next;
     for (bool has_next = scheduler.next(next); has_next;) {
-      const Tile tile = next;
+      const WorkTile tile = next;
       Fragment accumulators = {};
       auto state = epilogue.load({shape, tile.m + 16 * warp, tile.n, tile.split, lane, staging});
       issue_wgmmas(tile, pipeline, warp, lane, accumulators);
@@ -126,10 +130,12 @@ struct Kernel : Sm90Geometry {
   //
   // The two warpgroups are staggered: the second holds back its last stages until the first has
   // issued all of its wgmmas. Each warpgroup's epilogue then overlaps the other's main loop. A tile
-  // shorter than the pipeline is not staggered, because the first could get a whole tile ahead.
-  INLINE void issue_wgmmas(const Tile& tile, Pipeline& pipeline, int warp, int lane,
+  // shorter than the pipeline is not staggered, because the first could get a whole tile ahead, and
+  // a barrier's parity tells only two phases apart.
+  INLINE void issue_wgmmas(const WorkTile& tile, Pipeline& pipeline, int warp, int lane,
                            Fragment& accumulators) const {
-    const bool staggered = tile.k_tiles >= kStages, is_second = warp >= kConsumerWarps / 2;
+    const int warpgroup = warp >= kConsumerWarps / 2;
+    const bool staggered = tile.k_tiles >= kStages, is_second = warpgroup == 1;
     const int first_held_back = staggered && is_second ? tile.k_tiles - (kStages - 1) : -1;
     for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
       if (i == first_held_back)
@@ -138,7 +144,7 @@ struct Kernel : Sm90Geometry {
       wgmma_fence();
       UNROLL for (int slice = 0; slice < kTileK / 16; ++slice) {
         wgmma_m64n256k16<kMajorA == kMNMajor, kMajorB == kMNMajor>(
-            accumulators.values, descriptor<kMajorA>(pipeline.box(is_second), slice),
+            accumulators.values, descriptor<kMajorA>(pipeline.box(warpgroup), slice),
             descriptor<kMajorB>(pipeline.box(kBoxesA), slice));
       }
       wgmma_commit();

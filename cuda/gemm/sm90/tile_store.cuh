@@ -28,8 +28,8 @@ class TileStore {
  public:
   TileStore() = default;
   TileStore(const Matrix<T>& out, int m, int n)
-      : map_(kTransposed ? tensor_map_of(out.corner(n, m), kBoxWidth, 16)
-                         : tensor_map_of(out.corner(m, n), 16, kBoxWidth)) {}
+      : map_(kTransposed ? tensor_map_of(out.top_left_view(n, m), kBoxWidth, 16)
+                         : tensor_map_of(out.top_left_view(m, n), 16, kBoxWidth)) {}
 
   // `word_at(i)` gives the thread's ith 32-bit word, which is value i of the fragment if T is
   // float, and else values 2 i and 2 i + 1. It is called once for each word, in order. The tile
@@ -42,7 +42,7 @@ class TileStore {
       uint32_t words[kWords];
       UNROLL for (int i = 0; i < kWords; ++i) words[i] = word_at(box * kWords + i);
       const uint32_t buffer = tile.staging + box % 2 * kStagingBytes / 2;
-      stage(words, buffer, tile.lane);
+      write_box_to_shared(words, buffer, tile.lane);
       if (tile.lane > 0) continue;
       const int n = tile.n + n_offset + kBoxWidth * box;
       const int row = kTransposed ? n : tile.m, column = kTransposed ? tile.m : n;
@@ -56,7 +56,8 @@ class TileStore {
   static constexpr int kRowBytes = (kTransposed ? 16 : kBoxWidth) * sizeof(T);
 
   // Writes one box to shared memory, once TMA has read the box that was there before.
-  static INLINE void stage(const uint32_t (&words)[kWords], uint32_t buffer, int lane) {
+  static INLINE void write_box_to_shared(const uint32_t (&words)[kWords], uint32_t buffer,
+                                         int lane) {
     if (lane == 0) tma_store_wait<1>();
     sync_warp();
     if constexpr (sizeof(T) == 4) {

@@ -1,13 +1,17 @@
 """How each row loss gets its statistics from the tiles' statistics, and its dlogits from E.
 
-The forward matmul stores `E = exp((x - reference) / T)` of the scores x, times the soft cap's
-derivative. The gradient of a softmax loss, as in its own file, is
+The forward matmul stores `E = exp((x - estimated_max) / T)` of the scores x, times the soft cap's
+derivative. By `_row_losses/cross_entropy.py`, the gradient at a class other than the label is
 
-    dx = softmax_scale * exp((x - max) / T) - target_scale * (smoothing_mass + the label's mass)
-       = softmax_scale * E / exp((max - reference) / T) - target_scale * smoothing_mass,
+    dx = softmax_scale * exp((x - max) / T) - target_scale * smoothing_mass
+       = softmax_scale * E / divisor - target_scale * smoothing_mass,
 
-once the label's entry of E is overwritten to suit. That is a `FactoredDlogits`, and takes no pass
-over E. Two cases do take one, in place:
+with `divisor = exp((max - estimated_max) / T)`. The same holds at the label once its entry is set
+to
+
+    E[label] = (dx[label] + target_scale * smoothing_mass[label]) * divisor / softmax_scale.
+
+That is a `FactoredDlogits`, and takes no pass over E. Two cases do take one, in place:
 
 - With a soft cap, label smoothing's term is multiplied by the cap's derivative, and no longer has
   rank one. The matmul then stores the cap's tanh, and the pass computes all of dlogits from it.
@@ -34,7 +38,7 @@ class Saved(NamedTuple):
     """What the forward matmul leaves for the gradient."""
 
     stored: Array  # This is E, or the soft cap's tanh.
-    reference: Array
+    estimated_max: Array
     id_scores: Array  # These are the scores at `FusedLoss.ids`.
 
 
@@ -52,8 +56,8 @@ class FusedLoss(Record):
         """Returns the loss's statistics for this device's classes."""
         raise NotImplementedError
 
-    def dlogits(self, op: BackwardPass, saved: Saved, finite_max: Array) -> FactoredDlogits:
-        """`finite_max` is each row's max, or 0 where that is not finite."""
+    def dlogits(self, op: BackwardPass, saved: Saved, max_or_zero: Array) -> FactoredDlogits:
+        """`max_or_zero` is each row's max, or 0 where that is not finite."""
         raise NotImplementedError
 
     @property
@@ -85,15 +89,17 @@ class FusedLoss(Record):
     def stores_tanh(self) -> bool:
         return bool(self.scoring.softcap) and self.smoothing_mass is not None
 
-    def forward(self, statistics: tuple[str, ...], reference: Array | None) -> tuple[Named, Array]:
+    def forward(
+        self, statistics: tuple[str, ...], estimated_max: Array | None
+    ) -> tuple[Named, Array]:
         """Returns the results of `Kernels.forward`, and apart from them the scores at the ids."""
         count, loss = self.ids.shape[1], self.job.forward_pass.loss
         out = self.kernels.forward(
             statistics,
-            smoothing_mass=self.smoothing_mass if "weighted_gap" in statistics else None,
+            smoothing_mass=self.smoothing_mass if "smoothing_gap_sum" in statistics else None,
             uniform_smoothing=np.size(getattr(loss, "smoothing_mass", 0)) == 1,
             extra_id=self.ids[:, 1] if count > 1 else None,
-            reference=reference,
+            estimated_max=estimated_max,
             stores_tanh=self.stores_tanh,
         )
         scores = jnp.stack([out.pop(name) for name in ("label_score", "extra_score")[:count]], 1)
@@ -115,9 +121,9 @@ class FusedLoss(Record):
             derivative *= jnp.maximum(1 - (score / softcap) ** 2, 0)
         return jnp.where(id >= 0, self._chain_temperature(derivative), 0)
 
-    def _row_divisor(self, saved: Saved, finite_max: Array) -> Array:
-        """Returns `exp((max - reference) / T)`, by which E exceeds `exp((x - max) / T)`."""
-        divisor = jnp.exp(self.scoring.over_temperature(finite_max - saved.reference))
+    def _row_divisor(self, saved: Saved, max_or_zero: Array) -> Array:
+        """Returns `exp((max - estimated_max) / T)`, by which E exceeds `exp((x - max) / T)`."""
+        divisor = jnp.exp(self.scoring.over_temperature(max_or_zero - saved.estimated_max))
         return jnp.where(self.label == SKIP_ROW, 1, divisor)
 
 
@@ -126,7 +132,9 @@ def _with_entries(dlogits: FactoredDlogits, ids: Array, entries: Array) -> Facto
 
     A row's ids differ from each other, and a negative one is left out.
     """
-    # Those entries need a scale even in a row whose other classes have no gradient.
+    # Those entries need a scale even in a row whose other classes have no gradient. A scale of
+    # 2^-30 of the entries keeps them in range, and gives the other classes less than the entries'
+    # rounding.
     stored, min_scale = dlogits.stored, 2.0**-30 * abs(entries).max(1)
     scale = jnp.where(abs(dlogits.row_scale) < min_scale, min_scale, dlogits.row_scale)
     values = guards.ratio_or_zero(entries, scale[:, None]) * dlogits.row_divisor[:, None]
@@ -140,48 +148,52 @@ def _with_entries(dlogits: FactoredDlogits, ids: Array, entries: Array) -> Facto
 
 class _CrossEntropy(FusedLoss):
     @property
-    def loss(self) -> cross_entropy.CrossEntropy:
+    def row_loss(self) -> cross_entropy.CrossEntropy:
         return cast(cross_entropy.CrossEntropy, self.job.forward_pass.loss)
 
     @property
     def tile_statistics(self) -> tuple[str, ...]:
         optional = {
-            "weighted_gap": self.loss.smoothing_mass is not None,
-            "argmax": self.loss.find_argmax,
-            "max_logit": not self.loss.unneeded_results(self.scoring),
+            "smoothing_gap_sum": self.row_loss.smoothing_mass is not None,
+            "argmax": self.row_loss.find_argmax,
+            "max_logit": not self.row_loss.unneeded_results(self.scoring),
         }
         return "max", "sum_exp_minus_one", *(name for name in optional if optional[name])
 
     def statistics(self, tiles: Named, id_scores: Array) -> Statistics:
         # The tiles hold only label smoothing's share of the target. The label's is added last.
         zeros = jnp.zeros_like(tiles["max"])
-        defaults = dict.fromkeys(("weighted_gap", "mass", "loss"), zeros)
+        defaults = {
+            "weighted_gap": tiles.pop("smoothing_gap_sum", zeros),
+            "mass": zeros,
+            "loss": zeros,
+        }
         defaults |= {"argmax": zeros.astype(np.int32), "max_logit": tiles["max"]}
         s = self._merged_tiles(cross_entropy.Statistics(**defaults | tiles))
-        label_mass = self._at_label(self.loss.label_mass)
-        return self.loss.with_mass_at(
+        label_mass = self._at_label(self.row_loss.label_mass)
+        return self.row_loss.with_mass_at(
             cast(cross_entropy.Statistics, s), id_scores[:, 0], label_mass, self.scoring
         )
 
-    def dlogits(self, op: BackwardPass, saved: Saved, finite_max: Array) -> FactoredDlogits:
+    def dlogits(self, op: BackwardPass, saved: Saved, max_or_zero: Array) -> FactoredDlogits:
         s, cotangents = cast(tuple[cross_entropy.Statistics, ...], op.statistics_and_cotangents())
         label, smoothing, factors = (
             self.label,
             self.smoothing_mass,
-            self.loss.factors(s, cotangents),
+            self.row_loss.factors(s, cotangents),
         )
         softmax_scale = self._chain_temperature(factors["softmax_scale"])
         target_scale = self._chain_temperature(factors["target_scale"])
         # The label's entry comes from the loss's own formula, in which nothing cancels.
-        score = jnp.where(label >= 0, saved.id_scores[:, 0], finite_max)
-        loss = self.loss.replace(
-            label_mass=self._at_label(self.loss.label_mass),
+        score = jnp.where(label >= 0, saved.id_scores[:, 0], max_or_zero)
+        loss = self.row_loss.replace(
+            label_mass=self._at_label(self.row_loss.label_mass),
             smoothing_mass=self._at_label(smoothing),
         )
         derivative = loss.gradient(score, label >= 0, s, cotangents, self.scoring)
         label_dlogit = self._dlogit_at(label, derivative, score)
-        if smoothing is None or not self.stores_tanh:
-            divisor = self._row_divisor(saved, finite_max)
+        if not self.stores_tanh:
+            divisor = self._row_divisor(saved, max_or_zero)
             dlogits = FactoredDlogits(saved.stored, softmax_scale, divisor, target_scale, smoothing)
             # The rank-one term will be subtracted at the label too, so the entry makes up for it.
             entry = label_dlogit + target_scale * self._at_label(smoothing)
@@ -189,17 +201,19 @@ class _CrossEntropy(FusedLoss):
 
         operands = {
             "label": label,
-            "max": finite_max,
+            "max": max_or_zero,
             "softmax_scale": softmax_scale,
             "target_scale": target_scale,
             "label_dlogit": label_dlogit,
-            "smoothing_mass": jnp.pad(smoothing, (0, saved.stored.shape[1] - len(smoothing))),
+            "smoothing_mass": jnp.pad(
+                cast(Array, smoothing), (0, saved.stored.shape[1] - self.job.head.classes)
+            ),
         }
         stored = self.kernels.rewrite(
             "head_dlogits_from_tanh", saved.stored, operands, softcap=self.scoring.softcap
         )
-        is_used = (label != SKIP_ROW).astype(np.float32)
-        return FactoredDlogits(stored, is_used, jnp.ones_like(is_used), target_scale, None)
+        row_scale = (label != SKIP_ROW).astype(np.float32)
+        return FactoredDlogits(stored, row_scale, jnp.ones_like(row_scale), target_scale, None)
 
     def _at_label(self, per_class: Array | None) -> Array:
         """Looks up each row's label, and gives 0 to a row whose label is not on this device."""
@@ -211,16 +225,16 @@ class _CrossEntropy(FusedLoss):
 
 class _LogProbs(FusedLoss):
     @property
-    def loss(self) -> log_probs.LogProbs:
+    def row_loss(self) -> log_probs.LogProbs:
         return cast(log_probs.LogProbs, self.job.forward_pass.loss)
 
     @property
     def tile_statistics(self) -> tuple[str, ...]:
-        return ("max", "sum_exp_minus_one") + ("exp_weighted_gap",) * self.loss.with_entropy
+        return ("max", "sum_exp_minus_one") + ("entropy_sum",) * self.row_loss.with_entropy
 
     def statistics(self, tiles: Named, id_scores: Array) -> Statistics:
         sums = tiles["sum_exp_minus_one"]
-        entropy = jnp.log1p(sums) + tiles.get("exp_weighted_gap", 0) / (1 + sums)
+        entropy = jnp.log1p(sums) + tiles.get("entropy_sum", 0) / (1 + sums)
         # The tiles are merged with no ids, whose log-probabilities follow from the merged sums.
         no_ids = sums[..., None][..., :0]
         merged = self._merged_tiles(log_probs.Statistics(tiles["max"], sums, entropy, no_ids))
@@ -231,24 +245,24 @@ class _LogProbs(FusedLoss):
         values = below_max - jnp.log1p(s.sum_exp_minus_one)[:, None]
         return s._replace(log_probs=jnp.where(self.ids >= 0, values, log_probs.ELSEWHERE))
 
-    def dlogits(self, op: BackwardPass, saved: Saved, finite_max: Array) -> FactoredDlogits:
+    def dlogits(self, op: BackwardPass, saved: Saved, max_or_zero: Array) -> FactoredDlogits:
         s, cotangents = cast(tuple[log_probs.Statistics, ...], op.statistics_and_cotangents())
         factors, at_ids = (
-            self.loss.factors(s, cotangents),
-            self.loss.id_gradients(self.ids, s, cotangents),
+            self.row_loss.factors(s, cotangents),
+            self.row_loss.id_gradients(self.ids, s, cotangents),
         )
         scales = {
             n: self._chain_temperature(factors[n]) for n in ("softmax_scale", "log_term_scale")
         }
         entries = jax.vmap(self._dlogit_at, 1, 1)(at_ids["ids"], at_ids["entries"], saved.id_scores)
         stored, scale = saved.stored, scales["softmax_scale"]
-        divisor = self._row_divisor(saved, finite_max)
+        divisor = self._row_divisor(saved, max_or_zero)
         if cast(log_probs.Statistics, op.cotangents).entropy is not None:
             # The larger of the two scales stays outside, so that the rewritten values stay in
             # range.
             scale = jnp.maximum(abs(scale), abs(scales["log_term_scale"]))
             operands = {name: guards.ratio_or_zero(x, scale) for name, x in scales.items()}
-            operands["reference_to_max"] = 1 / divisor
+            operands["rescale_to_max"] = 1 / divisor
             stored = self.kernels.rewrite("head_dlogits_with_entropy", stored, operands)
         dlogits = FactoredDlogits(stored, scale, divisor, jnp.zeros_like(scale), None)
         return _with_entries(dlogits, at_ids["ids"], entries)
