@@ -101,11 +101,11 @@ def main() -> None:
     times = {}
     for name, head in ("usual", _usual_loss), ("with linear_cross_entropy", _fused_loss):
         f = partial(loss, head, size)
-        own = measure.measure_jax(jax.value_and_grad(f), args)
-        times[name] = own.milliseconds
+        timing = measure.measure_jax(jax.value_and_grad(f), args)
+        times[name] = timing.milliseconds
         print(
-            f"| {name} | {jax.jit(f)(*args):.4f} | {own.milliseconds:.1f} "
-            f"| {times['usual'] / own.milliseconds:.2f} | {own.temporary_mib:.0f} |",
+            f"| {name} | {jax.jit(f)(*args):.4f} | {timing.milliseconds:.1f} "
+            f"| {times['usual'] / timing.milliseconds:.2f} | {timing.temporary_mib:.0f} |",
             flush=True,
         )
 

@@ -134,11 +134,11 @@ def main() -> None:
     )
     results: dict[str, Any] = {}
     for name, version in VERSIONS.items():
-        own = results[name] = measure.measure_jax(step(version, size, 0.1), args)
-        speed = results["usual"].milliseconds / own.milliseconds
-        memory = own.temporary_mib / results["usual"].temporary_mib
+        timing = results[name] = measure.measure_jax(step(version, size, 0.1), args)
+        speed = results["usual"].milliseconds / timing.milliseconds
+        memory = timing.temporary_mib / results["usual"].temporary_mib
         print(
-            f"| {name} | {own.milliseconds:.1f} | {speed:.2f} | {own.temporary_mib:.0f} "
+            f"| {name} | {timing.milliseconds:.1f} | {speed:.2f} | {timing.temporary_mib:.0f} "
             f"| {memory:.2f} |",
             flush=True,
         )

@@ -1,4 +1,4 @@
-"""The linear loss's workloads. Their floor is XLA's bare matrix products, with no loss at all."""
+"""The linear loss's workloads. Their floor is XLA's bare matmuls, with no loss at all."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

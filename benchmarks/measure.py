@@ -82,11 +82,11 @@ def kernel_milliseconds(
     kernels = sorted((e.start_ns, e.name, e.duration_ns) for e in on_streams)
     times = {}
     for index, label in enumerate(labels):
-        span, own = spans[f"call {index}"], collections.Counter()
+        span, kernel_times = spans[f"call {index}"], collections.Counter()
         first, last = (bisect.bisect(kernels, (time,)) for time in (span.start_ns, span.end_ns))
         for _, name, nanoseconds in kernels[first:last]:
-            own[name] += nanoseconds / 1e6 / PROFILED_CALLS
-        times[label] = dict(own)
+            kernel_times[name] += nanoseconds / 1e6 / PROFILED_CALLS
+        times[label] = dict(kernel_times)
     return times
 
 

@@ -103,16 +103,16 @@ def best_sigmoid(
     x, y = logits.astype(jnp.float32), labels.astype(jnp.float32)
     losses = jnp.maximum(x, 0) - x * y + jnp.log1p(jnp.exp(-jnp.abs(x)))
     p = jax.nn.sigmoid(x)
-    slopes = p - y
+    dlogits = p - y
     if gamma is not None:
         missed, balance = p + y - 2 * p * y, alpha * y + (1 - alpha) * (1 - y)
         lower = balance * (missed if gamma == 2 else missed ** (gamma - 1))
-        slopes = lower * (missed * slopes + gamma * p * (1 - p) * (1 - 2 * y) * losses)
+        dlogits = lower * (missed * dlogits + gamma * p * (1 - p) * (1 - 2 * y) * losses)
         losses *= lower * missed
     share = (
         1 / x.size if weights is None else weights / (weights.sum() * float(x.size // weights.size))
     )
-    return (losses * share).sum(), (slopes * share).astype(logits.dtype)
+    return (losses * share).sum(), (dlogits * share).astype(logits.dtype)
 
 
 def usual_softmax(logits: Array, labels: Array, smoothing: float = 0.0) -> Array:
@@ -145,18 +145,18 @@ def softmax_loss(
     """With our options. Unless it `gathers`, the label's score is a sum over the classes."""
     x, counts, soft = logits.astype(jnp.float32), None, labels.ndim == logits.ndim
     x = softcap * jnp.tanh(x / softcap) if softcap else x
-    own = labels if soft or not ignores else jnp.maximum(labels, 0)
+    safe_labels = labels if soft or not ignores else jnp.maximum(labels, 0)
     if gathers and not (soft or label_smoothing):
-        losses = usual_softmax(x, own)
-        losses *= 1 if class_weights is None else class_weights[own]
+        losses = usual_softmax(x, safe_labels)
+        losses *= 1 if class_weights is None else class_weights[safe_labels]
     else:
-        targets = labels.astype(jnp.float32) if soft else jax.nn.one_hot(own, x.shape[-1])
+        targets = labels.astype(jnp.float32) if soft else jax.nn.one_hot(safe_labels, x.shape[-1])
         targets = optax.smooth_labels(targets, label_smoothing) if label_smoothing else targets
         losses = usual_softmax(x, targets if class_weights is None else targets * class_weights)
     if z_loss:
         losses += z_loss * jax.nn.logsumexp(x, -1) ** 2
     if class_weights is not None and not soft:
-        counts = class_weights[own]
+        counts = class_weights[safe_labels]
     if ignores:
         losses, counts = losses * (labels >= 0), (labels >= 0) * (1 if counts is None else counts)
     return reduced(losses, reduction, counts)
@@ -168,8 +168,8 @@ def best_softmax(
     """The mean and its gradient, derived by hand."""
     x, classes = logits.astype(jnp.float32), logits.shape[-1]
     logsumexp = jax.nn.logsumexp(x, -1)
-    own = jnp.maximum(labels, 0) if ignores else labels
-    chosen = jnp.take_along_axis(logits, own[..., None], -1)[..., 0].astype(jnp.float32)
+    safe_labels = jnp.maximum(labels, 0) if ignores else labels
+    chosen = jnp.take_along_axis(logits, safe_labels[..., None], -1)[..., 0].astype(jnp.float32)
     losses = logsumexp - (1 - smoothing) * chosen
     if smoothing:
         losses -= smoothing * x.mean(-1)
@@ -196,8 +196,8 @@ def best_log_probs(logits: Array, ids: Array, temperature: float) -> tuple[Array
     """Three sums in one reduction, with no gather whose gradient would be scattered."""
     x = logits.astype(jnp.float32) / temperature
     x -= jax.lax.stop_gradient(x.max(-1, keepdims=True))
-    own, e = jnp.where(ids[:, None] == jnp.arange(x.shape[-1]), x, 0).sum(-1), jnp.exp(x)
-    return own - jnp.log(e.sum(-1)), jnp.log(e.sum(-1)) - (e * x).sum(-1) / e.sum(-1)
+    label_logit, e = jnp.where(ids[:, None] == jnp.arange(x.shape[-1]), x, 0).sum(-1), jnp.exp(x)
+    return label_logit - jnp.log(e.sum(-1)), jnp.log(e.sum(-1)) - (e * x).sum(-1) / e.sum(-1)
 
 
 def usual_distillation(

@@ -56,7 +56,7 @@ def transducer(batch: int, frames: int, classes: int, labels: int, dtype: str) -
 def linear_transducer(
     batch: int, frames: int, classes: int, labels: int, width: int, dtype: str, ragged: bool = False
 ) -> Workload:
-    """Here "usual" is XLA's product followed by `rnnt_loss`."""
+    """Here "usual" is XLA's matmul followed by `rnnt_loss`."""
 
     def inputs() -> list[Array]:
         hidden = normal((batch, frames, labels + 1, width), dtype)

@@ -58,9 +58,9 @@ def run(cases: dict[str, Case]) -> list[Record]:
                     yield f"{name}/{who}", call
 
     kernels = measure.kernel_milliseconds(host_bound_calls()) if measure.on_gpu() else {}
-    for label, own in kernels.items():
+    for label, kernel_times in kernels.items():
         name, who = label.split("/")
-        times[name][who] = sum(own.values())
+        times[name][who] = sum(kernel_times.values())
     records = [
         {
             "case": name,
@@ -90,9 +90,9 @@ def plot(records: list[Record], title: str, image: Path) -> None:
 
     figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
     for i, operator in enumerate(sweep_draw.OPERATORS):
-        own = [(r["width"], r["speed"]) for r in records if r["case"].startswith(f"{operator},")]
-        if own:
-            axes.scatter(*zip(*own, strict=True), s=22, marker="o^s"[i % 3], label=operator)
+        points = [(r["width"], r["speed"]) for r in records if r["case"].startswith(f"{operator},")]
+        if points:
+            axes.scatter(*zip(*points, strict=True), s=22, marker="o^s"[i % 3], label=operator)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", yscale="log", title=title)
     axes.set(xlabel="width: classes or features", ylabel="speed / fastest plain JAX")

@@ -184,7 +184,7 @@ def ctc_align() -> Peers:
     def align(x: Any, _: Any, labels: Any, __: Any) -> Any:
         # It takes one example at a time.
         examples = zip(x.float().log_softmax(-1), labels, strict=True)
-        return [audio.forced_align(log_p[None], own[None]) for log_p, own in examples]
+        return [audio.forced_align(log_p[None], transcript[None]) for log_p, transcript in examples]
 
     return {"torchaudio": align} if installed("torchaudio") else {}
 

@@ -26,7 +26,7 @@ class Workload:
     passes: float | None
     contenders: Contenders
     torch: Callable[[], Contenders] = dict
-    # In place of passes: matrix products that the job cannot do without, and their inputs.
+    # In place of passes: matmuls that the job cannot do without, and their inputs.
     products: tuple[Callable[..., Any], Callable[[], Sequence[Array]]] | None = None
 
 

@@ -119,7 +119,7 @@ class Grpo(FineTuning):
         ends = batch.is_completion & (tokens == self.config.eos_token_id)
         drawn = Batch(tokens, batch.is_completion & (ends.cumsum(1) == ends))
         rewards = [
-            difflib.SequenceMatcher(None, own[kept], right[given], autojunk=False).ratio()
-            for own, kept, right, given in zip(*drawn, *batch, strict=True)
+            difflib.SequenceMatcher(None, tokens[kept], right[given], autojunk=False).ratio()
+            for tokens, kept, right, given in zip(*drawn, *batch, strict=True)
         ]
         return drawn, np.float32(rewards)
