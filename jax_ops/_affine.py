@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -28,7 +27,7 @@ class Scale(WithPullback[Array, Array]):
     jvp_fields = ("x", "factor")
 
     def formula(self) -> Array:
-        x, factor = self.x.astype(self.factor.dtype), _expand_to_rank(self.factor, self.x.ndim)
+        x, factor = self.x.astype(self.factor.dtype), avals.expand_trailing(self.factor, self.x)
         x = guards.masked_by(factor, x) if self.in_place else x
         out = factor * (x + self.bias) if self.bias_first else factor * x + self.bias
         return out.astype(self.x.dtype)
@@ -44,8 +43,11 @@ class Scale(WithPullback[Array, Array]):
         return layout.call("scale", operands, out, in_place, **attributes)["out"]
 
     def kernel_operands(self, layout: Layout) -> Named:
-        rank = layout.vmaps if self.factor.ndim == layout.vmaps else len(layout.shape)
-        return {"x": layout.dense(self.x), "factor": _expand_to_rank(self.factor, rank)}
+        is_scalar = self.factor.ndim == layout.vmaps
+        return {
+            "x": layout.dense(self.x),
+            "factor": self.factor if is_scalar else avals.expand_trailing(self.factor, self.x),
+        }
 
     def jvp(self, tangents: Named) -> tuple[Array, Array]:
         if "factor" in tangents:
@@ -119,7 +121,3 @@ def coefficient(name: str, value: object, dtype: np.dtype) -> checks.Values:
     if not math.isfinite(number) or number != int(number):
         raise ValueError(f"{name} must be a whole number for x of dtype {dtype}, got {number}")
     return word.type(int(number) % 2 ** (8 * word.itemsize))
-
-
-def _expand_to_rank(factor: Array, rank: int) -> Array:
-    return jnp.expand_dims(factor, range(factor.ndim, rank))

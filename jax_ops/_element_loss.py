@@ -125,12 +125,11 @@ class _Elements(WithPullback[Named, Named]):
             "gradient": (layout.shape, self.logits.dtype),
         }
         partials = (*layout.partials(vmaps), layout.segments(vmaps)), dtype
-        attributes: dict = dict(self.loss.options())
         out = layout.call(
             f"{self.loss.targets}_{self.suffix}",
             {"logits": layout.dense(self.logits), "labels": layout.dense(self.labels)},
             dict.fromkeys(self.result_names(), partials) | per_element,
-            **attributes,
+            **dict(self.loss.options()),
             row_rank=vmaps,
             ignored_label=np.nan if self.ignored_label is None else self.ignored_label,
         )

@@ -15,7 +15,6 @@ XLA documents none of this, so the handler also refuses shards that do not fit t
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -26,18 +25,10 @@ from jax.typing import DTypeLike
 
 from jax_ops._core import avals
 from jax_ops._core.avals import Aval, Shape
+from jax_ops._core.records import Named
 
 Result = tuple[Shape, DTypeLike]
 Attribute = int | float | tuple[int, ...]
-
-
-class _Call(NamedTuple):
-    target: str
-    results: tuple[Result, ...]
-    pieces: Shape
-    guides: int  # This many leading operands are only for the partitioner.
-    in_place: tuple[tuple[int, int], ...]  # Each pair is an operand and the result that aliases it.
-    attributes: tuple[tuple[str, Attribute], ...]
 
 
 def _sharding_rule(operands: Sequence[Aval], results: Sequence[Aval], pieces: Shape) -> str:
@@ -79,14 +70,23 @@ def _attribute(value: Attribute) -> np.ndarray | np.generic:
     return np.float64(value) if isinstance(value, float) else np.int64(value)
 
 
-def _abstract_eval(*operands: Aval, call: _Call) -> list[Aval]:
-    first = operands[call.guides]
-    return [avals.like(first, dtype, avals.SCALAR, shape) for shape, dtype in call.results]
+def _abstract_eval(
+    *operands: Aval, results: Sequence[Result], guides: int, **_: object
+) -> list[Aval]:
+    return [avals.like(operands[guides], dtype, avals.SCALAR, shape) for shape, dtype in results]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.Value, call: _Call) -> Sequence:
-    target, _, pieces, guides, in_place, _ = call
-    attributes, partitioning = dict(call.attributes), None
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: mlir.Value,
+    target: str,
+    pieces: Shape,
+    guides: int,  # This many leading operands are only for the partitioner.
+    in_place: Sequence[tuple[int, int]],
+    options: Sequence[tuple[str, Attribute]],
+    **_: object,
+) -> Sequence:
+    attributes, partitioning = dict(options), None
     avals_in, avals_out = avals.of_equation(ctx)
     # The handler compares its shards with these sizes of the unsharded arrays.
     sizes = tuple(size for x in (*avals_in[guides:], *avals_out) for size in x.shape)
@@ -116,23 +116,25 @@ mlir.register_lowering(_primitive, _lower)
 def custom_call(
     target: str,
     operands: Sequence[Array],
-    results: Sequence[Result],
+    results: Mapping[str, Result],
     pieces: Shape,
     in_place: Mapping[int, int],
     attributes: Mapping[str, Attribute],
-) -> list[Array]:
-    """Calls the FFI target `jax_ops_<target>`.
+) -> Named:
+    """Calls the FFI target `jax_ops_<target>`. Operands and results are in the target's order.
 
     The last operand is the origin. `in_place` maps an operand's index to the index of the result
     that aliases it.
     """
     guides = [operands[-1], np.uint32(0)] if math.prod(pieces) > 1 else []
-    call = _Call(
-        f"jax_ops_{target}",
-        tuple((shape, np.dtype(dtype)) for shape, dtype in results),
-        pieces,
-        len(guides),
-        tuple(in_place.items()),
-        tuple(attributes.items()),
+    out = _primitive.bind(
+        *guides,
+        *operands,
+        target=f"jax_ops_{target}",
+        results=tuple((shape, np.dtype(dtype)) for shape, dtype in results.values()),
+        pieces=pieces,
+        guides=len(guides),
+        in_place=tuple(in_place.items()),
+        options=tuple(attributes.items()),
     )
-    return _primitive.bind(*guides, *operands, call=call)
+    return dict(zip(results, out, strict=True))

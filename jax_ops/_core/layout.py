@@ -62,13 +62,9 @@ def call_unsharded(
     **attributes: Attribute,
 ) -> Named:
     """Calls a target like `Layout.call`, for arrays of any shapes that no partitioner will see."""
-    names, origin = backend.SIGNATURES[target].results, _unsharded_origin(0)
-    arrays, types = (
-        [*_ordered_operands(target, operands), origin],
-        [results[name] for name in names],
-    )
-    out = custom_call(target, arrays, types, (), _aliases(target, in_place), attributes)
-    return dict(zip(names, out, strict=True))
+    arrays = [*_ordered_operands(target, operands), _unsharded_origin(0)]
+    types = {name: results[name] for name in backend.SIGNATURES[target].results}
+    return custom_call(target, arrays, types, (), _aliases(target, in_place), attributes)
 
 
 class Layout(NamedTuple):
@@ -137,13 +133,15 @@ class Layout(NamedTuple):
         """
         signature, operands = backend.SIGNATURES[target], self.arrays | operands
         arrays = [*map(self._aligned, _ordered_operands(target, operands)), self._origin()]
-        names = [name for name in signature.results if name in results]
-        types = [(self._local_shape(results[name][0]), results[name][1]) for name in names]
+        types = {
+            name: (self._local_shape(results[name][0]), results[name][1])
+            for name in signature.results
+            if name in results
+        }
         aliases, attributes = _aliases(target, in_place), attributes | dict(self.attributes)
 
         def local(*arrays: Array) -> Named:
-            out = custom_call(target, arrays, types, self.auto_pieces, aliases, attributes)
-            return dict(zip(names, out, strict=True))
+            return custom_call(target, arrays, types, self.auto_pieces, aliases, attributes)
 
         if not any(self.spec) and not self.explicit_axes:
             return local(*arrays)

@@ -137,8 +137,12 @@ class Operator(Record, Generic[Results]):
 
     def jvp(self, tangents: Named) -> tuple[Results, Results]:
         """Returns the results and their tangents. By default, both come from the formula."""
+        return self.jvp_of(self._formula_with, tangents)
+
+    def jvp_of(self, f: Callable[[Named], Results], tangents: Named) -> tuple[Results, Results]:
+        """Differentiates `f`, which takes the operands that have `tangents`, at their values."""
         primals = records.named_leaves(records.select_leaves(self, tangents))
-        results, out = jax.jvp(self._formula_with, [primals], [tangents])
+        results, out = jax.jvp(f, [primals], [tangents])
         return results, jax.tree.map(lambda r, t: t if avals.is_floating(r) else None, results, out)
 
     def transpose(self, cotangents: Results, unknown: Sequence[str]) -> Named:

@@ -5,8 +5,8 @@ The functions here take any pytree with named leaves: a `Record`, a NamedTuple o
 
 import dataclasses
 import functools
-from collections.abc import Container, Hashable, Iterable
-from typing import Annotated, ClassVar, Self, TypeVar, dataclass_transform, get_origin
+from collections.abc import Container, Iterable
+from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform, get_origin
 
 import jax
 from jax import Array
@@ -27,12 +27,11 @@ class Record:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore
-        static = [field.name for field in fields if get_origin(field.type) is Annotated]
-        cls._static = static
-        arrays = [field.name for field in fields if field.name not in static]
-        jax.tree_util.register_dataclass(cls, arrays, static)
+        cls._static = [field.name for field in fields if get_origin(field.type) is Annotated]
+        arrays = [field.name for field in fields if field.name not in cls._static]
+        jax.tree_util.register_dataclass(cls, arrays, cls._static)
 
-    def options(self) -> tuple[tuple[str, Hashable], ...]:
+    def options(self) -> tuple[tuple[str, Any], ...]:
         """Returns the names and values of the Static fields, with those of nested records."""
         inner = [pair for x in vars(self).values() if isinstance(x, Record) for pair in x.options()]
         return *((name, getattr(self, name)) for name in self._static), *inner

@@ -46,9 +46,9 @@ def materialized(logits: _Dense | LazyLogits, cause: str) -> _Dense | Array:
     return logits.materialize()
 
 
-def without_linear_form(logits: _Dense | LazyLogits, operator: str) -> _Dense | Array:
-    """Materializes lazy logits for an operator that has no linear form."""
-    return materialized(logits, f"{operator} has no linear form")
+def dense_logits(logits: object, operator: str) -> Array:
+    """Checks the logits of an operator that has no linear form, and materializes lazy ones."""
+    return checks.floating("logits", materialized(logits, f"{operator} has no linear form"))
 
 
 def checked(name: str, logits: object) -> Array | LazyLogits:
@@ -60,10 +60,7 @@ def obstacle(logits: object, softcap: object, has_temperature: bool = True) -> s
     """Returns why lazy logits cannot be fused under the operator's `softcap`, or else None."""
     if not isinstance(logits, LazyLogits):
         return None
-    expression = expression_of(logits)
-    if softcap is not None and expression.cap is not None:
-        return "softcap is given and the model has a soft cap of its own"
-    return fusion.obstacle(expression, has_temperature)
+    return fusion.obstacle(expression_of(logits), softcap, has_temperature)
 
 
 def resolved(
@@ -95,8 +92,8 @@ def resolved(
         num_classes = expression.classes if num_classes is None else num_classes
     else:
         expression = expression.trimmed()
-    head = fusion.fused(expression, has_temperature)
-    return Resolved(head.projection, head.softcap, num_classes, head.inverse_temperature)
+    projection, softcap, inverse_temperature = fusion.fused(expression, has_temperature)
+    return Resolved(projection, softcap, num_classes, inverse_temperature)
 
 
 def _keeps_padding(logits: Expression, num_classes: object) -> bool:

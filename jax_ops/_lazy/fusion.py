@@ -9,7 +9,7 @@ absorbs only signs and powers of two, and the rest goes into the soft cap and th
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,14 +22,10 @@ from jax_ops._linear.projection import Projection
 _PRECISIONS = [lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST]
 
 
-class FusedHead(NamedTuple):
-    projection: Projection
-    softcap: float | None
-    inverse_temperature: Array | None
-
-
-def obstacle(logits: Expression, has_temperature: bool) -> str | None:
-    """Returns why `fused` cannot take these logits, or None if it can."""
+def obstacle(logits: Expression, softcap: object, has_temperature: bool) -> str | None:
+    """Returns why these logits cannot be fused under the operator's `softcap`, or else None."""
+    if softcap is not None and logits.cap is not None:
+        return "softcap is given and the model has a soft cap of its own"
     if logits.is_stacked:
         return (
             "a vmap or a scan stacked their kernel. Call the loss inside that transform, or put "
@@ -42,8 +38,10 @@ def obstacle(logits: Expression, has_temperature: bool) -> str | None:
     return None
 
 
-def fused(logits: Expression, has_temperature: bool) -> FusedHead:
-    """Returns the operator's arguments. They include a temperature only with `has_temperature`."""
+def fused(
+    logits: Expression, has_temperature: bool
+) -> tuple[Projection, float | None, Array | None]:
+    """Returns the projection, the soft cap and, with `has_temperature`, the inverse temperature."""
     dtype, widest = logits.arithmetic_dtype, max(logits.terms, key=lambda term: term.features)
     if logits.cap is None:
         softcap, outer = None, _magnitude(widest.scale) if has_temperature else Factor()
@@ -69,7 +67,7 @@ def fused(logits: Expression, has_temperature: bool) -> FusedHead:
         vocabulary_axes=None if mesh.empty and logits.vocabulary_axes else logits.vocabulary_axes,
     )
     inverse = None if outer.is_one(dtype) else outer.applied_to(jnp.ones((), dtype), dtype)
-    return FusedHead(projection.replace(precision=term.precision), softcap, inverse)
+    return projection.replace(precision=term.precision), softcap, inverse
 
 
 def _magnitude(factor: Factor) -> Factor:
@@ -154,12 +152,9 @@ def _unit_scale_terms(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Ter
             # Scaled hidden states, or their gradient, could leave the narrow range of float16.
             hidden, kernel = (x.astype(np.float16) for x in (term.hidden, term.kernel))
             term = term.replace(hidden=hidden, kernel=kernel, compute_dtype=dtype)
-        hidden, scaling_dtype = (
-            term.hidden.astype(term.compute_dtype),
-            jnp.result_type(term.hidden, dtype),
-        )
-        hidden = term.scale.applied_to(hidden, np.dtype(scaling_dtype)).astype(term.compute_dtype)
-        term = term.replace(hidden=hidden, scale=Factor())
+        scaling_dtype = np.dtype(jnp.result_type(term.hidden, dtype))
+        hidden = term.scale.applied_to(term.hidden.astype(term.compute_dtype), scaling_dtype)
+        term = term.replace(hidden=hidden.astype(term.compute_dtype), scale=Factor())
     is_float32_adapter = (
         (term.compute_dtype, widest.compute_dtype) == (np.float32, jnp.bfloat16)
         and term.precision == (lax.Precision.DEFAULT,) * 2
@@ -170,10 +165,8 @@ def _unit_scale_terms(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Ter
         return
     # Promotion would take the whole head off the bfloat16 tensor cores. Three narrow bfloat16
     # matmuls are more precise than the TensorFloat-32 that a GPU gives this one.
-    (hidden, hidden_rest), (kernel, kernel_rest) = (
-        _split_bfloat16(term.hidden),
-        _split_bfloat16(term.kernel),
-    )
+    hidden, hidden_rest = _split_bfloat16(term.hidden)
+    kernel, kernel_rest = _split_bfloat16(term.kernel)
     for x, y in (hidden, kernel), (hidden_rest, kernel), (hidden, kernel_rest):
         yield term.replace(hidden=x, kernel=y, compute_dtype=widest.compute_dtype)
 

@@ -65,9 +65,17 @@ class LazyLogits:
             vocabulary_axes=vocabulary_axes,
         )
         dtype, classes = head.logits_type()
-        options = head.transposed, head.compute_dtype, dtype, head.precision
+        term = Term(
+            head.hidden,
+            head.matrix,
+            Factor(),
+            head.transposed,
+            head.compute_dtype,
+            dtype,
+            head.precision,
+        )
         self._expression = Expression(
-            (Term(head.hidden, head.matrix, Factor(), *options),),
+            (term,),
             classes,
             dtype,
             head.bias,

@@ -5,10 +5,9 @@ replaced by its rule. Any other step is bound again as it was, if its result is 
 an effect. A `jit` or a `checkpoint` is opened only if it holds part of the head.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,8 +25,7 @@ RULES = value_rules.RULES | layout_rules.RULES
 Key = Value | Request
 
 
-@dataclasses.dataclass
-class _Instruction:
+class _Instruction(NamedTuple):
     step: Step
     inputs: Sequence[Key]
     outputs: Sequence[Key]

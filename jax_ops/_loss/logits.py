@@ -139,11 +139,8 @@ class Logits(LogitsSource):
             return None
 
         def row_operands(op: BackwardPass) -> Named:
-            loss, ids, (s, d) = (
-                op.forward_pass.loss,
-                op.forward_pass.ids,
-                op.statistics_and_cotangents(),
-            )
+            loss, ids = op.forward_pass.loss, op.forward_pass.ids
+            s, d = op.statistics_and_cotangents()
             per_row = loss.factors(s, d)
             per_row["label"] = jnp.where(op.zero_cotangent_rows(), SKIP_ROW, op.forward_pass.label)
             return per_row if ids is None else per_row | loss.id_gradients(ids, s, d)
@@ -167,12 +164,10 @@ class Logits(LogitsSource):
         if not op.reduced_loss.aux_statistics:
             label = jnp.where(weights == 0, SKIP_ROW, label)
         out = self._call_kernel(layout, suffix, forward_pass, {"label": label, "weights": weights})
-        gradients, static_loss = (
-            {"logits": out.pop("gradient")},
-            records.with_only_leaves(forward_pass.loss, {}),
-        )
+        statistics = {name: x[..., 0] for name, x in out.items() if name != "gradient"}
         return StatisticsAndGradients(
-            static_loss.from_kernel({name: x[..., 0] for name, x in out.items()}), gradients
+            records.with_only_leaves(forward_pass.loss, {}).from_kernel(statistics),
+            {"logits": out["gradient"]},
         )
 
     @property

@@ -212,7 +212,8 @@ class ReducedLoss(Operator[LossAndStatistics]):
         )
         single_pass = SinglePass(self, tuple(source_tangents))
         if not self.forward_pass.source.is_worth_saving(single_pass.wrt):
-            return self._two_pass_jvp(tangents)
+            # The ForwardPass and the sum are differentiated, so only the statistics are residuals.
+            return self.jvp_of(lambda xs: records.replace_leaves(self, xs).formula(), tangents)
         s, gradients = single_pass.bind()
         out = self.from_statistics(s)
         if self.group_rank:
@@ -223,14 +224,6 @@ class ReducedLoss(Operator[LossAndStatistics]):
         # The statistics' tangents come from the formula, which XLA drops unless they are used.
         formula_tangents = super().jvp(tangents)[1] if self.aux_statistics else out
         return out, LossAndStatistics(tangent, formula_tangents.statistics)
-
-    def _two_pass_jvp(self, tangents: Named) -> tuple[LossAndStatistics, LossAndStatistics]:
-        """Differentiates the ForwardPass and the sum, so that only the statistics are residuals."""
-        primals = records.named_leaves(records.select_leaves(self, tangents))
-        out, dout = jax.jvp(
-            lambda xs: records.replace_leaves(self, xs).formula(), [primals], [tangents]
-        )
-        return out, jax.tree.map(lambda x, dx: dx if avals.is_floating(x) else None, out, dout)
 
 
 class SinglePass(Operator[StatisticsAndGradients]):

@@ -38,7 +38,6 @@ MAX_COLUMNS = 4
 _ELEMENTS_PER_TASK = 2048
 _FLOAT = np.dtype(np.float32)
 _NO_IGNORE_INDEX = 2**40  # No int32 label equals this.
-_COTANGENT_OPERANDS = {"losses": "cotangents", "entropies": "dentropies"}
 _LOGITS = "call.driver.source.logits"
 
 
@@ -188,16 +187,15 @@ class ShortRows(WithPullback[Named, Named]):
         ignored = driver.ignore_index if self._reads_raw_labels else SKIP_ROW
         if ignored is None or abs(ignored) > _NO_IGNORE_INDEX:
             ignored = _NO_IGNORE_INDEX
-        attributes: dict = dict(loss.options())
         operands: dict = {"logits": layout.dense(self._logits), "labels": np.int32(0)}
         out = layout._replace(arrays={}).call(
             f"short_{loss.targets}",
             operands | loss_operands | paired | per_row,
             results,
-            **attributes,
+            **dict(loss.options()),
             group_rank=group_rank,
             ignore_index=ignored,
-            values=values * self.with_values,
+            values=values if self.with_values else _Values.NONE,
             differentiate=bool(self.cotangents),
         )
         if values == _Values.SUMMED:
@@ -216,8 +214,8 @@ class ShortRows(WithPullback[Named, Named]):
         out = {"weights": driver.row_weights(label, skipped, out_of_range, self.call.class_weights)}
         if driver.labels is not None:
             out["labels"] = driver.labels if self._reads_raw_labels else label
-        for result, operand in _COTANGENT_OPERANDS.items():
-            out[operand] = self.cotangents.get(result, zero)
+        out["cotangents"] = self.cotangents.get("losses", zero)
+        out["dentropies"] = self.cotangents.get("entropies", zero)
         return out | temperatures
 
 

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Lowering, Operator, Static, avals, checks, guards
+from jax_ops._core import ArrayLike, Lowering, Operator, avals, guards
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._core.vmaps import map_instances
-from jax_ops._lazy import consumers
-from jax_ops._lazy.consumers import LogitsLike
+from jax_ops._lazy.consumers import LogitsLike, dense_logits
 from jax_ops._ops.log_probs import log_probs
-from jax_ops._speech.batch import Frames, Transcripts, finalize_losses, length_mask
+from jax_ops._speech.batch import CtcOperands, Frames, Transcripts, finalize_losses, length_mask
 from jax_ops._speech.lattice import initial_log_probs, per_example, shift_right
 
 # This is kFramesPerGroup in ctc_align.cc: the kernel stores the moves of so many frames together.
@@ -51,7 +50,7 @@ def ctc_align(
     >>> print(path, jnp.exp(log_prob).round(3))
     [[ 1  0  1 -1]] [0.125]
     """
-    x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_align"))
+    x = dense_logits(logits, "ctc_align")
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
     transcripts = Transcripts.checked(frames, labels, label_lengths)
     return frames.unbatched(_ctc_align(frames.batched(x), transcripts))
@@ -59,14 +58,12 @@ def ctc_align(
 
 @functools.partial(jax.jit, inline=True)
 def _ctc_align(logits: Array, transcripts: Transcripts) -> tuple[Array, Array]:
-    logits = avals.adopt_sharding(logits, transcripts.batch_aval())
-    frames, counts, invalid, labels = transcripts.with_batch_sharding(logits).for_ctc()
-    constant_logits, blank = lax.stop_gradient(logits), transcripts.frames.blank
-    path = _BestPath(constant_logits, frames, labels, counts, blank).bind()
-    is_frame = avals.sharded_as(length_mask(frames, logits.shape[1]), path)
+    op, invalid = _BestPath.of(logits, transcripts)
+    path = op.replace(logits=lax.stop_gradient(op.logits)).bind()
+    is_frame = avals.sharded_as(length_mask(op.logit_lengths, logits.shape[1]), path)
     # An example without a path still reads its frames, so that a NaN in them is noticed.
-    total = log_probs(logits, jnp.maximum(path, 0)[..., None], mask=is_frame).sum((1, 2))
-    found = ((path >= 0) == is_frame).all(1) & (counts <= frames)
+    total = log_probs(op.logits, jnp.maximum(path, 0)[..., None], mask=is_frame).sum((1, 2))
+    found = ((path >= 0) == is_frame).all(1) & (op.label_lengths <= op.logit_lengths)
     invalid |= jnp.isnan(total)
     log_prob = finalize_losses(
         total + guards.select_constant(found, 0, -np.inf, total.dtype), invalid, False
@@ -102,14 +99,8 @@ class _Score(NamedTuple):
 _States = tuple[_Score, _Score]
 
 
-class _BestPath(Operator[Array]):
+class _BestPath(CtcOperands, Operator[Array]):
     """Finds the classes of the best path, with -1 past the frames or if there is no path."""
-
-    logits: Array
-    logit_lengths: Array  # Both arrays of lengths are in range.
-    labels: Array
-    label_lengths: Array
-    blank: Static[int]
 
     def classes(self) -> Array:
         """Returns the blank followed by the labels, with the blank in place of padding."""

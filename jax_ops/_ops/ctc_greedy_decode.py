@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Operator, avals, checks
+from jax_ops._core import ArrayLike, Operator, avals
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._lazy import consumers
-from jax_ops._lazy.consumers import LogitsLike
+from jax_ops._lazy.consumers import LogitsLike, dense_logits
 from jax_ops._speech.batch import Frames, length_mask
 from jax_ops._speech.lattice import shift_right
 
@@ -34,7 +33,7 @@ def ctc_greedy_decode(
     >>> print(*jax_ops.ctc_greedy_decode(logits, [5]))
     [[ 2  2  1 -1 -1]] [3]
     """
-    x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_greedy_decode"))
+    x = dense_logits(logits, "ctc_greedy_decode")
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
     constant_logits = avals.adopt_sharding(lax.stop_gradient(frames.batched(x)), frames.lengths)
     return frames.unbatched(_GreedyDecode(constant_logits, frames).bind())

@@ -2,22 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks, guards
+from jax_ops._core import ArrayLike, Lowering, Named, Operator, avals, checks, guards
 from jax_ops._core.derivatives import WithPullback, scale_derivative
 from jax_ops._core.promotion import standard_promotion
-from jax_ops._lazy import consumers
-from jax_ops._lazy.consumers import LogitsLike
-from jax_ops._speech.batch import Frames, Transcripts, finalize_losses, length_mask
+from jax_ops._lazy.consumers import LogitsLike, dense_logits
+from jax_ops._speech.batch import CtcOperands, Frames, Transcripts, finalize_losses, length_mask
 from jax_ops._speech.lattice import as_loss, initial_log_probs, log_add, per_example, shift_right
 
 _Pair = tuple[Array, Array]
+# The gradient kernel reads these results of the forward kernel. See `Residuals` in ctc_loss.cc.
+_SAVED = "loss", "normalisers", "emissions", "arrivals", "links"
 
 
 @standard_promotion
@@ -59,7 +59,7 @@ def ctc_loss(
     >>> print(f"{jnp.exp(-loss[0]):.4f}")  # 3 of the 9 paths spell the label.
     0.3333
     """
-    x = checks.floating("logits", consumers.without_linear_form(logits, "ctc_loss"))
+    x = dense_logits(logits, "ctc_loss")
     frames = Frames.checked("logits", x, "T, K", logit_lengths, None, blank)
     return _ctc_loss(
         frames.batched(x),
@@ -81,34 +81,16 @@ def _ctc_loss(
     norm_by_times: bool,
     reduction: str,
 ) -> Array:
-    logits, blank = avals.adopt_sharding(logits, transcripts.batch_aval()), transcripts.frames.blank
-    frames, counts, invalid, labels = transcripts.with_batch_sharding(logits).for_ctc()
-    losses = finalize_losses(
-        _CtcLoss(logits, frames, labels, counts, blank).bind(), invalid, zero_infinity
-    )
+    op, invalid = _CtcLoss.of(logits, transcripts)
+    losses = finalize_losses(op.bind(), invalid, zero_infinity)
     if norm_by_times:
-        losses = scale_derivative(losses, 1 / jnp.maximum(frames, 1).astype(losses.dtype))
+        losses = scale_derivative(losses, 1 / jnp.maximum(op.logit_lengths, 1).astype(losses.dtype))
     if reduction == "mean":
-        losses /= jnp.maximum(counts, 1)
+        losses /= jnp.maximum(op.label_lengths, 1)
     return transcripts.frames.reduced(losses, reduction)
 
 
-class _Saved(NamedTuple):
-    """The buffers that the forward kernel saves for the gradient. See `Saved` in ctc_loss.cc."""
-
-    loss: Array
-    normalisers: Array
-    emissions: Array
-    arrivals: Array
-    links: Array
-
-
-class _CtcLoss(WithPullback[Array, _Saved]):
-    logits: Array
-    logit_lengths: Array  # Both arrays of lengths are in range.
-    labels: Array
-    label_lengths: Array
-    blank: Static[int]
+class _CtcLoss(CtcOperands, WithPullback[Array, Named]):
     jvp_fields = ("logits",)
 
     def formula(self) -> Array:
@@ -143,13 +125,13 @@ class _CtcLoss(WithPullback[Array, _Saved]):
         return avals.arithmetic_like(self.logits, slice(1))
 
     def lower(self, lowering: Lowering) -> Array:
-        return self.call(lowering, for_gradient=False).loss
+        return self.call(lowering, for_gradient=False)["loss"]
 
-    def forward(self, wrt: Sequence[str]) -> tuple[Array, _Saved]:
+    def forward(self, wrt: Sequence[str]) -> tuple[Array, Named]:
         saved = _CtcForward(self).bind()
-        return saved.loss, saved
+        return saved["loss"], saved
 
-    def pullback(self, saved: _Saved, cotangents: Array, wrt: Sequence[str]) -> Named:
+    def pullback(self, saved: Named, cotangents: Array, wrt: Sequence[str]) -> Named:
         return {"logits": _CtcGradient(self, saved, cotangents).bind()}
 
     def result_types(self, for_gradient: bool) -> dict[str, tuple[avals.Shape, np.dtype]]:
@@ -167,34 +149,38 @@ class _CtcLoss(WithPullback[Array, _Saved]):
             "states": ((4 if for_gradient else 2, 4 * positions), dtype),
         }
 
-    def call(self, lowering: Lowering, for_gradient: bool) -> _Saved:
+    def call(self, lowering: Lowering, for_gradient: bool) -> Named:
+        """Returns the loss and the buffers that the gradient kernel reads."""
         layout, types = lowering.layout(whole=2), self.result_types(for_gradient).items()
         results = {
             name: (layout.shape[:-2] + (shape or (1, 1)), dtype) for name, (shape, dtype) in types
         }
-        attributes = {"blank": self.blank, "for_gradient": for_gradient}
-        out = layout.call("ctc_loss", per_example(layout, layout.arrays, 2), results, **attributes)
-        return _Saved._make(map(out.get, _Saved._fields))._replace(loss=out["loss"][..., 0, 0])
+        operands = per_example(layout, layout.arrays, 2)
+        out = layout.call(
+            "ctc_loss", operands, results, blank=self.blank, for_gradient=for_gradient
+        )
+        return {name: out[name] for name in _SAVED} | {"loss": out["loss"][..., 0, 0]}
 
 
-class _CtcForward(Operator[_Saved]):
+class _CtcForward(Operator[Named]):
     """Computes the loss, and saves what the gradient kernel needs."""
 
     primal: _CtcLoss
 
-    def formula(self) -> _Saved:
+    def formula(self) -> Named:
         # The gradient's formula starts from the logits, so the other buffers can be zeros.
-        zeros = [jnp.zeros(x.shape, x.dtype) for x in self.results()]
+        zeros = [jnp.zeros(x.shape, x.dtype) for x in self.results().values()]
         _, *unused = avals.match_varying_axes(self.primal.logits, *zeros)
-        return _Saved._make(unused)._replace(loss=self.primal.formula())
+        return dict(zip(self.results(), unused, strict=True)) | {"loss": self.primal.formula()}
 
-    def results(self) -> _Saved:
-        types = map(self.primal.result_types(True).__getitem__, _Saved._fields)
-        return _Saved._make(
-            avals.like(self.primal.logits, dtype, slice(1), shape) for shape, dtype in types
-        )
+    def results(self) -> Named:
+        return {
+            name: avals.like(self.primal.logits, dtype, slice(1), shape)
+            for name, (shape, dtype) in self.primal.result_types(True).items()
+            if name in _SAVED
+        }
 
-    def lower(self, lowering: Lowering) -> _Saved:
+    def lower(self, lowering: Lowering) -> Named:
         return self.primal.call(lowering, for_gradient=True)
 
 
@@ -202,7 +188,7 @@ class _CtcGradient(Operator[Array]):
     """Computes the cotangent of the logits from the saved buffers."""
 
     primal: _CtcLoss
-    saved: _Saved
+    saved: Named
     cotangent: Array
 
     def formula(self) -> Array:

@@ -102,8 +102,16 @@ def distillation_loss(
         temperature=temperature,
         num_classes=classes,
     )
-    options = divergence, teacher_share, label_weight, teacher.softcap, classes
-    return distillation(driver, teacher.source, "teacher_logits", *options)
+    return distillation(
+        driver,
+        teacher.source,
+        "teacher_logits",
+        divergence,
+        teacher_share,
+        label_weight,
+        teacher.softcap,
+        classes,
+    )
 
 
 @standard_promotion
@@ -187,5 +195,13 @@ def linear_distillation_loss(
         temperature=temperature,
         num_classes=num_classes,
     )
-    options = divergence, teacher_share, label_weight, teacher_softcap, num_classes
-    return distillation(driver, teacher, "teacher_kernel", *options)
+    return distillation(
+        driver,
+        teacher,
+        "teacher_kernel",
+        divergence,
+        teacher_share,
+        label_weight,
+        teacher_softcap,
+        num_classes,
+    )

@@ -63,10 +63,8 @@ def dropout_add_norm(
     checks.rank("x", x, 1, None, "[..., H]")
     checks.int32_indexable("x", x, -1, "features")
     add = DropoutAdd.checked(key, x, residual, rate, bias, deterministic, broadcast_dims)
-    scale, offset = (
-        checked_parameter("scale", scale, add.x, 1),
-        checked_parameter("offset", offset, add.x, 0),
-    )
+    scale = checked_parameter("scale", scale, add.x, 1)
+    offset = checked_parameter("offset", offset, add.x, 0)
     kind = _Norm(checks.one_of("norm", norm, list(_NORMS)), checks.static_float("epsilon", epsilon))
     # The kernel needs whole rows, whereas XLA can sum across shards without gathering them.
     if avals.spec_of(add.x)[-1] or not add.has_kernel():
@@ -146,8 +144,14 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
             "total": (layout.shape, add.residual.dtype),
         }
         results |= dict.fromkeys(["mean", "rstd"], ((*layout.shape[:-1], 1), add.mask.rate.dtype))
-        attributes = {"norm": _NORMS[norm], "epsilon": epsilon, "group_rank": layout.vmaps}
-        out = layout.call("dropout_add_norm", add.dense(layout), results, **attributes)
+        out = layout.call(
+            "dropout_add_norm",
+            add.dense(layout),
+            results,
+            norm=_NORMS[norm],
+            epsilon=epsilon,
+            group_rank=layout.vmaps,
+        )
         return _Normed(out["normed"], out["total"], out["mean"][..., 0], out["rstd"][..., 0])
 
     def pullback(self, saved: _Normed, cotangents: _Normed, wrt: Sequence[str]) -> Named:
@@ -155,8 +159,9 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
         dnormed = normed.dtype.type(0) if cotangents.normed is None else cotangents.normed
         dtotal = total.dtype.type(0) if cotangents.total is None else cotangents.total
         sums = tuple(name for name in records.last_names(wrt) if name in SUMMED_PARAMETERS)
-        operands = total, dnormed, dtotal, mean, rstd, self.scale, self.add.mask
-        out = _NormBackward(*operands, self.norm, sums).bind()
+        out = _NormBackward(
+            total, dnormed, dtotal, mean, rstd, self.scale, self.add.mask, self.norm, sums
+        ).bind()
         return out | records.prefixed("add", {"x": out["residual"]} | out)
 
 

@@ -66,7 +66,7 @@ def lazy_logits(
     if not with_aux:
         return wrapped(expression)
     # A tracer may stand for a literal, which comes back as a Python or NumPy value.
-    remaining = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays)
+    remaining = map(checks.on_device, arrays)
     aux = [next(remaining) if x is _TRACED else x for x in leaves]
     return wrapped(expression), jax.tree.unflatten(trees[0], aux)
 

@@ -121,8 +121,15 @@ def linear_log_probs(
         logits_dtype=logits_dtype,
         vocabulary_axes=vocabulary_axes,
     )
-    options: dict = {"temperature": temperature, "num_classes": num_classes}
     driver = Driver.checked(
-        source, NO_LABELS, None, ignore_index, softcap, "none", axis_name, **options
+        source,
+        NO_LABELS,
+        None,
+        ignore_index,
+        softcap,
+        "none",
+        axis_name,
+        temperature=temperature,
+        num_classes=num_classes,
     )
     return log_probs_of(driver, ids, mask, return_entropy)

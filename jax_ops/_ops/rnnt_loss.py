@@ -74,8 +74,9 @@ def rnnt_loss(
     frames = Frames.checked("logits", x, "T, L + 1, K", logit_lengths, None, blank)
     transcripts = Transcripts.checked(frames, labels, label_lengths)
     source, softcap, _, scale = consumers.resolved(x, None, None, allows_padding=False)
-    options = fastemit, zero_infinity, reduction
-    return _checked_loss("logits", source, transcripts, *options, softcap, scale)
+    return _checked_loss(
+        "logits", source, transcripts, fastemit, zero_infinity, reduction, softcap, scale
+    )
 
 
 @standard_promotion

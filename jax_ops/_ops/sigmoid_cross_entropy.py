@@ -7,8 +7,7 @@ from jax_ops._core import ArrayLike, avals, checks, guards
 from jax_ops._core.derivatives import times_zero_safe_grad
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._element_loss import ElementLoss
-from jax_ops._lazy import consumers
-from jax_ops._lazy.consumers import LogitsLike
+from jax_ops._lazy.consumers import LogitsLike, dense_logits
 
 
 @standard_promotion
@@ -46,7 +45,7 @@ def sigmoid_cross_entropy(
     >>> print(jax_ops.sigmoid_cross_entropy([0.0, -120.0, 5.0], [1, 1, -100]).round(2))
     [  0.69 120.     0.  ]
     """
-    x = checks.floating("logits", consumers.without_linear_form(logits, "sigmoid_cross_entropy"))
+    x = dense_logits(logits, "sigmoid_cross_entropy")
     dtype = avals.arithmetic_type(x.dtype)
     positive_weight = dtype.type(1)
     if pos_weight is not None:

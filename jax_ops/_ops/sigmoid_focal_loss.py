@@ -6,8 +6,7 @@ from jax import Array
 from jax_ops._core import ArrayLike, Static, checks, guards
 from jax_ops._core.promotion import standard_promotion
 from jax_ops._element_loss import ElementLoss
-from jax_ops._lazy import consumers
-from jax_ops._lazy.consumers import LogitsLike
+from jax_ops._lazy.consumers import LogitsLike, dense_logits
 
 
 @standard_promotion
@@ -43,7 +42,7 @@ def sigmoid_focal_loss(
     >>> print(jax_ops.sigmoid_focal_loss([0.0, 100.0, -3.0], [1, 1, 1]).round(2))
     [0.17 0.   2.77]
     """
-    x = checks.floating("logits", consumers.without_linear_form(logits, "sigmoid_focal_loss"))
+    x = dense_logits(logits, "sigmoid_focal_loss")
     positive = negative = 1.0
     if alpha is not None:
         positive = checks.static_float("alpha", alpha)

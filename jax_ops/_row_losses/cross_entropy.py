@@ -316,8 +316,13 @@ def cross_entropy(
     for name, value in ("prior", prior), ("class_weights", class_weights):
         if value is not None:
             arrays[name] = checks.per_class(name, value, classes)
-    options = checks.static_float("z_loss", z_loss), checks.flag("return_aux", return_aux)
-    return _run(driver, soft_labels, arrays, *options)
+    return _run(
+        driver,
+        soft_labels,
+        arrays,
+        z_loss=checks.static_float("z_loss", z_loss),
+        return_aux=checks.flag("return_aux", return_aux),
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("z_loss", "return_aux"), inline=True)

@@ -31,13 +31,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Named, Static, checks, guards
+from jax_ops._core import Named, Static, checks
 from jax_ops._core.guards import (
+    clamp_negative,
     clamp_to_finite,
     is_minus_infinity,
     is_plus_infinity,
     masked_by,
+    nan_unless,
     times_finite_grad,
+    times_or_zero,
 )
 from jax_ops._loss.driver import Driver
 from jax_ops._loss.entry import LossCall
@@ -92,9 +95,17 @@ class Distillation(RowLoss[Statistics]):
             other_classes_sum_exp = jnp.where(
                 is_label, 0, jnp.exp(x - clamp_to_finite(label_max)[..., None])
             ).sum(-1)
-        normalizers = student_max, student_sum, teacher_max, teacher_sum
         return Statistics(
-            *normalizers, divergence, zeros, zeros, label_max, other_classes_sum_exp, label_score
+            max=student_max,
+            sum_exp_minus_one=student_sum,
+            teacher_max=teacher_max,
+            teacher_sum_exp_minus_one=teacher_sum,
+            divergence=divergence,
+            deficit=zeros,
+            to_mixture=zeros,
+            label_max=label_max,
+            other_classes_sum_exp=other_classes_sum_exp,
+            label_score=label_score,
         )
 
     def merge(self, segments: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
@@ -176,13 +187,13 @@ class Distillation(RowLoss[Statistics]):
         to_mixture = jnp.where(valid, lax.stop_gradient(kl.student), 0)
         student_kl = kl.student - to_mixture * (kl.mass - lax.stop_gradient(kl.mass))
         divergence = self.student_share * student_kl + self.teacher_share * kl.teacher
-        divergence += guards.nan_unless(valid, 0, divergence.dtype)
+        divergence += nan_unless(valid, 0, divergence.dtype)
         return s._replace(divergence=divergence, deficit=0 * to_mixture, to_mixture=to_mixture)
 
     def losses(self, s: Statistics, scoring: Scoring) -> Array:
         temperature = 1 / scoring.over_temperature(jnp.ones_like(s.divergence))
         divergence_weight = (1 - self.label_weight) * temperature**2
-        is_infinite, divergence = s.deficit < 0, guards.clamp_negative(s.divergence)
+        is_infinite, divergence = s.deficit < 0, clamp_negative(s.divergence)
         if self.divergence == _REVERSE_KL:
             divergence = jnp.where(is_infinite, lax.stop_gradient(divergence), divergence)
         # The logarithm avoids an infinite constant, which would set off jax.debug_infs.
@@ -194,7 +205,7 @@ class Distillation(RowLoss[Statistics]):
         if self.divergence != _FORWARD_KL:
             undefined |= is_minus_infinity(s.max)
         # As a factor of sum_exp_minus_one, the NaN reaches the gradient of every class.
-        loss += guards.nan_unless(~undefined, 0, loss.dtype) * s.sum_exp_minus_one
+        loss += nan_unless(~undefined, 0, loss.dtype) * s.sum_exp_minus_one
         if not self.with_labels:
             return loss
         gap = clamp_to_finite(s.label_max) - s.label_score
@@ -224,9 +235,7 @@ class Distillation(RowLoss[Statistics]):
             log_term_scale = scale * (
                 self.student_share if is_jsd else ~is_plus_infinity(s.divergence)
             )
-            softmax_scale = -guards.times_or_zero(
-                log_term_scale, s.to_mixture if is_jsd else s.divergence
-            )
+            softmax_scale = -times_or_zero(log_term_scale, s.to_mixture if is_jsd else s.divergence)
         return {
             "max": s.max,
             "teacher_max": s.teacher_max,

@@ -27,9 +27,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Named, Static, avals, checks, guards
+from jax_ops._core import Named, Static, avals, checks
 from jax_ops._core.derivatives import times_zero_safe_grad
-from jax_ops._core.guards import clamp_to_finite, times_or_zero
+from jax_ops._core.guards import clamp_negative, clamp_to_finite, nan_unless, times_or_zero
 from jax_ops._loss.driver import Driver, narrow_host_labels
 from jax_ops._loss.entry import LossCall
 from jax_ops._loss.operators import NO_CLASS, SKIP_ROW, ForwardPass
@@ -187,9 +187,9 @@ class _LogProbsCall(LossCall):
         forward_pass = ForwardPass(driver.source, label, self.loss, driver.row_scoring(), ids)
         s = cast(Statistics, driver.statistics(forward_pass))
         # Unlike a negation, the subtraction from 0 leaves no -0.
-        log_probs = 0 - guards.clamp_negative(-_guarded(s.log_probs, ignored, ~out_of_range))
+        log_probs = 0 - clamp_negative(-_guarded(s.log_probs, ignored, ~out_of_range))
         out = {
-            "entropies": guards.clamp_negative(_guarded(s.entropy, skipped, True)),
+            "entropies": clamp_negative(_guarded(s.entropy, skipped, True)),
             "losses": log_probs[..., 0] if has_one_id else log_probs,
         }
         return {name: out[name] for name in self.result_names()}
@@ -198,5 +198,5 @@ class _LogProbsCall(LossCall):
 def _guarded(x: Array, masked: Array, valid: Array | bool) -> Array:
     """Returns `x` with 0 where `masked`, and with NaN at any other element that is not `valid`."""
     # As a factor, a NaN reaches the derivatives too, unless the cotangent is 0.
-    factor = guards.nan_unless(masked | (valid & ~jnp.isnan(x)), 1, x.dtype)
+    factor = nan_unless(masked | (valid & ~jnp.isnan(x)), 1, x.dtype)
     return times_zero_safe_grad(factor, jnp.where(masked, 0, x))

@@ -1,6 +1,6 @@
 """The lengths and labels of a batch of examples, their checks, and the loss of invalid examples."""
 
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -110,12 +110,26 @@ class Transcripts(Record):
         invalid_labels = has_invalid_label(labels, counts, self.frames.classes, self.frames.blank)
         return frames, counts, invalid | invalid_counts | invalid_labels
 
-    def for_ctc(self) -> tuple[Array, Array, Array, Array]:
-        """Returns the results of `validated` and the labels. An invalid example gets 0 labels."""
-        (frames, counts, invalid), labels = self.validated(), self.labels
+
+class CtcOperands(Record):
+    """The fields that the operators of ctc_loss and ctc_align share."""
+
+    logits: Array
+    logit_lengths: Array  # Both arrays of lengths are in range.
+    labels: Array
+    label_lengths: Array
+    blank: Static[int]
+
+    @classmethod
+    def of(cls, logits: Array, transcripts: Transcripts) -> tuple[Self, Array]:
+        """Returns the operator and the mask of invalid examples, which get 0 labels."""
+        logits = avals.adopt_sharding(logits, transcripts.batch_aval())
+        transcripts = transcripts.with_batch_sharding(logits)
+        (frames, counts, invalid), labels = transcripts.validated(), transcripts.labels
         if labels.shape[1] == 0:  # A kernel takes no empty array.
             labels = jnp.pad(labels, [(0, 0), (0, 1)])
-        return frames, jnp.where(invalid, 0, counts), invalid, labels
+        op = cls(logits, frames, labels, jnp.where(invalid, 0, counts), transcripts.frames.blank)
+        return op, invalid
 
 
 def _validated_lengths(lengths: Array, size: int) -> tuple[Array, Array]:

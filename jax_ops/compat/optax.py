@@ -134,13 +134,10 @@ def softmax_cross_entropy_with_integer_labels(
     if mask is not None:
         x, kept = _masked(x, mask, axes)
     shape, x = x.shape, _classes_last(x, axes)
-    if targets.ndim != x.ndim - 1:
-        raise ValueError(f"labels must have shape {x.shape[:-1]}, one a row, got {targets.shape}")
+    checks.rank("labels", targets, x.ndim - 1, x.ndim - 1, f"{x.shape[:-1]}, one a row")
     rows = _common_shape(x.shape[:-1], targets.shape)
-    x, targets = (
-        _broadcast_to(x, rows + x.shape[-1:]),
-        _broadcast_to(checks.saturated(targets), rows),
-    )
+    x = _broadcast_to(x, rows + x.shape[-1:])
+    targets = _broadcast_to(checks.saturated(targets), rows)
     targets = jnp.where(targets < 0, targets + jnp.int32(x.shape[-1]), targets)
     correction = None
     if mask is not None and _varies_by_class(mask, axes):
@@ -279,10 +276,8 @@ def ctc_loss(
     0.3333
     """
     x, ids = _floating("logits", logits), checks.integers("labels", labels)
-    if x.ndim != 3:
-        raise ValueError(f"logits must have shape [B, T, K], got {x.shape}")
-    if ids.ndim != 2:
-        raise ValueError(f"labels must have shape [B, L], got {ids.shape}")
+    checks.rank("logits", x, 3, 3, "[B, T, K]")
+    checks.rank("labels", ids, 2, 2, "[B, L]")
     if not 0 <= checks.static_int("blank_id", blank_id) < x.shape[2]:
         raise ValueError(f"blank_id must be in [0, {x.shape[2]}), got {blank_id}")
     real_frames = _unpadded("logit_paddings", logit_paddings, x.shape[:2])
@@ -315,7 +310,9 @@ def _on_device(name: str, value: object) -> Array:
 
 
 def _floating(name: str, value: ArrayLike | LazyLogits) -> Array:
-    x = _on_device(name, consumers.without_linear_form(value, "this call of compat.optax"))
+    x = _on_device(
+        name, consumers.materialized(value, "this call of compat.optax has no linear form")
+    )
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a float dtype, got {x.dtype}")
     return x

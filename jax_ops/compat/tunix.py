@@ -178,8 +178,14 @@ def _preference_log_probs(
 
     The third result includes the prompts, and is None without `enable_prompt_loss_orpo`.
     """
-    inputs: dict = {"positions": positions, "attention_mask": attention_mask, "cache": None}
-    logits = _logits(model, input_ids, images=images, **inputs)
+    logits = _logits(
+        model,
+        input_ids,
+        images=images,
+        positions=positions,
+        attention_mask=attention_mask,
+        cache=None,
+    )
     masks = [completion_mask, *([full_mask[:, 1:]] if enable_prompt_loss_orpo else [])]
     length = masks[-1].shape[-1] if enable_prompt_loss_orpo else logits_to_keep
     masks = [jnp.pad(mask, [(0, 0), (length - mask.shape[-1], 0)]) for mask in masks]
@@ -270,8 +276,9 @@ def _chunked_log_probs(
     return_entropy: bool,
 ) -> Any:
     if not isinstance(model, _LazyModel):
-        options = temperature, chunk_size, return_entropy
-        return _ORIGINALS["compute_chunked_logps"](model, hidden_states, target_ids, *options)
+        return _ORIGINALS["compute_chunked_logps"](
+            model, hidden_states, target_ids, temperature, chunk_size, return_entropy
+        )
     # The loss's mask is not known here, so only the padding at a sequence's end is skipped. The
     # first padding token stays, because it is the end-of-sequence token if the two share an id.
     is_token = model.is_token[:, -target_ids.shape[1] :]
