@@ -78,9 +78,7 @@ class XlaCall final : public Call {
 
   void parallel_for(int64_t count, LoopBody body) const override {
     if (count == 1) return body.run(body.context, 0);
-    const auto loop = std::make_shared<SharedLoop>();
-    loop->count = count;
-    loop->body = body;
+    const auto loop = std::make_shared<SharedLoop>(count, body);
     const int64_t workers = std::min<int64_t>(count, pool_->num_threads()) - 1;
     for (int64_t i = 0; i < workers; ++i) pool_->Schedule([loop] { loop->work(); });
     loop->work();

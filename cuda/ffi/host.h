@@ -35,6 +35,8 @@ struct SharedLoop {
   std::mutex mutex;
   std::condition_variable all_finished;
 
+  SharedLoop(int64_t count, LoopBody body) : count(count), body(body) {}
+
   void work() {
     for (int64_t item; (item = next.fetch_add(1)) < count;) {
       body.run(body.context, item);

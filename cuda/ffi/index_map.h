@@ -52,12 +52,12 @@ class IndexMap {
 
   // Returns the map that broadcasts `buffer` to the shape of `main`. Along a dimension where their
   // sizes differ, only entry 0 is read. Any other entries are copies that were made for other
-  // shards.
-  static IndexMap broadcasting(const Buffer& buffer, const Buffer& main) {
-    buffer.require(buffer.rank == 0 || buffer.rank == main.rank, "has the wrong rank");
+  // shards. If `buffer` has `inner_rank` more dimensions at its end, the map leads to their start.
+  static IndexMap broadcasting(const Buffer& buffer, const Buffer& main, int inner_rank = 0) {
+    buffer.require(buffer.rank == 0 || buffer.rank == main.rank + inner_rank, "has the wrong rank");
     buffer.require(buffer.size() > 0 || main.size() == 0, "is empty");
     std::vector<int64_t> strides(main.rank, 0);
-    for (int i = 0; i < buffer.rank; ++i) {
+    for (int i = 0; i < buffer.rank - inner_rank; ++i) {
       if (buffer.dims[i] == main.dims[i]) strides[i] = buffer.size(i + 1, buffer.rank);
     }
     return {main, strides};

@@ -27,6 +27,12 @@ INLINE void visit_fields(F f, Fields&... fields) {
     visit_fields(f, __VA_ARGS__);                     \
   }
 
+template <class Record>
+const char* field_name(int index) {
+  static const std::vector<std::string> names = names_in(Record::kNames);
+  return names[index].c_str();
+}
+
 // The results that hold an array of Records. Floating-point fields are stored as A. A field is not
 // stored if the call omits its result.
 template <class Record, class A, class Types = typename Record::Types>
@@ -40,15 +46,12 @@ struct RecordResults<Record, A, FieldTypes<Fields...>> {
 
   RecordResults(const Call& call, int64_t size) {
     int i = 0;
-    ((data[i] = call.lacks(name(i))
-                    ? nullptr
-                    : data_of<Stored<Fields>>(call.result(name(i)).require_size(size)),
+    ((data[i] =
+          call.lacks(field_name<Record>(i))
+              ? nullptr
+              : data_of<Stored<Fields>>(call.result(field_name<Record>(i)).require_size(size)),
       ++i),
      ...);
-  }
-  static const char* name(int field) {
-    static const std::vector<std::string> names = names_in(Record::kNames);
-    return names[field].c_str();
   }
 
   INLINE void set(int64_t index, Record record) const {
@@ -67,11 +70,11 @@ struct RecordOperands<Record, A, FieldTypes<Fields...>> {
   Broadcast<A> operands[sizeof...(Fields)];
 
   RecordOperands(const Functor& functor) {
-    static const std::vector<std::string> names = names_in(Record::kNames);
-    for (size_t i = 0; i < names.size(); ++i) {
+    for (size_t i = 0; i < sizeof...(Fields); ++i) {
       // Released exports omit the operands of fields that were added later. Those fields read as
       // NaN.
-      if (!functor.call.lacks(names[i].c_str())) operands[i] = functor.operand(names[i].c_str());
+      if (!functor.call.lacks(field_name<Record>(i)))
+        operands[i] = functor.operand(field_name<Record>(i));
     }
   }
 

@@ -10,6 +10,7 @@
 //
 //   plan_thread_groups<V>(work, arrays...)  Sizes the thread groups that will read `arrays`.
 //   launch(call, plan, op)                  Runs op(threads, task) for every task.
+//   launch<Registers>(call, plan, op)       Also limits the registers that a GPU thread may use.
 //   threads.thread_rank, threads.size       Give this thread's index and the group's size.
 //   threads.reduce(state, context...)       Merges the threads' states.
 //   Range<V> range(threads, begin, length, fast_path)
@@ -54,12 +55,6 @@
 #include "loop/work.h"
 
 namespace jax_ops {
-
-// Limits the number of registers that a GPU thread may use, through __launch_bounds__.
-template <int Registers>
-struct RegisterBudget {
-  static constexpr int kRegisters = Registers;
-};
 
 constexpr size_t kMaxStateBytes = 64;
 

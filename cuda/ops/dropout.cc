@@ -32,7 +32,7 @@ struct Dropout : Functor {
 
   static void run(const Call& call) {
     Dropout op{call};
-    launch<RegisterBudget<80>>(call, plan_thread_groups<V>(op.rows.work(), op.x), op);
+    launch</*Registers=*/80>(call, plan_thread_groups<V>(op.rows.work(), op.x), op);
   }
 };
 
@@ -53,7 +53,7 @@ struct WriteMask : Functor {
 
   static void run(const Call& call) {
     const WriteMask op{{call, call.result("out")}};
-    launch<RegisterBudget<80>>(call, plan_thread_groups<V>(op.rows.work()), op);
+    launch</*Registers=*/80>(call, plan_thread_groups<V>(op.rows.work()), op);
   }
 };
 

@@ -33,7 +33,7 @@ struct DropoutAdd : Functor {
   static void run(const Call& call) {
     DropoutAdd op{call};
     // Philox's round keys take 20 registers.
-    launch<RegisterBudget<128>>(call, plan_thread_groups<V>(op.rows.work(), op.x, op.residual), op);
+    launch</*Registers=*/128>(call, plan_thread_groups<V>(op.rows.work(), op.x, op.residual), op);
   }
 };
 

@@ -23,7 +23,7 @@ enum Variant { kGeneral, kSpecialized, kRowMask };
 template <class T, class R, Variant kVariant>
 struct DropoutAddNorm : Functor {
   // Philox's round keys take 20 registers.
-  using Limits = RegisterBudget<kVariant == kRowMask ? 64 : 128>;
+  static constexpr int kRegisters = kVariant == kRowMask ? 64 : 128;
   static constexpr const char* kResidualOperand = "residual";
   using A = Arithmetic<T>;
   using V = VecOf<R>;
@@ -110,7 +110,7 @@ struct DropoutAddNorm : Functor {
     if (kVariant == kRowMask) work.resident_buffers = 10;
     const Plan plan = plan_thread_groups<V>(work, op.x, op.residual);
     op.total.shared_offset = op.residual.shared_offset;
-    launch<Limits>(call, plan, op);
+    launch<kRegisters>(call, plan, op);
   }
 };
 
@@ -120,7 +120,7 @@ struct DropoutAddNorm : Functor {
 // The kSpecialized variant has a norm and both cotangents.
 template <class T, class R, Variant kVariant>
 struct Backward : Functor {
-  using Limits = RegisterBudget<kVariant == kRowMask ? 80 : 128>;
+  static constexpr int kRegisters = kVariant == kRowMask ? 80 : 128;
   static constexpr const char* kResidualOperand = "dtotal";
   // The column sums take so much shared memory that a thread has only two packs.
   static constexpr int kPrefetchDepth = 2;
@@ -222,18 +222,18 @@ struct Backward : Functor {
     work.tasks = schedule.tasks();
     work.revisited = true;
     work.prefetch_depth = kPrefetchDepth;
-    work.threads_to_fill = 65536 / Limits::kRegisters;
+    work.threads_to_fill = 65536 / kRegisters;
     const Plan plan = plan_thread_groups<V>(work, op.dnormed, op.total, op.dtotal);
     if (work.column_sums) {
       // All thread groups should be resident at once, because a second wave would double the time.
       const int64_t resident_per_batch =
-          concurrent_thread_groups<Limits, Backward>(plan) / schedule.batches;
+          concurrent_thread_groups<kRegisters, Backward>(plan) / schedule.batches;
       schedule.active_tasks = std::clamp<int64_t>(resident_per_batch, 1, schedule.active_tasks);
       const int row_bytes = schedule.width * (sizeof(T) + 2 * sizeof(R));
       schedule.prefetches =
           schedule.active_tasks * schedule.batches * row_bytes <= kMaxPrefetchBytes;
     }
-    launch<Limits>(call, plan, op);
+    launch<kRegisters>(call, plan, op);
   }
 };
 

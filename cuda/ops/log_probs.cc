@@ -122,10 +122,7 @@ struct StatisticsWithIds : RowStatistics<Loss> {
     }
   }
 
-  static void run(const Call& call) {
-    StatisticsWithIds op{{{call}}};
-    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
-  }
+  static void run(const Call& call) { RowStatistics<Loss>::template run<StatisticsWithIds>(call); }
 };
 
 // Writes the gradient, and then overwrites it at the ids from "entries". A row's ids must all
@@ -152,11 +149,7 @@ struct GradientWithIds : RowGradient<Loss> {
     }
   }
 
-  static void run(const Call& call) {
-    GradientWithIds op{{{call}}};
-    op.rows.split();
-    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
-  }
+  static void run(const Call& call) { RowGradient<Loss>::template run<GradientWithIds>(call); }
 };
 
 const RowTarget statistics("log_probs_statistics", "logits label ids",

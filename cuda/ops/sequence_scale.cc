@@ -13,11 +13,7 @@ IndexMap lists_of(const Buffer& lists, const Buffer& per_row) {
   lists.require(lists.rank == per_row.rank && lists.size() > 0, "has the wrong shape");
   Buffer batches = per_row;
   batches.rank -= 2;
-  std::vector<int64_t> strides(batches.rank, 0);
-  for (int i = 0; i < batches.rank; ++i) {
-    if (lists.dims[i] == batches.dims[i]) strides[i] = lists.size(i + 1, lists.rank);
-  }
-  return {batches, strides};
+  return IndexMap::broadcasting(lists, batches, /*inner_rank=*/2);
 }
 
 struct Offsets {

@@ -20,7 +20,6 @@ namespace jax_ops {
 template <class T>
 struct ElementLoss : Functor {
   using Functor::Functor;
-  using A = Arithmetic<T>;
   using V = VecOf<T>;
   static constexpr int kRegisters = 80;  // A GPU thread may use this many registers.
 
@@ -56,8 +55,8 @@ struct ElementKernel : Functor {
       loss.is_uniform(rows.width) && weight_is_uniform && factor.map.constant_over(rows.width);
   Array<A> losses = requested == kLosses ? result("losses") : Array<A>();
   Array<T> gradient = requested & kGradient ? result("gradient") : Array<T>();
-  A* loss_sums = requested & kSum ? data_of<A>(call.result("loss")) : nullptr;
-  A *weight_sums = sums_of("kept_weight"), *magnitude_sums = sums_of("kept_magnitude");
+  A *loss_sums = sums_of("loss"), *weight_sums = sums_of("kept_weight"),
+    *magnitude_sums = sums_of("kept_magnitude");
 
   // Released exports omit the result "kept_magnitude".
   A* sums_of(const char* name) const {
@@ -115,8 +114,7 @@ struct ElementKernel : Functor {
   static void run(const Call& call, Outputs requested) {
     call.operand("logits").require(call.operand("logits").size() > 0, "is empty");
     ElementKernel op{call, requested};
-    launch<RegisterBudget<Loss::kRegisters>>(
-        call, plan_thread_groups<V>(op.rows.work(), op.logits, op.labels), op);
+    launch<Loss::kRegisters>(call, plan_thread_groups<V>(op.rows.work(), op.logits, op.labels), op);
   }
 };
 

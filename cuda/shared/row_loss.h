@@ -286,8 +286,9 @@ struct RowKernel : Functor {
 // Writes the statistics of each segment of each row. The caller merges a row's segments.
 template <class Loss>
 struct RowStatistics : RowKernel<Loss> {
-  using Out = RecordResults<typename RowStatistics::Stored, Arithmetic<typename Loss::Logit>>;
-  Out out{this->call, this->rows.split_for(this->call.result(Out::name(0))).tasks()};
+  using Stored = typename RowKernel<Loss>::Stored;
+  RecordResults<Stored, typename RowStatistics::A> out{
+      this->call, this->rows.split_for(this->call.result(field_name<Stored>(0))).tasks()};
 
   INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const auto row = this->row(task);
@@ -295,17 +296,18 @@ struct RowStatistics : RowKernel<Loss> {
     if (threads.thread_rank == 0) out.set(task, this->loss.stored(statistics, row.skipped));
   }
 
+  // A derived kernel passes its type as Kernel.
+  template <class Kernel = RowStatistics>
   static void run(const Call& call) {
-    RowStatistics op{{call}};
-    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kStatistics), op);
+    Kernel op{call};
+    launch<Loss::kRegisters>(call, op.plan(Passes::kStatistics), op);
   }
 };
 
 // Writes the result "gradient". Each field of the rows' Factors is an operand.
 template <class Loss>
 struct RowGradient : RowKernel<Loss> {
-  using T = typename Loss::Logit;
-  RecordOperands<typename Loss::Factors, Arithmetic<T>> factors{*this};
+  RecordOperands<typename Loss::Factors, typename RowGradient::A> factors{*this};
   typename RowGradient::Gradient gradient = this->result("gradient");
 
   INLINE void operator()(ThreadGroup& threads, int64_t task) const {
@@ -315,10 +317,12 @@ struct RowGradient : RowKernel<Loss> {
                                          gradient);
   }
 
+  // A derived kernel passes its type as Kernel.
+  template <class Kernel = RowGradient>
   static void run(const Call& call) {
-    RowGradient op{{call}};
+    Kernel op{call};
     op.rows.split();
-    launch<RegisterBudget<Loss::kRegisters>>(call, op.plan(Passes::kGradient), op);
+    launch<Loss::kRegisters>(call, op.plan(Passes::kGradient), op);
   }
 };
 
@@ -346,9 +350,9 @@ struct RowSinglePass : RowKernel<Loss, 8> {
     RowSinglePass op{{call}};
     op.main.require(op.main.dtype != DType::kF16,
                     "has the wrong dtype: its gradient would underflow");
-    using Limits = RegisterBudget<std::max(Loss::kRegisters, 80)>;
+    constexpr int kRegisters = std::max(Loss::kRegisters, 80);
     if constexpr (!std::is_same_v<T, Half>)
-      launch<Limits>(call, op.plan(Passes::kBoth, Limits::kRegisters), op);
+      launch<kRegisters>(call, op.plan(Passes::kBoth, kRegisters), op);
   }
 };
 

@@ -268,8 +268,7 @@ struct ShortRowKernel : Functor {
     x.require(!op.gradient.data || op.gradient.dtype == x.dtype,
               "differs from its gradient's dtype");
     const int64_t tasks = op.groups * op.tasks_per_group.value;
-    launch<RegisterBudget<Loss::kRegisters>>(
-        call, plan_tiles<V>(tasks, op.shape, op.logits, op.loss.paired), op);
+    launch<Loss::kRegisters>(call, plan_tiles<V>(tasks, op.shape, op.logits, op.loss.paired), op);
   }
 };
 

@@ -124,8 +124,19 @@ INLINE V polynomial(const V& x, float c0, Higher... higher) {
   }
 }
 
-INLINE double exponential(double x) { return ::exp(x); }
-INLINE double power_of_two(double x) { return ::exp2(x); }
+// The GPU overloads these three functions for float32, with its approximate instructions.
+template <class A>
+INLINE A exponential(A x) {
+  return std::exp(x);
+}
+template <class A>
+INLINE A power_of_two(A x) {
+  return std::exp2(x);
+}
+template <class T>
+INLINE T reciprocal(T x) {
+  return 1 / x;
+}
 
 #ifdef __CUDACC__
 
@@ -134,7 +145,6 @@ INLINE float power_of_two(float x) {
   return x;
 }
 INLINE float exponential(float x) { return power_of_two(x * float(kLog2E)); }
-INLINE double reciprocal(double x) { return 1 / x; }
 INLINE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -158,13 +168,6 @@ INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
 }
 
 #else
-
-INLINE float power_of_two(float x) { return ::exp2f(x); }
-INLINE float exponential(float x) { return ::expf(x); }
-template <class T>
-INLINE T reciprocal(T x) {
-  return 1 / x;
-}
 
 template <class A, int N>
 INLINE Vec<A, N> abs(const Vec<A, N>& x) {
@@ -205,17 +208,6 @@ INLINE Vec<float, N> logarithm(const Vec<float, N>& x) {
 
 #endif
 
-// Returns exp(x * factor), where `factor` is a float or a Vec. On the GPU the factor is free,
-// because it folds into the multiplication by log2(e).
-template <int N, class Factor>
-INLINE Vec<float, N> exponential_of_product(const Vec<float, N>& x, const Factor& factor) {
-#ifdef __CUDACC__
-  return (x * (factor * float(kLog2E))).map([](float value) { return power_of_two(value); });
-#else
-  return exponential(x * factor);
-#endif
-}
-
 // Applies a library function to each lane. It is not inlined, so that a file has one copy of the
 // unrolled calls, which keeps the build short.
 template <int N, class F>
@@ -228,9 +220,15 @@ INLINE Vec<double, N> exponential(const Vec<double, N>& x) {
   return map_lanes(x, [](double value) { return ::exp(value); });
 }
 
-template <int N>
-INLINE Vec<double, N> exponential_of_product(const Vec<double, N>& x, double factor) {
-  return exponential(x * factor);
+// Returns exp(x * factor), where `factor` is a scalar or a Vec. In float32 on the GPU the factor is
+// free, because it folds into the multiplication by log2(e).
+template <class A, int N, class Factor>
+INLINE Vec<A, N> exponential_of_product(const Vec<A, N>& x, const Factor& factor) {
+  if constexpr (kOnGpu && std::is_same_v<A, float>) {
+    return (x * (factor * float(kLog2E))).map([](auto value) { return power_of_two(value); });
+  } else {
+    return exponential(x * factor);
+  }
 }
 
 template <int N>

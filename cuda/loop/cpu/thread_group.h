@@ -52,7 +52,7 @@ inline Plan plan_blocks(int64_t tasks, int64_t /*threads*/, int64_t /*scratch_by
 
 // Returns how many thread groups run at once. Results must not depend on the number of cores, so
 // the CPU reports no limit.
-template <class Limits, class Op>
+template <int Registers, class Op>
 int64_t concurrent_thread_groups(const Plan&) {
   return INT64_MAX;
 }
@@ -64,7 +64,7 @@ __attribute__((flatten)) void run_tasks(const Op& op, const Work work, int64_t f
   for (int64_t task = first; task < last; ++task) op(threads, task);
 }
 
-template <class Limits = void, class Op>
+template <int Registers = 0, class Op>
 void launch(const Call& call, const Plan& plan, const Op& op) {
   const int64_t tasks = plan.work.tasks, per_job = ceil_div(kElementsPerJob, plan.task_cost + 32);
   if (tasks == 0) return;

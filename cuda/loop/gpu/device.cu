@@ -70,7 +70,9 @@ std::vector<const void*>& registered_kernels() {
   return kernels;
 }
 
-std::mutex loaded_mutex;
+// The mutex guards the next two variables. It is never held during a call to CUDA.
+std::mutex mutex;
+std::map<int, Device> known_devices;
 std::set<int> loaded_ordinals;
 
 }  // namespace
@@ -81,7 +83,7 @@ const void* register_kernel(const void* kernel) {
 
 void load_kernels() {
   const int ordinal = current_ordinal();
-  if (std::lock_guard lock(loaded_mutex); loaded_ordinals.count(ordinal)) return;
+  if (std::lock_guard lock(mutex); loaded_ordinals.count(ordinal)) return;
   // No lock is held while loading, so that one GPU never waits for another.
   current_device();
   for (const void* kernel : registered_kernels()) {
@@ -90,24 +92,22 @@ void load_kernels() {
     // Some kernels are compiled for one architecture, and are never launched on another.
     status == cudaErrorNoKernelImageForDevice ? void(cudaGetLastError()) : check(status);
   }
-  std::lock_guard lock(loaded_mutex);
+  std::lock_guard lock(mutex);
   loaded_ordinals.insert(ordinal);
 }
 
 int devices_with_kernels_loaded() {
-  std::lock_guard lock(loaded_mutex);
+  std::lock_guard lock(mutex);
   return int(loaded_ordinals.size());
 }
 
 const Device& current_device() {
-  static std::mutex mutex;
-  static std::map<int, Device> known;
   const int ordinal = current_ordinal();
-  if (std::lock_guard lock(mutex); known.count(ordinal)) return known.at(ordinal);
+  if (std::lock_guard lock(mutex); known_devices.count(ordinal)) return known_devices.at(ordinal);
   // The query loads a kernel, so it runs without the lock.
   const Device device = query(ordinal);
   std::lock_guard lock(mutex);
-  return known.emplace(ordinal, device).first->second;
+  return known_devices.emplace(ordinal, device).first->second;
 }
 
 void check(cudaError_t status) {

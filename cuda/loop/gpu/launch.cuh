@@ -37,8 +37,8 @@ inline BlockPlan plan_blocks(int64_t tasks, int64_t threads, int64_t scratch_byt
   return {plan_block(current_device(), tasks, threads, scratch_bytes)};
 }
 
-template <class Limits, class Threads, class Op>
-__global__ void __launch_bounds__(Threads::kThreads, 65536 / Threads::kThreads / Limits::kRegisters)
+template <int Registers, class Threads, class Op>
+__global__ void __launch_bounds__(Threads::kThreads, 65536 / Threads::kThreads / Registers)
     run_tasks(const __grid_constant__ Plan plan, const __grid_constant__ Op op) {
   Threads threads(plan);
   if (threads.task < plan.tasks) op(threads, threads.task);
@@ -48,17 +48,17 @@ int64_t concurrent_thread_groups(const Plan& plan, const void* kernel);
 void launch(const Call& call, const Plan& plan, const void* kernel, const void* op);
 
 // Returns how many thread groups can be resident at once.
-template <class Limits, class Op>
+template <int Registers, class Op>
 int64_t concurrent_thread_groups(const Plan& plan) {
-  return concurrent_thread_groups(plan, kRegistered<run_tasks<Limits, ThreadGroup, Op>>);
+  return concurrent_thread_groups(plan, kRegistered<run_tasks<Registers, ThreadGroup, Op>>);
 }
 
-template <class Limits = RegisterBudget<64>, class AnyPlan, class Op>
+template <int Registers = 64, class AnyPlan, class Op>
 void launch(const Call& call, const AnyPlan& plan, const Op& op) {
   static_assert(sizeof(Plan) + sizeof(Op) <= 4096, "too large for kernel parameters");
   static_assert(std::is_trivially_copyable_v<Op>, "a functor is copied to the GPU as bytes");
   using Threads = std::conditional_t<std::is_same_v<AnyPlan, BlockPlan>, Block, ThreadGroup>;
-  launch(call, plan, kRegistered<run_tasks<Limits, Threads, Op>>, &op);
+  launch(call, plan, kRegistered<run_tasks<Registers, Threads, Op>>, &op);
 }
 
 }  // namespace jax_ops

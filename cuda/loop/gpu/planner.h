@@ -1,5 +1,5 @@
 // The planner sizes thread groups and their shared memory for a GPU. Its functions are pure, and
-// tests/test_planner.py runs them on the host.
+// tests/ops/test_planner.py runs them on the host.
 #pragma once
 
 #include "loop/work.h"
