@@ -43,8 +43,7 @@ EXPANDED_MODULE(JAX_OPS_MODULE, m) {
   m.attr("jaxlib_version") = JAX_OPS_JAXLIB_VERSION;
   m.attr("has_avx2") = has_avx2();
   using Sm90 = jax_ops::gemm::Sm90Geometry;
-  m.attr("sm90_geometry") =
-      nb::make_tuple(Sm90::kTileM, Sm90::kTileN, Sm90::kTileK, Sm90::kClusterSize);
+  m.attr("sm90_geometry") = nb::make_tuple(Sm90::kTileM, Sm90::kTileN, Sm90::kClusterSize);
 #ifdef JAX_OPS_CUDA_ARCHITECTURES
   m.attr("architectures") = JAX_OPS_CUDA_ARCHITECTURES;
   m.attr("runtime_version") = CUDART_VERSION;

@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops._affine import coefficient, multiply
-from jax_ops._core import ArrayLike, avals, checks
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, avals, checks, standard_promotion
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR, COO, CSR

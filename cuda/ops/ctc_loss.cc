@@ -31,7 +31,7 @@ struct Residuals : Lattice<A> {
       return (call.*find)(name).require_size(size);
     };
     loss = data_of<A>(buffer("loss", batch.examples));
-    normalizers = floats_in(buffer("normalisers", batch.examples * batch.frames * 2));
+    normalizers = floats_in(buffer("normalizers", batch.examples * batch.frames * 2));
     this->all_emissions = floats_in(buffer("emissions", batch.frame_positions()));
     if (!for_gradient) return;
     this->all_arrivals =
@@ -227,10 +227,10 @@ struct Gradient : Functor {
 };
 
 const Target forward("ctc_loss", "logits logit_lengths labels label_lengths",
-                     "loss normalisers emissions arrivals links states", kForFloats<Forward>);
+                     "loss normalizers emissions arrivals links states", kForFloats<Forward>);
 const Target gradient("ctc_gradient",
                       "logits logit_lengths labels label_lengths "
-                      "loss normalisers emissions arrivals links cotangent",
+                      "loss normalizers emissions arrivals links cotangent",
                       "gradient", kForFloats<Gradient>);
 
 }  // namespace

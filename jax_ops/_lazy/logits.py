@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_ops._core import ArrayLike, avals, checks
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, avals, checks, standard_promotion
 from jax_ops._lazy.expression import Expression, Factor, Term
 from jax_ops._linear.projection import Projection
 

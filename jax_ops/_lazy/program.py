@@ -13,8 +13,7 @@ import jax
 import numpy as np
 from jax.extend import source_info_util
 
-from jax_ops._core import checks
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import checks, standard_promotion
 from jax_ops._lazy import consumers, layout_rules, value_rules
 from jax_ops._lazy.expression import Expression
 from jax_ops._lazy.graph import CHECKPOINT, Step, Value

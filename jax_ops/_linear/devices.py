@@ -19,7 +19,6 @@ class Gpu(NamedTuple):
     multiprocessors: int
     tile_m: int
     tile_n: int
-    tile_k: int
     cluster_size: int
 
     @property
@@ -39,9 +38,14 @@ class Devices(NamedTuple):
 
 
 def devices_of(lowering: Lowering, mesh: AbstractMesh) -> Devices:
-    gpu, has_kernels = tensor_core_gpu(lowering), "head_forward" in backend.SIGNATURES
-    count = lowering.auto_devices()
-    return Devices(mesh, lowering.platform, count, gpu, has_kernels, lowering.is_export)
+    return Devices(
+        mesh,
+        lowering.platform,
+        lowering.auto_devices(),
+        tensor_core_gpu(lowering),
+        has_kernels="head_forward" in backend.SIGNATURES,
+        is_export=lowering.is_export,
+    )
 
 
 def tensor_core_gpu(lowering: Lowering) -> Gpu | None:

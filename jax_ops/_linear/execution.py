@@ -1,7 +1,5 @@
 """Plans a job and carries the plan out: the vmap loop, then the sharding, then the route."""
 
-import functools
-
 import jax
 
 from jax_ops._core import Lowering, avals
@@ -23,7 +21,7 @@ def lower(job: Job, lowering: Lowering, is_reported: bool) -> Results:
     vmap_shape, vmap_spec = mapped_dims(operand_types, vmaps)
     plan = plan_job(abstract, devices.devices_of(lowering, mesh), vmap_shape, *vmap_spec[:1])
     job = explain.reported(job, plan) if is_reported else job
-    return vmap_loop.run(job, plan.vmap_loop, vmaps, functools.partial(_run_instance, plan))
+    return vmap_loop.run(job, plan.vmap_loop, vmaps, lambda one: _run_instance(plan, one))
 
 
 def formula(job: Job) -> Results:

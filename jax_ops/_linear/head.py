@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_ops._core import Static, avals
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import Static, avals, standard_promotion
 from jax_ops._loss.source import LogitsSource
 
 

@@ -176,9 +176,8 @@ def _plan_vmap(
         return math.prod(shape[level + 1 :]) * (logits_bytes + gradient_bytes)
 
     # Without a loop all the logits are held. A loop holds one instance's logits and gradient.
-    if math.prod(shape) * logits_bytes <= max(budget, instance_bytes(0)) * avals.non_manual_devices(
-        mesh
-    ):
+    loop_bytes = max(budget, instance_bytes(0)) * avals.non_manual_devices(mesh)
+    if math.prod(shape) * logits_bytes <= loop_bytes:
         return _plan_partitioner(job, devices, too_small)
     if avals.shard_count(mesh, mesh.explicit_axes) > avals.shard_count(mesh, axes):
         reason = "Under this vmap, Explicit mesh axes split more than the instances. Use Auto axes."
@@ -186,9 +185,12 @@ def _plan_vmap(
 
     # The Auto axes share out the instances, unless the default layout would give them the classes.
     auto_axes = mesh_layout.split_axes(mesh, mesh.auto_axes)
-    has_choice = head.vocabulary_axes is None and len(auto_axes) > 1
-    all_rows = math.prod(shape) * head.rows.size
-    if not (has_choice and mesh_layout.prefers_split_classes(head, all_rows, head.classes)):
+    splits_classes = (
+        head.vocabulary_axes is None
+        and len(auto_axes) > 1
+        and mesh_layout.prefers_split_classes(head, math.prod(shape) * head.rows.size, head.classes)
+    )
+    if not splits_classes:
         free = [axis for axis in auto_axes if axis not in (head.vocabulary_axes or ())]
         axes += mesh_layout.dividing_axes(mesh, free, shape[0] // avals.shard_count(mesh, axes))
     shards, batch_sizes = avals.shard_count(mesh, axes), []
@@ -200,9 +202,10 @@ def _plan_vmap(
 
     # Inside the loop, the axes that split the instances are Manual, and the others are Auto.
     loop = VmapLoop(mesh, axes if shards > 1 else (), tuple(batch_sizes))
-    types = {a: AxisType.Auto for a in mesh.explicit_axes} | dict.fromkeys(
-        loop.axes, AxisType.Manual
-    )
+    types = {
+        a: AxisType.Manual if a in loop.axes else AxisType.Auto
+        for a in (*mesh.explicit_axes, *loop.axes)
+    }
     devices = devices._replace(mesh=(mesh if loop.axes else devices.mesh).update_axis_types(types))
     job = _with_sizes(job, head.rows.shape, head.classes)
     plan = _plan_partitioner(job, devices, too_small) if batch_sizes[-1] else plan_job(job, devices)

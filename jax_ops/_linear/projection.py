@@ -66,18 +66,8 @@ class Projection(Head):
         axes = _checked_axes(vocabulary_axes, avals.mesh_of(x, matrix))
         precision = jax.default_matmul_precision.value or "default"
         tensor_cores = os.environ.get("JAX_OPS_TENSOR_CORES") != "0"
-        return Projection(
-            x,
-            matrix,
-            checked_bias,
-            transposed,
-            compute,
-            logits,
-            precision,
-            size,
-            axes,
-            tensor_cores,
-        )
+        options = transposed, compute, logits, precision, size, axes, tensor_cores
+        return Projection(x, matrix, checked_bias, *options)
 
     def adopt_sharding(self, labels: Array | None) -> "Projection":
         hidden = avals.adopt_sharding(self.hidden, labels)

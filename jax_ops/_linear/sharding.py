@@ -4,7 +4,6 @@ The loop over chunks is then local. The matrix is gathered once before it, and t
 is reduced once after it.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -40,11 +39,16 @@ def run(job: Job, layout: MeshLayout, route: _Run) -> Results:
     def run_divisible(job: Job) -> Results:
         if layout.class_padding and was_whole:
             job = job.map_matrices(constrained_to_whole_classes)
-        local = functools.partial(_on_one_device, layout, route)
         if avals.non_manual_devices(mesh) == 1:
-            return local(job)
+            return _on_one_device(layout, route, job)
         axes = *mesh.auto_axes, *mesh.explicit_axes
-        return shard_mapped(local, job, mesh, *_specs(job, layout), axes)
+        return shard_mapped(
+            lambda local: _on_one_device(layout, route, local),
+            job,
+            mesh,
+            *_specs(job, layout),
+            axes,
+        )
 
     return run_padded(job, layout.class_padding, 0, run_divisible)
 

@@ -7,8 +7,7 @@ import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jax_ops._core import records
-from jax_ops._core.vmaps import map_instances
+from jax_ops._core import map_instances, records
 from jax_ops._linear.job import Job, Results
 from jax_ops._linear.plan import VmapLoop
 from jax_ops._linear.sharding import shard_mapped

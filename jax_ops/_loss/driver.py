@@ -8,8 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Named, Operator, Record, Static, avals, checks, guards, records
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import (
+    Named,
+    Operator,
+    Record,
+    Static,
+    avals,
+    checks,
+    guards,
+    records,
+    standard_promotion,
+)
 from jax_ops._loss import masking
 from jax_ops._loss.operators import (
     NO_CLASS,

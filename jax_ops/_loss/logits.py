@@ -9,9 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Lowering, Named, Static, avals, backend, checks, guards, records
+from jax_ops._core import (
+    Lowering,
+    Named,
+    Static,
+    avals,
+    backend,
+    checks,
+    guards,
+    map_instances,
+    records,
+)
 from jax_ops._core.layout import Layout, tuning_size
-from jax_ops._core.vmaps import map_instances
 from jax_ops._loss.operators import (
     SKIP_ROW,
     BackwardPass,

@@ -17,9 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Lowering, Named, Operator, Static, avals, records
+from jax_ops._core import Lowering, Named, Operator, Static, avals, map_instances, records
 from jax_ops._core.derivatives import WithPullback
-from jax_ops._core.vmaps import map_instances
 from jax_ops._loss.row_loss import RowLoss, all_per_row
 from jax_ops._loss.saved_gradient import loss_tangent
 from jax_ops._loss.scores import Scoring

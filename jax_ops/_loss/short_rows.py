@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Lowering, Named, Static, avals, guards, records
+from jax_ops._core import Lowering, Named, Static, avals, guards, map_instances, records
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, tuning_size
-from jax_ops._core.vmaps import map_instances
 from jax_ops._loss import masking
 from jax_ops._loss.logits import Logits
 from jax_ops._loss.operators import SKIP_ROW

@@ -8,9 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Lowering, Operator, avals, guards
-from jax_ops._core.promotion import standard_promotion
-from jax_ops._core.vmaps import map_instances
+from jax_ops._core import (
+    ArrayLike,
+    Lowering,
+    Operator,
+    avals,
+    guards,
+    map_instances,
+    standard_promotion,
+)
 from jax_ops._lazy.consumers import LogitsLike, dense_logits
 from jax_ops._ops.log_probs import log_probs
 from jax_ops._speech.batch import CtcOperands, Frames, Transcripts, finalize_losses, length_mask

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Operator, avals
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, Operator, avals, standard_promotion
 from jax_ops._lazy.consumers import LogitsLike, dense_logits
 from jax_ops._speech.batch import Frames, length_mask
 from jax_ops._speech.lattice import shift_right

@@ -8,16 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Lowering, Named, Operator, avals, checks, guards
+from jax_ops._core import (
+    ArrayLike,
+    Lowering,
+    Named,
+    Operator,
+    avals,
+    checks,
+    guards,
+    standard_promotion,
+)
 from jax_ops._core.derivatives import WithPullback, scale_derivative
-from jax_ops._core.promotion import standard_promotion
 from jax_ops._lazy.consumers import LogitsLike, dense_logits
 from jax_ops._speech.batch import CtcOperands, Frames, Transcripts, finalize_losses, length_mask
 from jax_ops._speech.lattice import as_loss, initial_log_probs, log_add, per_example, shift_right
 
 _Pair = tuple[Array, Array]
 # The gradient kernel reads these results of the forward kernel. See `Residuals` in ctc_loss.cc.
-_SAVED = "loss", "normalisers", "emissions", "arrivals", "links"
+_SAVED = "loss", "normalizers", "emissions", "arrivals", "links"
 
 
 @standard_promotion
@@ -142,7 +150,7 @@ class _CtcLoss(CtcOperands, WithPullback[Array, Named]):
         bits, positions = np.dtype(f"u{dtype.itemsize}"), self.labels.shape[-1] + 1
         return {
             "loss": ((), dtype),
-            "normalisers": ((frames, 2), bits),
+            "normalizers": ((frames, 2), bits),
             "emissions": ((frames, positions), bits),
             "arrivals": ((2 * frames, 4 * positions) if for_gradient else (1, 1), bits),
             "links": ((1, 2 * positions), np.dtype(np.int32)),

@@ -6,8 +6,7 @@ from collections.abc import Hashable, Sequence
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_ops._core import ArrayLike, checks
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, checks, standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._lazy.logits import LazyLogits

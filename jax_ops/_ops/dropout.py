@@ -12,9 +12,8 @@ import numpy as np
 from jax import Array
 
 from jax_ops._affine import multiply
-from jax_ops._core import ArrayLike, Lowering, Static, avals, checks
+from jax_ops._core import ArrayLike, Lowering, Static, avals, checks, standard_promotion
 from jax_ops._core.derivatives import SelfAdjoint
-from jax_ops._core.promotion import standard_promotion
 from jax_ops._random.mask import (
     MaskSpec,
     apply_dropout,

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array
 
-from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
+from jax_ops._core import (
+    ArrayLike,
+    Lowering,
+    Named,
+    Operator,
+    Static,
+    avals,
+    checks,
+    standard_promotion,
+)
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, tuning_size
-from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.dropout import Dropout, call_dropout
 from jax_ops._random.mask import MaskSpec, apply_dropout, checked_broadcast_dims, with_mask_strides
 

@@ -9,11 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks, records
+from jax_ops._core import (
+    ArrayLike,
+    Lowering,
+    Named,
+    Operator,
+    Static,
+    avals,
+    checks,
+    records,
+    standard_promotion,
+)
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.guards import nan_unless
 from jax_ops._core.layout import tuning_size
-from jax_ops._core.promotion import standard_promotion
 from jax_ops._ops.dropout_add import SUMMED_PARAMETERS, DropoutAdd, call_backward, checked_parameter
 from jax_ops._random.mask import MaskSpec, apply_dropout, with_mask_strides
 

@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._affine import Scale
-from jax_ops._core import ArrayLike, avals, checks
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, avals, checks, standard_promotion
 
 
 @standard_promotion

@@ -5,8 +5,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jax_ops._core import ArrayLike
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._linear.projection import Projection

@@ -3,8 +3,7 @@
 from jax import Array
 
 from jax_ops._affine import Scale, coefficient
-from jax_ops._core import ArrayLike, checks
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, checks, standard_promotion
 
 
 @standard_promotion

@@ -9,9 +9,17 @@ import numpy as np
 from jax import Array
 
 from jax_ops._affine import multiply
-from jax_ops._core import ArrayLike, Lowering, Named, Operator, Static, avals, checks
+from jax_ops._core import (
+    ArrayLike,
+    Lowering,
+    Named,
+    Operator,
+    Static,
+    avals,
+    checks,
+    standard_promotion,
+)
 from jax_ops._core.layout import tuning_size
-from jax_ops._core.promotion import standard_promotion
 
 _TILE = 256  # This is kTile in sequence_scale.cc.
 

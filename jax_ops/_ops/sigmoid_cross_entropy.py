@@ -3,9 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops._core import ArrayLike, avals, checks, guards
+from jax_ops._core import ArrayLike, avals, checks, guards, standard_promotion
 from jax_ops._core.derivatives import times_zero_safe_grad
-from jax_ops._core.promotion import standard_promotion
 from jax_ops._element_loss import ElementLoss
 from jax_ops._lazy.consumers import LogitsLike, dense_logits
 

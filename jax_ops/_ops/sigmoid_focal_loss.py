@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops._core import ArrayLike, Static, checks, guards
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, Static, checks, guards, standard_promotion
 from jax_ops._element_loss import ElementLoss
 from jax_ops._lazy.consumers import LogitsLike, dense_logits
 

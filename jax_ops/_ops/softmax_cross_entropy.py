@@ -3,8 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from jax_ops._core import ArrayLike, checks
-from jax_ops._core.promotion import standard_promotion
+from jax_ops._core import ArrayLike, checks, standard_promotion
 from jax_ops._lazy import consumers
 from jax_ops._lazy.consumers import LogitsLike
 from jax_ops._loss.driver import NO_LABELS, Driver

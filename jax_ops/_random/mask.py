@@ -8,8 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ops._core import Lowering, Operator, Record, Static, avals, checks, guards, uint32_pairs
-from jax_ops._core.layout import Layout
+from jax_ops._core import (
+    Layout,
+    Lowering,
+    Operator,
+    Record,
+    Static,
+    avals,
+    checks,
+    guards,
+    uint32_pairs,
+)
 from jax_ops._random.philox import philox
 
 _FROM_SHAPE = -1  # This is kFromShape in dropout_mask.h, which stands for a symbolic stride.

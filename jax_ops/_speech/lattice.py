@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Named, guards
-from jax_ops._core.layout import Layout
+from jax_ops._core import Layout, Named, guards
 
 
 def log_add(a: Array, b: Array) -> Array:

@@ -18,6 +18,7 @@ That is a `FactoredDlogits`, and takes no pass over E. Two cases do take one, in
 - An entropy's gradient has the score as a factor, which the pass recovers as `log(E)`.
 """
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple, cast
 
 import jax
@@ -42,23 +43,23 @@ class Saved(NamedTuple):
     id_scores: Array  # These are the scores at `FusedLoss.ids`.
 
 
-class FusedLoss(Record):
+class FusedLoss(Record, ABC):
     """A row loss whose first two statistics are `max` and `sum_exp_minus_one`."""
 
     kernels: Kernels
 
     @property
+    @abstractmethod
     def tile_statistics(self) -> tuple[str, ...]:
         """The loss needs these statistics from the forward matmul."""
-        raise NotImplementedError
 
+    @abstractmethod
     def statistics(self, tiles: Named, id_scores: Array) -> Statistics:
         """Returns the loss's statistics for this device's classes."""
-        raise NotImplementedError
 
+    @abstractmethod
     def dlogits(self, op: BackwardPass, saved: Saved, max_or_zero: Array) -> FactoredDlogits:
         """`max_or_zero` is each row's max, or 0 where that is not finite."""
-        raise NotImplementedError
 
     @property
     def job(self) -> Job:
