@@ -97,8 +97,8 @@ def _layout_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
     head, mesh = job.head, devices.mesh
     obstacles = {
         "Only the formula in jax.numpy covers this. On a GPU or the CPU that is so for forward "
-        "mode, for second derivatives, and for derivatives with respect to anything but hidden, "
-        "kernel and bias. Apply stop_gradient to a teacher or an option that needs no gradient.": (
+        "mode, for second derivatives, and for derivatives with respect to a teacher or to an "
+        "option other than weights. Apply stop_gradient to whatever needs no gradient.": (
             devices.platform is None
         ),
         "vocabulary_axes names axes of a mesh that the call cannot see. Use jax.set_mesh.": (

@@ -99,6 +99,11 @@ def test_jsd_with_a_tiny_share(route, share, rng):
         f = partial(ref.distillation_loss, teacher_logits=widened(teacher), **options)
         want, dwant = f(widened(student)), jax.grad(lambda x: f(x).sum())(widened(student))
     np.testing.assert_allclose(losses, want, 1e-4 if share > 1e-9 else 1e-3)
+    if share < 1e-9:
+        # The reference's log(q) - log(m) cancels here even in float64, and log1p does not.
+        q, p = (e / e.sum(-1, keepdims=True) for e in np.exp(np.float64([student, teacher])))
+        log_ratio = -np.log1p(share * (p / np.where(q > 0, q, 1) - 1))
+        dwant = (1 - share) * q * (log_ratio - (q * log_ratio).sum(-1, keepdims=True))
     errors, sizes = (np.linalg.norm(x, axis=-1) for x in (gradient - np.asarray(dwant), dwant))
     assert (errors <= 1e-3 * sizes).all()
 
