@@ -53,7 +53,8 @@ struct LogProbs : RowLoss<T> {
     if (has_new_max) s.raise_max(pack_max, row.temperature);
     const V shifted = x - s.softmax.safe_max(),
             e = exponential_of_product(shifted, row.temperature.inverse);
-    s.softmax.add_terms(e, A(has_new_max), /*precise=*/has_new_max);
+    const A terms = sum(e) - A(has_new_max);
+    s.softmax.sum += has_new_max && terms < A(kCancelled) ? sum_without_argmax(e) : terms;
     if (with_entropy)
       s.sum_exp_gap -= row.temperature.divide(sum(e * at_least(shifted, kLowest<A>)));
   }

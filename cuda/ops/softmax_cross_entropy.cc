@@ -145,7 +145,7 @@ struct CrossEntropy : RowLoss<T> {
     }
     // The terms that the argmax's 1 would round away matter only if the argmax has nearly all of
     // the mass. So only two kinds of pack protect them: one whose label is the new argmax drops
-    // that lane's term, and one with soft labels asks for a precise sum.
+    // that lane's term, and one with soft labels sums its terms again.
     A argmax_term = has_new_max;
     if (kOptions != kOnlySoftLabels && row.has_label(pack)) {
       const auto is_label = row.label_lane(pack);
@@ -154,7 +154,10 @@ struct CrossEntropy : RowLoss<T> {
       s.weighted_gap += times_or_zero(row.label_mass, label_gap);
       if (has_new_max && label_gap == 0) argmax_term = 0, gap = select(is_label, kInfinity<A>, gap);
     }
-    s.softmax.add_terms(exponential(-gap), argmax_term, has_soft_labels() && has_new_max);
+    const V e = exponential(-gap);
+    A terms = sum(e) - argmax_term;
+    if (has_soft_labels() && has_new_max && terms < A(kCancelled)) terms = sum_without_argmax(e);
+    s.softmax.sum += terms;
   }
 
   INLINE Stored stored(const Statistics& s, bool skipped) const {

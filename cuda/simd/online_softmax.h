@@ -33,6 +33,16 @@ INLINE A safe(A max) {
 // exp(-gap) that is this large.
 constexpr float kConfident = 0.5f;
 
+// A pack that has a new argmax adds sum(e) - 1 to sum_exp - 1, where e = exp(-gap). If the result
+// is below kCancelled, that subtraction has lost its precision, and sum_without_argmax(e) has not.
+// Each loss writes that test itself, after its cheaper conditions. In a shared function GCC would
+// test the sum first, with an unpredictable branch that costs up to 15%.
+constexpr float kCancelled = 0.0625f;
+template <class A, int N>
+INLINE A sum_without_argmax(const Vec<A, N>& e) {
+  return sum(select(e < A(kConfident), e, A(0)));
+}
+
 // The argmax adds exactly 1 to sum_exp, which in a confident row rounds away what the other classes
 // add. With kMinusOne the running sum therefore leaves that 1 out.
 template <class A, bool kMinusOne = false>
@@ -60,19 +70,9 @@ struct OnlineSoftmax {
   // Adds a pack of scores at a temperature of 1.
   template <int N>
   INLINE void add(const Vec<A, N>& x) {
-    static_assert(!kMinusOne, "use raise_max and add_terms");
+    static_assert(!kMinusOne, "the caller must leave out a new argmax's term");
     if (const A pack_max = largest(x); pack_max > max) raise_max(pack_max);
     sum += jax_ops::sum(exponential(x - safe_max()));
-  }
-
-  // Adds a pack's terms e = exp(-gap) for kMinusOne. `argmax_term` is 1 if they include the term of
-  // a new argmax, and otherwise 0. Subtracting that 1 cancels if the other terms are tiny, so with
-  // `precise`, which needs a new argmax, such terms are summed again without it.
-  template <int N>
-  INLINE void add_terms(const Vec<A, N>& e, A argmax_term, bool precise) {
-    A terms = jax_ops::sum(e) - argmax_term;
-    if (precise && terms < A(0.0625)) terms = jax_ops::sum(select(e < A(kConfident), e, A(0)));
-    sum += terms;
   }
 
   // Merges the states of a warp's threads, given new_max = reducer.max(max). The callback `raise`
