@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import Record, Static, avals
+from jax_ops._linear import head
 
 # A factor can become a temperature or a soft cap if its magnitude is within this ratio of 1.
 FACTOR_RANGE = 2.0**40
@@ -89,12 +90,12 @@ class Term(Record):
     def matmul(self) -> Array:
         def dot(operands: tuple[Array, Array]) -> Array:
             hidden, kernel = (x.astype(self.compute_dtype) for x in operands)
-            return jnp.tensordot(
+            return head.matmul(
                 hidden,
                 kernel,
-                (-1, int(self.transposed)),
-                precision=self.precision,
-                preferred_element_type=jnp.promote_types(self.compute_dtype, self.result_dtype),
+                self.transposed,
+                jnp.promote_types(self.compute_dtype, self.result_dtype),
+                self.precision,
             ).astype(self.result_dtype)
 
         rows, classes = avals.spec_of(self.hidden)[:-1], avals.spec_of(self.kernel)[self.class_axis]
