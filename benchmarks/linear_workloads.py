@@ -1,8 +1,10 @@
 """The linear loss's workloads. Their floor is XLA's bare matmuls, with no loss at all."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +36,15 @@ def linear(
     master: bool = False,
     softcap: float | None = None,
     smoothing: float = 0.0,
+    temperature: float = 1.0,
+    hidden_dtype: str | None = None,
+    ampere: bool = False,
     with_torch: bool = True,
 ) -> Workload:
-    """`form` is "mean", "unreduced then weighted" or "vmap of means"."""
+    """`form` is "mean", "unreduced then weighted" or "vmap of means".
+
+    The matmuls are in `dtype`, and so are the inputs unless `master` or `hidden_dtype` is given.
+    """
 
     def operands(rows: int, classes: int, kernel_dtype: str) -> list[Array]:
         return [
@@ -47,7 +55,8 @@ def linear(
     def inputs() -> list[Array]:
         ignored = np.random.default_rng(1).permutation(rows) >= kept * rows
         labels = jnp.where(ignored, -100, integers((rows,), 0, classes))
-        return [*operands(rows, classes, "float32" if master else dtype), labels]
+        hidden, kernel = operands(rows, classes, "float32" if master else dtype)
+        return [hidden.astype(hidden_dtype or dtype), kernel, labels]
 
     def usual(
         hidden: Array, kernel: Array, y: Array, reduction: str, logits_dtype: Any = None
@@ -55,6 +64,8 @@ def linear(
         x = jnp.dot(hidden, kernel.astype(dtype), preferred_element_type=logits_dtype)
         if softcap:
             x = softcap * jnp.tanh(x.astype(jnp.float32) / softcap)
+        if temperature != 1:
+            x = x.astype(jnp.float32) / temperature
         losses = plain.usual_softmax(x, jnp.maximum(y, 0), smoothing) * (y >= 0)
         return losses if reduction == "none" else losses.sum() / (y >= 0).sum()
 
@@ -66,8 +77,14 @@ def linear(
             return jax.vmap(partial(f, reduction="mean"), (0, None, 0))(*examples).mean()
         return f(hidden, kernel, y, reduction="none") @ jnp.linspace(0.5, 1.5, rows)
 
-    options = {"compute_dtype": dtype, "softcap": softcap, "label_smoothing": smoothing}
-    losses = {"ours": partial(jax_ops.linear_cross_entropy, **options), "usual": usual}
+    def ours(*args: Array, reduction: str) -> Array:
+        options = {"softcap": softcap, "label_smoothing": smoothing, "temperature": temperature}
+        with mock.patch.dict(os.environ, {"JAX_OPS_TENSOR_CORES": "ampere"} if ampere else {}):
+            return jax_ops.linear_cross_entropy(
+                *args, reduction=reduction, compute_dtype=dtype if master else None, **options
+            )
+
+    losses = {"ours": ours, "usual": usual}
     if dtype != "float32":
         losses["usual with float32 logits"] = partial(usual, logits_dtype=jnp.float32)
     contenders = {name: partial(in_form, f) for name, f in losses.items()}
@@ -76,6 +93,9 @@ def linear(
         "float32 kernel": master,
         "softcap": softcap,
         "smoothed": smoothing,
+        "temperature": temperature != 1,
+        f"{hidden_dtype} hidden": hidden_dtype,
+        "ampere route": ampere,
     }
     if form == "mean" and not any(notes.values()):
         contenders["best JAX"] = lambda hidden, kernel, y: plain.best_softmax_mean(
@@ -91,8 +111,40 @@ def linear(
         inputs,
         None,
         contenders,
-        torch if with_torch and form == "mean" else dict,
+        torch if with_torch and form == "mean" and temperature == 1 and not hidden_dtype else dict,
         (partial(bare, gradients), aligned),
+    )
+
+
+def lora(rows: int, width: int, classes: int, dtype: str, rank: int) -> Workload:
+    """The head is frozen, so the floor is its first matmul and the one for hidden's gradient."""
+
+    def head() -> list[Array]:
+        return [normal((rows, width), dtype), normal((width, classes), dtype, 1, width**-0.5)]
+
+    def inputs() -> list[Array]:
+        down, up = (
+            normal((width, rank), dtype, 2, width**-0.5),
+            normal((rank, classes), dtype, 3, 0.1),
+        )
+        return [*head(), down, up, integers((rows,), 0, classes)]
+
+    def model(hidden: Array, kernel: Array, down: Array, up: Array) -> Array:
+        return hidden @ kernel + hidden @ down @ up
+
+    def ours(*args: Array) -> Array:
+        logits = jax_ops.lazy_logits(model, *args[:-1])
+        return jax_ops.softmax_cross_entropy(logits, args[-1], reduction="mean")
+
+    def usual(*args: Array) -> Array:
+        return plain.usual_softmax(model(*args[:-1]), args[-1]).mean()
+
+    return Workload(
+        f"linear mean +grad, LoRA of rank {rank}, {rows} x {width} x {classes} {dtype}",
+        inputs,
+        None,
+        {n: jax.value_and_grad(f, (0, 2, 3)) for n, f in {"ours": ours, "usual": usual}.items()},
+        products=(partial(bare, 1), head),
     )
 
 
@@ -110,6 +162,15 @@ def for_gpu() -> Iterator[Workload]:
     yield linear(16384, 1024, 151936, form="vmap of means")
     for kept in 0.45, 0.15:
         yield linear(16384, 1024, 151936, kept=kept)
+    qwen = partial(linear, 8192, 1024, 151936)
+    yield from (qwen(), qwen("float16"), qwen("float32"), qwen("float32", gradients=0))
+    yield qwen("float32", hidden_dtype="bfloat16")
+    yield linear(16384, 1024, 151936, "float16")
+    yield linear(8192, 896, 151936, softcap=30.0, smoothing=0.1)
+    yield qwen(softcap=30.0, smoothing=0.1, temperature=0.7)
+    yield lora(8192, 1024, 151936, "bfloat16", rank=16)
+    forced = partial(qwen, ampere=True, with_torch=False)
+    yield from (forced(), forced(gradients=0), forced(kept=0.45))
 
 
 def for_cpu() -> Iterator[Workload]:
@@ -122,5 +183,6 @@ def for_cpu() -> Iterator[Workload]:
 def tiny() -> Iterator[Workload]:
     sized = partial(linear, 64, 16, 128)
     yield from (sized(), sized(gradients=0), sized(gradients=1, kept=0.45))
-    yield sized(master=True, softcap=30.0, smoothing=0.1)
+    yield sized(master=True, softcap=30.0, smoothing=0.1, temperature=0.7)
+    yield lora(64, 16, 128, "bfloat16", rank=4)
     yield from (sized(form=form) for form in ("unreduced then weighted", "vmap of means"))

@@ -54,22 +54,51 @@ def log_probs(rows: int, classes: int, dtype: str, gradient: bool) -> Workload:
     )
 
 
-def linear_log_probs(rows: int, width: int, classes: int, dtype: str, gradient: bool) -> Workload:
+def linear_log_probs(
+    rows: int, width: int, classes: int, dtype: str, gradient: bool, softcap: float | None = None
+) -> Workload:
     def usual(project: Callable[..., Array], hidden: Array, kernel: Array, ids: Array) -> Any:
-        return plain.usual_log_probs(project(hidden, kernel), ids, TEMPERATURE)
+        x = project(hidden, kernel)
+        x = softcap * jnp.tanh(x.astype(jnp.float32) / softcap) if softcap else x
+        return plain.usual_log_probs(x, ids, TEMPERATURE)
 
-    ours = partial(jax_ops.linear_log_probs, temperature=TEMPERATURE, return_entropy=True)
+    options = {"temperature": TEMPERATURE, "return_entropy": True, "softcap": softcap}
+    ours, note = partial(jax_ops.linear_log_probs, **options), ", softcap" * bool(softcap)
     forms, head = (
         {"ours": ours} | _projecting(usual, dtype),
         partial(_head, rows, width, classes, dtype),
     )
     return Workload(
-        f"linear_log_probs with entropy{' +grad' * gradient}, {rows} x {width} x {classes} {dtype}",
+        f"linear_log_probs with entropy{' +grad' * gradient}{note}, "
+        f"{rows} x {width} x {classes} {dtype}",
         lambda: [*head(), integers((rows,), 0, classes)],
         None,
         {name: _objective(f, 2 * gradient) for name, f in forms.items()},
-        partial(torch_peers.linear_log_probs, gradient, TEMPERATURE, ENTROPY_BONUS),
+        dict
+        if softcap
+        else partial(torch_peers.linear_log_probs, gradient, TEMPERATURE, ENTROPY_BONUS),
         (partial(bare, 2 * gradient), head),
+    )
+
+
+def many_ids(rows: int, width: int, classes: int, dtype: str, count: int) -> Workload:
+    """The loss is a cross-entropy with a teacher's top classes, as in top-k distillation."""
+
+    def usual(project: Callable[..., Array], hidden: Array, kernel: Array, ids: Array) -> Array:
+        x = project(hidden, kernel).astype(jnp.float32)
+        return jnp.take_along_axis(x, ids, -1) - jax.nn.logsumexp(x, -1, keepdims=True)
+
+    def loss(f: Callable[..., Array], *args: Array) -> Array:
+        return -(f(*args) @ jax.nn.softmax(jnp.linspace(4, 0, count))).mean()
+
+    forms = {"ours": jax_ops.linear_log_probs} | _projecting(usual, dtype)
+    head = partial(_head, rows, width, classes, dtype)
+    return Workload(
+        f"linear_log_probs of {count} ids +grad, {rows} x {width} x {classes} {dtype}",
+        lambda: [*head(), integers((rows, count), 0, classes)],
+        None,
+        {name: jax.value_and_grad(partial(loss, f), (0, 1)) for name, f in forms.items()},
+        products=(partial(bare, 2), head),
     )
 
 
@@ -92,18 +121,28 @@ def distillation(
 
 
 def linear_distillation(
-    rows: int, widths: tuple[int, int], classes: int, dtype: str, rounded: bool = False
+    rows: int,
+    widths: tuple[int, int],
+    classes: int,
+    dtype: str,
+    divergence: str = "forward_kl",
+    rounded: bool = False,
 ) -> Workload:
     def inputs() -> list[Array]:
         return [x for i in range(2) for x in _head(rows, widths[i], classes, dtype, 2 * i)]
 
     def usual(project: Callable[..., Array], *arrays: Array) -> Array:
-        return plain.usual_distillation(project(*arrays[:2]), project(*arrays[2:]), "forward_kl")
+        return plain.usual_distillation(project(*arrays[:2]), project(*arrays[2:]), divergence)
 
     logits_dtype, note = (dtype, f", {dtype} logits") if rounded else (None, "")
-    ours = partial(jax_ops.linear_distillation_loss, reduction="mean", logits_dtype=logits_dtype)
+    ours = partial(
+        jax_ops.linear_distillation_loss,
+        divergence=divergence,
+        reduction="mean",
+        logits_dtype=logits_dtype,
+    )
     return Workload(
-        f"linear_distillation +grad{note}, "
+        f"linear_distillation {divergence} +grad{note}, "
         f"{rows} x {widths[0]} and {widths[1]} x {classes} {dtype}",
         inputs,
         None,
@@ -111,7 +150,7 @@ def linear_distillation(
             n: jax.value_and_grad(f, (0, 1))
             for n, f in ({"ours": ours} | _projecting(usual, dtype)).items()
         },
-        dict if rounded else torch_peers.linear_distillation,
+        dict if rounded else partial(torch_peers.linear_distillation, divergence),
         (lambda *arrays: (bare(2, *arrays[:2]), bare(0, *arrays[2:])), inputs),
     )
 
@@ -129,6 +168,11 @@ def _each(rows: int, widths: tuple[int, int], classes: int, dtype: str) -> Itera
 def for_gpu() -> Iterator[Workload]:
     yield from _each(8192, (1024, 4096), 151936, "bfloat16")
     yield linear_distillation(8192, (1024, 4096), 151936, "bfloat16", rounded=True)
+    for divergence in "reverse_kl", "jsd":
+        yield linear_distillation(8192, (1024, 4096), 151936, "bfloat16", divergence)
+    yield linear_log_probs(8192, 1024, 151936, "bfloat16", True, softcap=30.0)
+    for count in 64, 256:
+        yield many_ids(8192, 1024, 151936, "bfloat16", count)
     yield distillation(8192, 151936, "bfloat16", "forward_kl", temperature=2.0)
     for classes in 50257, 128256, 262144:
         yield distillation(8192, classes, "bfloat16", "forward_kl")
@@ -143,3 +187,4 @@ def for_cpu() -> Iterator[Workload]:
 
 def tiny() -> Iterator[Workload]:
     yield from _each(16, (8, 16), 128, "bfloat16")
+    yield many_ids(16, 8, 128, "bfloat16", 4)

@@ -13,6 +13,7 @@ if installed("torchaudio"):
     import torchaudio.functional as audio
 
 Peers = dict[str, Callable[..., Any]]
+_JSD_BETAS = {"forward_kl": 0.0, "jsd": 0.5, "reverse_kl": 1.0}
 
 
 def _optional(peers: Callable[..., Peers]) -> Callable[..., Peers]:
@@ -136,14 +137,14 @@ def distillation(divergence: str) -> Peers:
     from liger_kernel.transformers.functional import liger_jsd
 
     def loss(*logits: Any) -> Any:
-        beta = {"forward_kl": 0.0, "jsd": 0.5, "reverse_kl": 1.0}[divergence]
+        beta = _JSD_BETAS[divergence]
         return liger_jsd(*(x.log_softmax(-1, dtype=torch.float32) for x in logits), beta=beta)
 
     return {"Liger": _with_gradient(loss)}
 
 
 @_optional
-def linear_distillation() -> Peers:
+def linear_distillation(divergence: str) -> Peers:
     """Liger has a Triton kernel, and a compiled loop with a choice of chunks."""
     if not _has_liger():
         return {}
@@ -156,10 +157,10 @@ def linear_distillation() -> Peers:
 
     def chunked(size: int, *arrays: Any) -> Any:
         labels = torch.zeros(len(arrays[0]), dtype=torch.long, device=arrays[0].device)
-        return LigerFusedLinearJSDLoss(0.0, 1.0, beta=0.0, chunk_size=size)(*arrays, labels)
+        return LigerFusedLinearJSDLoss(0.0, 1.0, beta=beta, chunk_size=size)(*arrays, labels)
 
-    own_layout = _as_tables()
-    peers = {"Liger (Triton)": peer(functools.partial(liger_fused_linear_jsd, jsd_beta=0.0))}
+    own_layout, beta = _as_tables(), _JSD_BETAS[divergence]
+    peers = {"Liger (Triton)": peer(functools.partial(liger_fused_linear_jsd, jsd_beta=beta))}
     return peers | {f"Liger ({n})": peer(functools.partial(chunked, n)) for n in (1024, 2048, 4096)}
 
 

@@ -29,6 +29,12 @@ static bool has_avx2() { return false; }
 
 namespace nb = nanobind;
 
+template <class Geometry>
+static nb::tuple sizes_of() {
+  return nb::make_tuple(Geometry::kTileM, Geometry::kTileN, Geometry::kWarpN,
+                        Geometry::kClusterSize);
+}
+
 // NB_MODULE token-pastes its argument, so the macro JAX_OPS_MODULE has to be expanded first.
 #define EXPANDED_MODULE(name, variable) NB_MODULE(name, variable)
 
@@ -42,8 +48,8 @@ EXPANDED_MODULE(JAX_OPS_MODULE, m) {
   m.attr("targets") = targets;
   m.attr("jaxlib_version") = JAX_OPS_JAXLIB_VERSION;
   m.attr("has_avx2") = has_avx2();
-  using Sm90 = jax_ops::gemm::Sm90Geometry;
-  m.attr("sm90_geometry") = nb::make_tuple(Sm90::kTileM, Sm90::kTileN, Sm90::kClusterSize);
+  m.attr("sm80_geometry") = sizes_of<jax_ops::gemm::Sm80Geometry>();
+  m.attr("sm90_geometry") = sizes_of<jax_ops::gemm::Sm90Geometry>();
 #ifdef JAX_OPS_CUDA_ARCHITECTURES
   m.attr("architectures") = JAX_OPS_CUDA_ARCHITECTURES;
   m.attr("runtime_version") = CUDART_VERSION;

@@ -1,5 +1,6 @@
 """`python -m jax_ops`: says what is installed, and runs each operator against its formula."""
 
+import argparse
 import importlib.util
 import os
 import platform
@@ -13,6 +14,7 @@ import jaxlib
 import numpy as np
 
 import jax_ops
+from jax_ops import _route_times
 from jax_ops._core import backend, primitive
 
 if TYPE_CHECKING:
@@ -74,7 +76,7 @@ def _value_and_gradient(f: Callable[[jax.Array], jax.Array]) -> tuple[np.ndarray
 def _check_head(dtype: str) -> str:
     """Runs a linear loss at JAX's default matmul precision, and says which route it took.
 
-    On a GPU it is large enough for the Hopper kernels.
+    On a GPU it is large enough for the tensor-core kernels.
     """
     on_gpu, rng = jax.default_backend() == "gpu", np.random.default_rng(0)
     rows, classes = (1024, 20480) if on_gpu else (128, 1024)
@@ -96,13 +98,17 @@ def _check_head(dtype: str) -> str:
         if not (error := jnp.linalg.norm(got - want) / jnp.linalg.norm(want)) <= 5e-3:
             sys.exit(f"{dtype} linear head: its relative error against plain JAX is {error:.3g}")
     [plan] = jax_ops.explain(program, *arrays)
-    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-    enabled = "head_forward" in backend.SIGNATURES and os.environ.get("JAX_OPS_TENSOR_CORES") != "0"
-    is_eligible = on_hopper and dtype == "bfloat16"
-    if plan.route != ("hopper" if is_eligible and enabled else "xla"):
+    # This does not ask the planner, so that a GPU which the planner misses fails the check.
+    major = int(float(getattr(jax.devices()[0], "compute_capability", 0)))
+    setting = os.environ.get("JAX_OPS_TENSOR_CORES")
+    is_forced = setting == "ampere" and major >= 8
+    route = "ampere" if is_forced or major in (8, 12) else "hopper" if major == 9 else None
+    is_eligible = route is not None and dtype == "bfloat16"
+    is_enabled = f"head_forward_{route}" in backend.SIGNATURES and setting != "0"
+    if plan.route != (route if is_eligible and is_enabled else "xla"):
         sys.exit(f"{dtype} linear head: it took the wrong route, {plan.route}. {plan.reason}")
-    if plan.route == "hopper":
-        return "the Hopper kernels"
+    if plan.route != "xla":
+        return f"the {plan.route.capitalize()} kernels"
     return f"XLA's matmuls. {plan.reason}" if is_eligible else "XLA's matmuls"
 
 
@@ -121,8 +127,7 @@ def _describe() -> None:
     print(f"Backend in use: {jax.default_backend()} ({jax.devices()[0].device_kind})")
 
 
-def main() -> None:
-    _describe()
+def _check() -> None:
     runs = _RUNS
     if not importlib.util.find_spec("scipy"):
         print("sparse: not checked, because JAX's sparse matrices need SciPy")
@@ -142,6 +147,27 @@ def main() -> None:
         print(f"{name}: ok")
     for dtype in "float32", "bfloat16":
         print(f"{dtype} linear head: ok, with {_check_head(dtype)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m jax_ops", description=__doc__)
+    parser.add_argument(
+        "--time-routes",
+        nargs="*",
+        type=int,
+        metavar="SIZE",
+        help="times the linear loss on each route instead; the optional sizes are the numbers of "
+        "rows, features and classes",
+    )
+    sizes = parser.parse_args().time_routes
+    if sizes and (len(sizes) != 3 or min(sizes) < 1):
+        parser.error(f"--time-routes takes no sizes or three positive ones, got {sizes}")
+    _describe()
+    if sizes is None:
+        _check()
+    else:
+        default = (4096, 1024, 65536) if jax.default_backend() == "gpu" else (512, 128, 4096)
+        _route_times.print_table(*sizes or default)
 
 
 if __name__ == "__main__":

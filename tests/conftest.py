@@ -42,7 +42,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Puts the emulator's tests first, where xdist won't steal them, so one worker compiles it."""
-    items.sort(key=lambda item: item.path.name != "test_tensor_cores.py")
+    items.sort(key=lambda item: not item.path.name.startswith("test_tensor_cores"))
 
 
 def pytest_runtest_setup(item):

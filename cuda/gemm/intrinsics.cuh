@@ -23,9 +23,26 @@ template <class T>
 INLINE T shuffle_xor(T x, int lane_mask) {
   return __shfl_xor_sync(~0u, x, lane_mask);
 }
+INLINE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 INLINE void sync_warp() { __syncwarp(); }
 
-INLINE uint32_t pack_bfloat16(float low, float high) { return round_pair<BFloat>(low, high); }
+// Makes the compiler put x in its register at this point. A branch around this stays a branch, and
+// does not become a selection for each value.
+INLINE void fence_value(float& x) { asm volatile("" : "+f"(x)); }
+
+// Rounds two values to the 16-bit type T, and packs them into one word.
+template <class T>
+INLINE uint32_t pack(float low, float high) {
+  return round_pair<T>(low, high);
+}
+// Clamps x to [0, 1], and turns NaN into 0. After an FMA this costs no instruction.
+INLINE float saturate(float x) { return __saturatef(x); }
+// Returns the upper halves of two words, packed into one word.
+INLINE uint32_t upper_halves(uint32_t low, uint32_t high) { return __byte_perm(low, high, 0x7632); }
+
+INLINE void store_shared(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
 INLINE void prefetch_into_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

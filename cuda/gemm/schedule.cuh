@@ -3,8 +3,11 @@
 // In this folder M, N and K are the dimensions of  C[m, n] = sum_k A[m, k] * B[n, k].
 #pragma once
 
+#include <algorithm>
+#include <stdexcept>
+
 #include "gemm/intrinsics.cuh"
-#include "simd/math.h"
+#include "loop/work.h"
 
 namespace jax_ops::gemm {
 
@@ -22,18 +25,33 @@ struct Shape {
   bool cluster_along_m = true;
   // If not null, this has one flag for each cluster's rows along M, and rows flagged 0 are skipped.
   const int32_t* row_block_mask = nullptr;
+  // A launch of two GEMMs computes each output tile twice in a row, the second time with this K.
+  int second_k = 0;
+  // The launch has at most this many thread blocks.
+  int max_blocks = INT32_MAX;
+
+  // Returns how many thread blocks to launch on a GPU with that many multiprocessors.
+  template <class Geometry>
+  int blocks(int multiprocessors) const {
+    constexpr int kCluster = Geometry::kClusterSize;
+    const int64_t tiles = ceil_div(m, Geometry::kTileM) * ceil_div(n, Geometry::kTileN) * k_splits;
+    if (tiles > INT32_MAX / 4) throw std::invalid_argument("too many tiles for one launch");
+    const int clusters = std::min(multiprocessors, max_blocks) / kCluster;
+    return kCluster * std::min<int64_t>(ceil_div(tiles, kCluster), clusters);
+  }
 };
 
 // One thread block's work: the output tile that starts at (m, n), summed over some tiles of K.
 struct WorkTile {
   int m, n, split, first_k_tile, k_tiles;
+  int gemm;  // This is 1 for the second of two GEMMs, and otherwise 0.
 };
 
 // Iterates over one block's tiles, in the grouped order of Triton's GROUP_M or CUTLASS's swizzled
 // rasterization. The output is divided into bands that are kBandHeight cluster tiles high along M.
 // Clusters go down a band before they go across it, so that those which run at the same time find
 // each other's operands in the L2 cache.
-template <class Geometry>
+template <class Geometry, int kGemms = 1>
 class TileScheduler {
  public:
   // `dynamic_size` is the value that the shape points to.
@@ -49,9 +67,14 @@ class TileScheduler {
     k_tiles_per_split_ = divide_up(tiles_k_, shape.k_splits);
   }
 
-  // Sets `tile` to the block's next tile, or returns false if there is none. This is on the
+  // Advances `tile` to the block's next tile, or returns false if there is none. This is on the
   // critical path between two tiles, so a full band divides by a constant.
   INLINE bool next(WorkTile& tile) {
+    if (kGemms == 2 && has_started_ && tile.gemm == 0) {
+      tile.gemm = 1, tile.k_tiles = divide_up(shape_.second_k, Geometry::kTileK);
+      return true;
+    }
+    has_started_ = true;
     while (split_ < shape_.k_splits) {
       const int height = smaller(kBandHeight, cluster_tiles_m_ - band_start_);
       if (index_in_band_ >= height * cluster_tiles_n_) {
@@ -70,20 +93,25 @@ class TileScheduler {
       } else {
         n = n * kClusterSize + rank;
       }
-      tile = {m * Geometry::kTileM, n * Geometry::kTileN, split_, first_k_tile,
-              clamp(tiles_k_ - first_k_tile, 0, k_tiles_per_split_)};
+      tile = {m * Geometry::kTileM,
+              n * Geometry::kTileN,
+              split_,
+              first_k_tile,
+              clamp(tiles_k_ - first_k_tile, 0, k_tiles_per_split_),
+              0};
       if (is_wanted) return true;
     }
     return false;
   }
 
  private:
-  static constexpr int kBandHeight = 8, kClusterSize = Geometry::kClusterSize;
+  static constexpr int kClusterSize = Geometry::kClusterSize, kBandHeight = 16 / kClusterSize;
   static INLINE int divide_up(int size, int tile) { return (size + tile - 1) / tile; }
 
   const Shape& shape_;
   int cluster_tiles_m_, cluster_tiles_n_, tiles_k_, k_tiles_per_split_;
   int split_ = 0, band_start_ = 0, index_in_band_ = block_index() / kClusterSize;
+  bool has_started_ = false;
 };
 
 }  // namespace jax_ops::gemm

@@ -1,4 +1,4 @@
-// The two backward matmuls of a linear head. With D for the bfloat16 operand unscaled_dlogits, and
+// The two backward matmuls of a linear head. With D for the 16-bit operand unscaled_dlogits, and
 // c for a class, their result "out" is
 //
 //   dhidden[row, h] = sum_c D[row, c] * matrix[h, c]
@@ -63,7 +63,7 @@ struct AddOuterProduct : EpilogueStep {
   template <class F>
   INLINE void apply(const BackwardState& state, F& x) const {
     if (!per_feature) return;
-    const int first = state.first_column(), end_offset = state.shape.n - first;
+    const int first = state.first_column(), end_offset = state.shape->n - first;
     float row_factor[F::kRows];
     UNROLL for (int r = 0; r < F::kRows; ++r) {
       row_factor[r] = state.has_row(r) ? per_feature[state.row(r)] : 0;
@@ -75,26 +75,29 @@ struct AddOuterProduct : EpilogueStep {
   }
 };
 
-// Writes the result "out" as T, transposed if kTransposed. Each output tile belongs to one block,
-// so accumulating needs no atomics across blocks, and is deterministic.
+// Writes the result "out", transposed if kTransposed. T is float, or uint16_t for 16 bits. Each
+// output tile belongs to one block, so accumulating needs no atomics across blocks, and is
+// deterministic.
 template <class Gemm, class T, bool kTransposed>
 struct Store {
   typename Gemm::template TileStore<T, kTransposed> tile_store;
   const int32_t* accumulate;
+  bool is_float16;
 
   explicit Store(const BackwardArguments& arguments)
       : tile_store({arguments.call.result("out")}, arguments.shape.m,
                    arguments.shape.k_splits * arguments.shape.n),
-        accumulate(arguments.accumulate) {}
+        accumulate(arguments.accumulate),
+        is_float16(arguments.call.result("out").dtype == DType::kF16) {}
 
   INLINE void load(BackwardState& state) const { state.accumulate = accumulate && *accumulate; }
   template <class F>
   INLINE void apply(const BackwardState& state, const F& x) const {
     const auto word_at = [&](int i) {
       if constexpr (sizeof(T) == 4) return bit_cast<uint32_t>(x[i]);
-      return pack_bfloat16(x[2 * i], x[2 * i + 1]);
+      return is_float16 ? pack<Half>(x[2 * i], x[2 * i + 1]) : pack<BFloat>(x[2 * i], x[2 * i + 1]);
     };
-    tile_store.store(state, word_at, state.split * state.shape.n,
+    tile_store.store(state, word_at, state.split * state.shape->n,
                      sizeof(T) == 4 && state.accumulate);
   }
 };
@@ -109,16 +112,18 @@ Shape backward_shape(const Call& call, int features, int output_n, int k, Dimens
 }
 
 // The GEMM's N is the rows, and its K is the classes.
-template <class Gemm, Major kMatrixMajor>
+template <class Gemm>
 void launch_hidden_gradient(const Call& call) {
-  const Matrix dlogits{call.operand("unscaled_dlogits")}, matrix{call.operand("matrix")};
+  const Matrix dlogits{call.operand("unscaled_dlogits")};
   const Matrix<float> out{call.result("out")};
   const Shape shape =
       backward_shape<Gemm>(call, out.columns, out.rows, call.integer("columns"), kN);
-  Gemm::template launch<kMatrixMajor, kKMajor>(
-      call, matrix.operand(kMatrixMajor, shape.m, shape.k),
-      dlogits.operand(kKMajor, dlogits.rows, shape.k), shape,
-      Epilogue<BackwardState, Store<Gemm, float, true>>(BackwardArguments{call, shape}));
+  const Major matrix_major = call.integer("transposed") ? kMNMajor : kKMajor;
+  Gemm::template launch<kEitherMajor, kKMajor>(
+      call, shape,
+      Epilogue<BackwardState, Store<Gemm, float, true>>(BackwardArguments{call, shape}),
+      Operands{{call.operand("matrix"), matrix_major, shape.m, shape.k},
+               {dlogits.buffer, kKMajor, dlogits.rows, shape.k}});
 }
 
 // The GEMM's N is the classes, and its K is the rows.
@@ -135,17 +140,15 @@ void launch_matrix_gradient(const Call& call) {
     arguments.accumulate = scalar_data<int32_t>(call.operand("accumulate"));
   }
   Gemm::template launch<kMNMajor, kMNMajor>(
-      call, hidden.operand(kMNMajor, shape.m, shape.k),
-      dlogits.operand(kMNMajor, call.integer("columns"), shape.k), shape,
-      Epilogue<BackwardState, Scale, AddOuterProduct, Store<Gemm, T, kTransposed>>(arguments));
+      call, shape,
+      Epilogue<BackwardState, Scale, AddOuterProduct, Store<Gemm, T, kTransposed>>(arguments),
+      Operands{{hidden.buffer, kMNMajor, shape.m, shape.k},
+               {dlogits.buffer, kMNMajor, int(call.integer("columns")), shape.k}});
 }
 
 template <class Gemm>
 Target hidden_gradient_target(const char* name) {
-  return {name, "unscaled_dlogits matrix row_limit", "out", [](const Call& call) {
-            call.integer("transposed") ? launch_hidden_gradient<Gemm, kMNMajor>(call)
-                                       : launch_hidden_gradient<Gemm, kKMajor>(call);
-          }};
+  return {name, "unscaled_dlogits matrix row_limit", "out", launch_hidden_gradient<Gemm>};
 }
 
 template <class Gemm>
@@ -154,9 +157,9 @@ Target matrix_gradient_target(const char* name) {
           "unscaled_dlogits hidden row_limit scale per_feature per_class running_sum accumulate",
           "out", [](const Call& call) {
             const bool transposed = call.integer("transposed");
-            if (call.result("out").dtype == DType::kBF16) {
-              return transposed ? launch_matrix_gradient<Gemm, BFloat, true>(call)
-                                : launch_matrix_gradient<Gemm, BFloat, false>(call);
+            if (call.result("out").dtype != DType::kF32) {
+              return transposed ? launch_matrix_gradient<Gemm, uint16_t, true>(call)
+                                : launch_matrix_gradient<Gemm, uint16_t, false>(call);
             }
             return transposed ? launch_matrix_gradient<Gemm, float, true>(call)
                               : launch_matrix_gradient<Gemm, float, false>(call);

@@ -1,26 +1,37 @@
 // The last step of the forward epilogue, which takes one exponential per score and uses it for both
 // the softmax's sums and the gradient. With the scores x and  gap_k = (max - x_k) / temperature,
-// it writes the label's score for each row, and for each row and tile
+// it writes for each row and tile
 //
 //   max,   sum_exp_minus_one = sum_k exp(-gap_k) - 1,   entropy_sum = sum_k exp(-gap_k) * gap_k.
 //
-// If the call has an `estimated_max` for each row, the step also writes "stored". That has 16 bits
-// for each logit, from which Python makes the logits' gradient. They hold, in bfloat16,
+// If the call has the result "stored", the step writes 16 bits for each logit there, from which
+// Python makes the logits' gradient. With an `estimated_max` for each row they hold, in bfloat16,
 //
 //   E_k = exp((x_k - estimated_max) / temperature) * (the soft cap's derivative),
 //
-// or with the attribute stores_tanh, they hold x_k / softcap in fixed point. Either way, the
-// label's entry and all of a skipped row are 0.
+// which is 0 in a skipped row. Without one, they hold the gaps in the code of gap_code.cuh.
 #pragma once
 
 #include "head/forward_state.cuh"
+#include "head/gap_code.cuh"
 
 namespace jax_ops::head {
 
-// A tanh is stored as the uint16 round(kTanhScale * (1 + tanh)). A score of -inf is stored as 0.
-constexpr float kTanhScale = 32767;
+// Returns sum_k 2^exponent_k - 1 over a row of the tile, or 0 if all its exponents are -inf. It
+// counts the exponents of 0 apart, and so keeps its relative precision however small it is.
+template <class F, class ExponentOf>
+INLINE float precise_sum_exp_minus_one(int r, ExponentOf exponent_of) {
+  float below_max = 0, at_max = 0;
+  UNROLL for (int i = 0; i < F::kSize; ++i) {
+    if (F::row_of(i) != r) continue;
+    const float exponent = exponent_of(i);
+    at_max += exponent == 0,
+        below_max += power_of_two(exponent == 0 ? -kInfinity<float> : exponent);
+  }
+  return quad_sum(below_max) + larger(quad_sum(at_max) - 1, 0.f);
+}
 
-template <class Gemm, bool kCapped>
+template <class Gemm>
 class Exponentials {
   using F = typename Gemm::Fragment;
   using State = ForwardState<F>;
@@ -30,15 +41,15 @@ class Exponentials {
       : max_(arguments.statistic("max")),
         sum_exp_minus_one_(arguments.statistic("sum_exp_minus_one")),
         entropy_sum_(arguments.statistic("entropy_sum")),
-        label_score_(
-            data_of<float>(arguments.call.result("label_score").require_size(arguments.rows))),
-        estimated_max_(arguments.per_row<float>("estimated_max")),
-        softcap_(arguments.call.real("softcap")),
-        stores_tanh_(arguments.call.integer("stores_tanh")) {
-    if (!estimated_max_) return;
+        estimated_max_(arguments.per_row<float>("estimated_max")) {
     const Buffer& stored = arguments.call.result("stored");
-    stored.require(!(kCapped && entropy_sum_.data), "cannot go with a cap and an entropy");
+    if (!stored.rank) return;
     tile_store_ = {{stored}, arguments.rows, arguments.columns};
+    const float softcap = arguments.call.real("softcap");
+    inverse_softcap_ = softcap ? 1 / softcap : 0;
+    stored_ = !estimated_max_ ? kGaps : softcap ? kCappedExponentials : kExponentials;
+    stored.require(!(stored_ == kCappedExponentials && entropy_sum_.data),
+                   "must hold gaps for a soft cap with an entropy");
   }
 
   INLINE void load(State& state) const {
@@ -48,94 +59,88 @@ class Exponentials {
   }
 
   INLINE void apply(const State& state, F& x) const {
-    Sums sums[F::kRows];
-    UNROLL for (int r = 0; r < F::kRows; ++r) sums[r] = take_out_label(state, r, x);
     // Each case has a loop of its own with no branch inside, so that the compiler can fill the
     // latency of the exponentials with the other instructions.
+    Sums sums[F::kRows] = {};
     const bool entropy = entropy_sum_.data;
-    if (!estimated_max_) {
-      entropy ? sum_and_store<kNothing, true>(state, x, sums)
-              : sum_and_store<kNothing, false>(state, x, sums);
-    } else if constexpr (kCapped) {
-      stores_tanh_ ? sum_and_store<kTanh, false>(state, x, sums)
-                   : sum_and_store<kExponentials, false>(state, x, sums);
-    } else {
+    if (stored_ == kExponentials) {
       entropy ? sum_and_store<kExponentials, true>(state, x, sums)
               : sum_and_store<kExponentials, false>(state, x, sums);
+    } else if (stored_ == kNothing) {
+      entropy ? sum_and_store<kNothing, true>(state, x, sums)
+              : sum_and_store<kNothing, false>(state, x, sums);
+    } else if (stored_ == kGaps) {
+      entropy ? sum_and_store<kGaps, true>(state, x, sums)
+              : sum_and_store<kGaps, false>(state, x, sums);
+    } else {
+      sum_and_store<kCappedExponentials, false>(state, x, sums);
     }
+
+    float minus_one[F::kRows];
+    bool is_confident[F::kRows], any_is_confident = false;
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      max_.write(state, r, state.max[r]);
-      // A row that is all -inf has no largest term of 1 to leave out, and its sum is defined as 0.
-      const bool is_empty = state.max[r] == -kInfinity<float>;
-      sum_exp_minus_one_.write(state, r, quad_sum(sums[r].exp_minus_one) + is_empty);
-      if (entropy) entropy_sum_.write(state, r, quad_sum(sums[r].entropy_sum) * float(kLn2));
+      minus_one[r] = minus_largest_term(quad_sum(sums[r].exp));
+      is_confident[r] = minus_one[r] < kConfident && state.max[r] != -kInfinity<float>;
+      any_is_confident |= is_confident[r];
     }
+    if (any_lane(any_is_confident)) {
+      UNROLL for (int r = 0; r < F::kRows; ++r) {
+        if (!any_lane(is_confident[r])) continue;
+        const float precise = precise_sum_exp_minus_one<F>(r, [&](int i) { return x[i]; });
+        if (is_confident[r]) minus_one[r] = precise;
+      }
+    }
+    max_.write(state, [&](int r) { return state.max[r]; });
+    sum_exp_minus_one_.write(state, [&](int r) { return minus_one[r]; });
+    entropy_sum_.write(state, [&](int r) { return quad_sum(sums[r].entropy) * float(kLn2); });
   }
 
  private:
-  enum Stored { kNothing, kExponentials, kTanh };
-  // These are one thread's partial sums for a row. The gaps in entropy_sum are still exponents
-  // of 2.
+  enum Stored { kNothing, kExponentials, kCappedExponentials, kGaps };
+  // A sum that includes the max's term of 1 has an absolute error of a few times 1e-7. If the other
+  // terms are less than this together, which is rare, they are summed again without that term.
+  static constexpr float kConfident = 0x1p-7f;
+
+  // These are one thread's partial sums for a row. The gaps in `entropy` are still exponents of 2.
   struct Sums {
-    float exp_minus_one, entropy_sum;
+    float exp, entropy;
   };
 
-  // Writes the label's score, replaces it by -inf in the fragment, and returns the initial values
-  // of the thread's sums. Exactly one thread of the quad starts with the -1 of sum_exp_minus_one.
-  // If the label is in this tile, it is the thread that holds the label. In a confident row, the
-  // label's exp(0) and that -1 then cancel exactly, and the other classes' tiny terms are added to
-  // 0.
-  INLINE Sums take_out_label(const State& state, int r, F& x) const {
-    const int column = state.label[r] - state.n, offset = state.label[r] - state.first_column();
-    if (column < 0 || column >= F::kWidth) return {state.is_first_in_quad() ? -1.f : 0, 0};
-    if (!F::has_offset(offset)) return {};  // Another thread of the quad holds the label.
-    float score = 0;
-    UNROLL for (int i = 0; i < F::kSize; ++i) {
-      if (F::row_of(i) == r && F::offset_of(i) == offset) score = x[i], x[i] = -kInfinity<float>;
-    }
-    label_score_[state.row(r)] = score;
-    const float gap = (state.safe_max[r] - score) * state.log2_scale[r], e = power_of_two(-gap);
-    return {e - 1, e * smaller(gap, kExpCutoff<float>)};
-  }
-
+  // This also replaces each score by its exponent, which is -gap / ln 2.
   template <Stored kStored, bool kEntropy>
-  INLINE void sum_and_store(const State& state, const F& x, Sums (&sums)[F::kRows]) const {
-    const float inverse_softcap = kCapped ? 1 / softcap_ : 0;
+  INLINE void sum_and_store(const State& state, F& x, Sums (&sums)[F::kRows]) const {
     // This factor takes an exponential from the tile's max to the estimated max.
     float rescale[F::kRows];
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      const float exponent = (state.safe_max[r] - state.estimated_max[r]) * state.log2_scale[r];
+      const float exponent = (state.safe_max(r) - state.estimated_max[r]) * state.log2_scale[r];
       rescale[r] = state.label[r] == kSkipRow ? 0 : power_of_two(exponent);
     }
     // Adds score i to the sums, and returns the value to store for it.
     const auto add = [&](int i) {
       const int r = F::row_of(i);
-      const float exponent = (x[i] - state.safe_max[r]) * state.log2_scale[r];
-      const float e = power_of_two(exponent), tanh = larger(x[i] * inverse_softcap, -1.f);
-      sums[r].exp_minus_one += e;
-      if (kEntropy) sums[r].entropy_sum -= e * larger(exponent, -kExpCutoff<float>);
-      // Adding 1.5 * 2^23 to a float leaves its rounded integer value in the low bits.
-      if (kStored == kTanh) return tanh * kTanhScale + (0x1.8p23f + kTanhScale);
-      return kCapped ? e * rescale[r] * (1 - tanh * tanh) : e * rescale[r];
+      const float tanh = x[i] * inverse_softcap_;
+      x[i] = state.exponent(r, x[i]);
+      const float e = power_of_two(x[i]);
+      sums[r].exp += e;
+      if (kEntropy) sums[r].entropy -= e * larger(x[i], -kExpCutoff<float>);
+      if (kStored == kCappedExponentials) return e * rescale[r] * saturate(1 - tanh * tanh);
+      return kStored == kGaps ? x[i] : e * rescale[r];
     };
     if constexpr (kStored == kNothing) {
       UNROLL for (int i = 0; i < F::kSize; ++i) add(i);
     } else {
       tile_store_.store(state, [&](int word) {
         const float low = add(2 * word), high = add(2 * word + 1);
-        return kStored == kTanh
-                   ? (bit_cast<uint32_t>(low) & 0xffff) | bit_cast<uint32_t>(high) << 16
-                   : pack_bfloat16(low, high);
+        return kStored == kGaps ? encode_gaps(low, high) : pack<BFloat>(low, high);
       });
     }
   }
 
-  typename Gemm::template TileStore<BFloat, false> tile_store_ = {};
+  typename Gemm::template TileStore<uint16_t, false> tile_store_ = {};
   TileStatistic<float> max_, sum_exp_minus_one_, entropy_sum_;
-  float* label_score_;
   const float* estimated_max_;
-  float softcap_;
-  bool stores_tanh_;
+  float inverse_softcap_ = 0;
+  Stored stored_ = kNothing;
 };
 
 }  // namespace jax_ops::head

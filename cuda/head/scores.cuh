@@ -39,16 +39,19 @@ struct LoadRows {
 };
 
 struct AddBias {
-  const float* bias;
+  PerGemm<const float*> biases;
 
-  explicit AddBias(const ForwardArguments& arguments) : bias(arguments.per_class("bias")) {}
+  explicit AddBias(const ForwardArguments& arguments)
+      : biases(arguments.per_gemm("bias", "teacher_bias",
+                                  [&](const char* name) { return arguments.per_class(name); })) {}
 
   template <class F>
   INLINE void load(const ForwardState<F>& state) const {
-    state.prefetch(bias);
+    state.prefetch(biases.of(state));
   }
   template <class F>
   INLINE void apply(const ForwardState<F>& state, F& x) const {
+    const float* bias = biases.of(state);
     if (!bias) return;
     UNROLL for (int i = 0; i < F::kSize; ++i) x[i] +=
         (bias + state.first_column())[F::offset_of(i)];
@@ -64,7 +67,7 @@ struct MaskPadding : EpilogueStep {
   INLINE void apply(ForwardState<F>& state, F& x) const {
     int end_offset[F::kRows], shortest = INT32_MAX;
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      const int end = clamp(state.padding_start, 0, state.shape.n);
+      const int end = clamp(state.padding_start, 0, state.shape->n);
       end_offset[r] = state.label[r] == kSkipRow ? 0 : end - state.first_column();
       shortest = smaller(shortest, end_offset[r]);
     }
@@ -79,16 +82,22 @@ struct MaskPadding : EpilogueStep {
 // Applies the soft cap, with tanh(u) = 1 - 2 / (1 + exp(2 u)), and leaves -inf as it is. A score is
 // off by up to 2e-7 * softcap, which is why the planner sends large caps to another route.
 struct SoftCap : EpilogueStep {
-  float softcap;
+  PerGemm<float> softcaps;
 
-  explicit SoftCap(const ForwardArguments& arguments) : softcap(arguments.call.real("softcap")) {}
+  explicit SoftCap(const ForwardArguments& arguments)
+      : softcaps(arguments.per_gemm("softcap", "teacher_softcap", [&](const char* name) {
+          return float(arguments.call.real(name));
+        })) {}
 
   template <class F>
-  INLINE void apply(const ForwardState<F>&, F& x) const {
+  INLINE void apply(ForwardState<F>& state, F& x) const {
+    const float softcap = softcaps.of(state);
+    if (softcap == 0) return;
+    state.has_max = false;
     const float to_exponent = float(2 * kLog2E) * reciprocal(softcap);
     UNROLL for (int i = 0; i < F::kSize; ++i) {
-      const float score = softcap - 2 * softcap * reciprocal(1 + power_of_two(to_exponent * x[i]));
-      x[i] = x[i] == -kInfinity<float> ? x[i] : score;
+      const float share = reciprocal(1 + power_of_two(to_exponent * x[i]));
+      if (x[i] != -kInfinity<float>) x[i] = softcap - 2 * softcap * share;
     }
   }
 };

@@ -12,6 +12,8 @@ struct RowMax : EpilogueStep {
 
   template <class F>
   static INLINE void apply(ForwardState<F>& state, const F& x) {
+    if (state.has_max) return;
+    state.has_max = true;
     // Each row has two running maxima, so that an instruction need not wait for the one before it.
     float running[F::kRows][2];
     UNROLL for (auto& pair : running) pair[0] = pair[1] = -kInfinity<float>;
@@ -21,16 +23,12 @@ struct RowMax : EpilogueStep {
     UNROLL for (int r = 0; r < F::kRows; ++r) {
       const float local_max = larger(running[r][0], running[r][1]);
       state.max[r] = quad_reduce(local_max, [](float a, float b) { return larger(a, b); });
-      state.safe_max[r] = larger(state.max[r], kLowest<float>);
     }
   }
 };
 
 // Writes the first class that has the row's largest logit, and that logit. A soft cap can round
-// different logits to one score, so this step goes before it. It needs the maxima of RowMax, and
-// runs that step itself if it goes first.
-enum ArgmaxOrder { kAfterRowMax, kBeforeRowMax };
-template <ArgmaxOrder kOrder>
+// different logits to one score, so this step goes before it, and runs RowMax itself.
 struct Argmax : EpilogueStep {
   TileStatistic<int32_t> argmax;
   TileStatistic<float> max_logit;
@@ -42,17 +40,17 @@ struct Argmax : EpilogueStep {
   template <class F>
   INLINE void apply(ForwardState<F>& state, const F& x) const {
     if (!argmax.data) return;
-    if (kOrder == kBeforeRowMax) RowMax::apply(state, x);
+    RowMax::apply(state, x);
     int offset[F::kRows];
     UNROLL for (int& row_offset : offset) row_offset = F::kWidth;
     UNROLL for (int i = F::kSize - 1; i >= 0; --i) {
-      if (x[i] == state.safe_max[F::row_of(i)]) offset[F::row_of(i)] = F::offset_of(i);
+      if (x[i] == state.safe_max(F::row_of(i))) offset[F::row_of(i)] = F::offset_of(i);
     }
-    UNROLL for (int r = 0; r < F::kRows; ++r) {
+    argmax.write(state, [&](int r) {
       const int local_argmax = offset[r] < F::kWidth ? state.first_column() + offset[r] : INT32_MAX;
-      argmax.write(state, r, quad_reduce(local_argmax, [](int a, int b) { return smaller(a, b); }));
-      max_logit.write(state, r, state.max[r]);
-    }
+      return quad_reduce(local_argmax, [](int a, int b) { return smaller(a, b); });
+    });
+    max_logit.write(state, [&](int r) { return state.max[r]; });
   }
 };
 
@@ -76,7 +74,7 @@ struct SmoothingGapSum {
   INLINE void apply(const ForwardState<F>& state, const F& x) const {
     if (!smoothing_mass) return;
     const float* masses = smoothing_mass + state.first_column();
-    const auto below_max = [&](int i) { return state.safe_max[F::row_of(i)] - x[i]; };
+    const auto below_max = [&](int i) { return state.safe_max(F::row_of(i)) - x[i]; };
     float sums[F::kRows] = {};
     if (is_uniform && !state.has_padding) {
       if (const float mass = *masses; mass != 0) {
@@ -88,42 +86,77 @@ struct SmoothingGapSum {
         if (mass != 0) sums[F::row_of(i)] += mass * below_max(i);
       }
     }
+    smoothing_gap_sum.write(
+        state, [&](int r) { return quad_sum(sums[r]) * (state.log2_scale[r] * float(kLn2)); });
+  }
+};
+
+// Writes the score of each row's label. Only the thread that holds that class writes, so the result
+// is undefined for a row whose label is negative. Of two GEMMs, the second writes last.
+struct PickLabelScore : EpilogueStep {
+  float* label_score;
+
+  explicit PickLabelScore(const ForwardArguments& arguments)
+      : label_score(
+            data_of<float>(arguments.call.result("label_score").require_size(arguments.rows))) {}
+
+  template <class F>
+  INLINE void apply(const ForwardState<F>& state, const F& x) const {
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      smoothing_gap_sum.write(state, r, quad_sum(sums[r]) * (state.log2_scale[r] * float(kLn2)));
+      const uint32_t offset = state.label[r] - state.first_column();
+      if (F::has_offset(offset)) label_score[state.row(r)] = x.at(r, offset);
     }
   }
 };
 
-// Writes the score of one more class per row besides the label. Only the thread that holds that
-// class writes, so the result is undefined for a row whose id is negative.
-struct PickExtraScore {
-  const int32_t* extra_id;
-  float* extra_score;
+// Writes the scores of more classes for each row, in the same way. A row's ids are sorted, and
+// `first_extra_ids` says for each tile and row where among them the tile's ids start. A row with no
+// id in the tile may have any later position there. For one id per row that operand is absent.
+struct PickExtraScores {
+  int count;
+  const int32_t *ids, *first_positions;
+  float* scores;
 
-  explicit PickExtraScore(const ForwardArguments& arguments)
-      : extra_id(arguments.per_row<int32_t>("extra_id")),
-        extra_score(data_of<float>(
-            arguments.call.result("extra_score").require_size(extra_id ? arguments.rows : 1))) {}
+  explicit PickExtraScores(const ForwardArguments& arguments) {
+    const Buffer& buffer = arguments.call.operand("extra_ids");
+    count = buffer.rank ? buffer.dim_from_end(1) : 0;
+    ids = optional_data<int32_t>(buffer, int64_t{arguments.rows} * count);
+    first_positions = optional_data<int32_t>(arguments.call.operand("first_extra_ids"),
+                                             arguments.tiles() * arguments.rows);
+    scores = data_of<float>(arguments.call.result("extra_scores").require_size(buffer.size()));
+  }
 
   template <class F>
   INLINE void load(const ForwardState<F>& state) const {
+    if (!ids || state.n >= state.shape->n) return;
+    const int32_t* needed_first = first_positions ? first_positions + state.tile_offset() : ids;
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      if (extra_id && state.has_row(r)) prefetch_into_l1(extra_id + state.row(r));
+      if (state.has_row(r)) prefetch_into_l1(needed_first + state.row(r));
     }
   }
   template <class F>
   INLINE void apply(const ForwardState<F>& state, const F& x) const {
-    if (!extra_id) return;
+    if (!ids) return;
+    uint32_t position[F::kRows];
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      const uint32_t id = state.has_row(r) ? extra_id[state.row(r)] : -1;
-      const uint32_t offset = id - state.first_column();
-      if (!F::has_offset(offset)) continue;
-      // Indexing the fragment with a variable would move it from registers to local memory.
-      float score = 0;
-      UNROLL for (int i = 0; i < F::kSize; ++i) {
-        if (F::row_of(i) == r && F::offset_of(i) == offset) score = x[i];
+      position[r] = state.label[r] == kSkipRow ? count
+                    : first_positions          ? first_positions[state.tile_offset() + state.row(r)]
+                                               : 0;
+    }
+    const auto index = [&](int r) { return int64_t{state.row(r)} * count + position[r]; };
+    // Each round takes the next id of all the thread's rows, so that their loads overlap.
+    for (bool has_more = true; has_more;) {
+      int id[F::kRows];
+      UNROLL for (int r = 0; r < F::kRows; ++r) {
+        id[r] = position[r] < uint32_t(count) ? ids[index(r)] : INT32_MAX;
       }
-      extra_score[state.row(r)] = score;
+      has_more = false;
+      UNROLL for (int r = 0; r < F::kRows; ++r) {
+        if (id[r] >= state.n + F::kWidth) continue;
+        const uint32_t offset = id[r] - state.first_column();
+        if (F::has_offset(offset)) scores[index(r)] = x.at(r, offset);
+        has_more |= ++position[r] < uint32_t(count);
+      }
     }
   }
 };

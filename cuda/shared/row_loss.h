@@ -24,12 +24,10 @@
 
 #include "ffi/record.h"
 #include "loop/rows.h"
+#include "shared/labels.h"
 #include "simd/online_softmax.h"
 
 namespace jax_ops {
-
-// A negative label matches no class. This one also tells the kernel not to read the row.
-constexpr int32_t kSkipRow = -2;
 
 // The type whose kernel handles logits of type T. On the CPU the kernels for float also take the
 // 16-bit types, which halves their build time.

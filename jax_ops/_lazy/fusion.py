@@ -9,7 +9,7 @@ absorbs only signs and powers of two, and the rest goes into the soft cap and th
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,7 +54,7 @@ def fused(
         # The soft cap would hide a +inf, which makes the dense loss NaN.
         masked = jnp.where(logits.mask > 0, np.nan, logits.mask).astype(dtype)
         bias = masked if bias is None else bias.astype(dtype) + masked
-    term = _concatenated_terms(linear.terms, dtype)
+    term, adapter = _joined_terms(linear.terms, dtype)
     mesh = avals.mesh_of(term.hidden, term.kernel)
     projection = Projection.checked(
         term.hidden,
@@ -67,6 +67,8 @@ def fused(
         vocabulary_axes=None if mesh.empty and logits.vocabulary_axes else logits.vocabulary_axes,
     )
     inverse = None if outer.is_one(dtype) else outer.applied_to(jnp.ones((), dtype), dtype)
+    if adapter is not None:
+        projection = projection.replace(hidden=adapter.hidden, adapter=adapter.kernel)
     return projection.replace(precision=term.precision), softcap, inverse
 
 
@@ -115,34 +117,50 @@ def _common_precision(terms: tuple[Term, ...]) -> Any:
     return max((precision for pair in given for precision in pair), key=_PRECISIONS.index)
 
 
-def _concatenated_terms(terms: tuple[Term, ...], dtype: np.dtype) -> Term:
-    """Returns one term of scale 1 that equals the sum, by concatenating the terms along H."""
+class _Adapter(NamedTuple):
+    hidden: Array  # These are the widest term's hidden states, followed by the other terms'.
+    kernel: Array  # These are the other terms' kernels, concatenated along H.
+
+
+def _joined_terms(terms: tuple[Term, ...], dtype: np.dtype) -> tuple[Term, _Adapter | None]:
+    """Writes the sum of the terms as one matmul along all their features, with a scale of 1.
+
+    The widest term's kernel stays a separate array, so that it gets no gradient if it is frozen.
+    """
     widest = max(terms, key=lambda term: term.features)
     parts = [part for term in terms for part in _unit_scale_terms(term, widest, dtype)]
     if len(parts) == 1:
-        return parts[0]
+        return parts[0], None
+    parts.sort(key=lambda part: -part.features)
     compute = np.dtype(functools.reduce(jnp.promote_types, [x.compute_dtype for x in parts]))
-    feature_axis, features = int(widest.transposed), sum(part.features for part in parts)
+    base, features = parts[0], sum(part.features for part in parts)
+    feature_axis = int(base.transposed)
 
-    def concatenated(parts: list[Term]) -> tuple[Array, Array]:
+    def concatenated(parts: list[Term]) -> _Adapter:
         hidden = [part.hidden.astype(part.compute_dtype).astype(compute) for part in parts]
         kernels = [
-            (part.kernel if part.transposed == widest.transposed else part.kernel.T)
+            (part.kernel if part.transposed == base.transposed else part.kernel.T)
             .astype(part.compute_dtype)
             .astype(compute)
-            for part in parts
+            for part in parts[1:]
         ]
-        return jnp.concatenate(hidden, -1), jnp.concatenate(kernels, feature_axis)
+        return _Adapter(jnp.concatenate(hidden, -1), jnp.concatenate(kernels, feature_axis))
 
-    def widened(x: Array, axis: int) -> avals.Aval:
+    def resized(x: Array, axis: int, size: int) -> avals.Aval:
         shape, spec = [*x.shape], [*avals.spec_of(x)]
-        shape[axis], spec[axis] = features, None
+        shape[axis], spec[axis] = size, None
         return avals.with_shape_and_spec(x, shape, tuple(spec))
 
-    results = widened(widest.hidden, -1), widened(widest.kernel, feature_axis)
-    hidden, kernel = avals.with_auto_axes(concatenated, parts, results)
-    precision = _common_precision(terms)
-    return widest.replace(hidden=hidden, kernel=kernel, compute_dtype=compute, precision=precision)
+    results = _Adapter(
+        resized(base.hidden, -1, features),
+        resized(base.kernel, feature_axis, features - base.features),
+    )
+    term = base.replace(
+        kernel=base.kernel.astype(base.compute_dtype),
+        compute_dtype=compute,
+        precision=_common_precision(terms),
+    )
+    return term, avals.with_auto_axes(concatenated, parts, results)
 
 
 def _unit_scale_terms(term: Term, widest: Term, dtype: np.dtype) -> Iterator[Term]:

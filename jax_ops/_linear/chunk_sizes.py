@@ -5,7 +5,10 @@ float32 running sum of the matrix's gradient. The functions take an abstract job
 only shapes and dtypes.
 """
 
+import math
 from typing import NamedTuple
+
+import numpy as np
 
 from jax_ops._linear.devices import Gpu
 from jax_ops._linear.job import Job
@@ -20,6 +23,8 @@ MIN_CHUNK_BYTES = {"cpu": 2**20, "cuda": 2**27}
 MIN_MATMUL_ROWS = {"cpu": 64, "cuda": 512}
 # With fewer rows, a matmul is limited by reading and writing the running sum.
 MIN_ACCUMULATING_ROWS = {"cpu": 64, "cuda": 2048}
+# With this many rows, that sum costs the tensor-core kernels less than 2% of their time.
+_FULL_SPEED_ROWS = 8192
 # The masked rows of the last chunk still cost their matmuls, so XLA's routes aim at this many
 # chunks.
 _CHUNKS = 8
@@ -37,21 +42,32 @@ class Chunks(NamedTuple):
 
 
 def for_tensor_cores(job: Job, gpu: Gpu) -> Chunks:
-    """This route stores 2 bytes per logit, and only if a gradient follows."""
+    """This route stores 2 bytes per logit and model, and only if a gradient follows."""
     head, rows, row_bytes = job.head, job.head.rows.size, 2 * job.head.classes
-    if job.is_one_of_two_passes and _fits_at_once(job, row_bytes):
+    # A teacher's matmul is so costly to repeat that its bytes do not count against sharing it. In
+    # float16 even a reduced loss takes two passes, so it may hold twice as much, which a Hopper GPU
+    # has room for.
+    holds_more = head.compute_dtype == np.float16 and gpu.route == "hopper"
+    if job.is_one_of_two_passes and _fits_at_once(job, head.classes if holds_more else row_bytes):
         return Chunks(rows, shared_forward_rows=rows)
     if head.chunk_size is not None:
         return Chunks(_balanced(rows, head.chunk_size, gpu.row_block))
-    budget = _CHUNK_BYTES
+    budget, row_bytes = _CHUNK_BYTES, row_bytes * len(job.heads)
     if head.is_transducer:
         budget = min(budget, max(rows * row_bytes // _CHUNKS, MIN_CHUNK_BYTES["cuda"]))
     if "matrix" in job.wrt:
-        budget = max(budget, _sum_bytes(job))
-        if _fits_at_once(job, row_bytes) or rows * row_bytes <= _sum_bytes(job) + budget:
+        budget = max(budget, sum_bytes(job))
+        if rows * row_bytes <= sum_bytes(job) + budget:
             return Chunks(rows)
+        if len(job.heads) == 1 and _fits_at_once(job, row_bytes):
+            return Chunks(rows)
+        # Chunks of half the rows keep distillation within half the memory of plain JAX.
+        wanted_rows = min(_FULL_SPEED_ROWS, -(-rows // (2 * gpu.row_block)) * gpu.row_block)
+        if not head.is_transducer and not head.frozen_features:
+            budget = max(budget, min(wanted_rows * row_bytes, _ALL_ROWS_BYTES))
     elif not job.wrt:
-        row_bytes //= 8  # The tiles' statistics and their merging take less than this.
+        # The tiles' statistics and their merging take less than this.
+        row_bytes = row_bytes * 32 // gpu.warp_n
     blocks = max(budget // max(row_bytes, 1) // gpu.row_block, 1)
     return Chunks(_balanced(rows, blocks * gpu.row_block, gpu.row_block))
 
@@ -70,13 +86,18 @@ def _xla_rows(job: Job, platform: str) -> int:
     if _dlogits_are_small(job) and head.dlogits_dtype == head.logits_dtype:
         return rows
     row_bytes = bytes_per_row(job, with_dlogits=bool(job.wrt))
-    # With no running sum to carry from chunk to chunk, small chunks cost nothing.
+    # With no running sum to carry from chunk to chunk, small chunks cost little.
     budget, minimum = _CHUNK_BYTES // 2, MIN_MATMUL_ROWS[platform]
-    if "matrix" in job.wrt and not _dlogits_are_small(job):
-        budget = max(_CHUNK_BYTES * len(job.heads), _sum_bytes(job))
+    accumulates = "matrix" in job.wrt and not _dlogits_are_small(job)
+    # cuBLAS's float32 matmuls need as many rows as a running sum does, and so twice the memory.
+    is_float32 = platform == "cuda" and head.compute_dtype == np.float32
+    if accumulates or is_float32:
+        budget = max(
+            _CHUNK_BYTES * max(len(job.heads), 1 + is_float32), sum_bytes(job) * accumulates
+        )
         # From 4 rows per feature on, a third of the rows and the running sum together take less
         # than half the memory that all rows would.
-        third = rows if rows < 4 * head.hidden.shape[-1] else -(-rows // 24) * 8
+        third = rows if accumulates and rows < 4 * head.hidden.shape[-1] else -(-rows // 24) * 8
         minimum = max(minimum, min(MIN_ACCUMULATING_ROWS[platform], third))
     minimum = max(MIN_CHUNK_BYTES[platform] // row_bytes, minimum)
     multiple = 64 if rows >= 512 * _CHUNKS else 8
@@ -89,7 +110,7 @@ def for_partitioner(job: Job, devices: int) -> Chunks:
     head, rows, row_bytes = job.head, job.head.rows.size, bytes_per_row(job, with_dlogits=True)
     if head.chunk_size is not None:
         return Chunks(min(head.chunk_size, rows))
-    sum_rows = _sum_bytes(job) // row_bytes
+    sum_rows = sum_bytes(job) // row_bytes
     chunk = max(sum_rows, _CHUNK_BYTES // row_bytes, 1)
     # On one device chunks cost no collectives, and a vmap around the job may multiply its memory.
     if devices == 1 and rows >= max(4 * head.hidden.shape[-1], 2**27 // row_bytes):
@@ -107,8 +128,9 @@ def bytes_per_row(job: Job, with_dlogits: bool) -> int:
     return head.classes * sum(dtype.itemsize for dtype in dtypes)
 
 
-def _sum_bytes(job: Job) -> int:
-    return job.head.matrix.size * job.head.rows.dtype.itemsize
+def sum_bytes(job: Job) -> int:
+    """Returns the size of the running sum of the matrix's gradient."""
+    return math.prod(job.head.gradient_shape("matrix")) * job.head.rows.dtype.itemsize
 
 
 def _fits_at_once(job: Job, row_bytes: int) -> bool:
@@ -120,7 +142,7 @@ def _dlogits_are_small(job: Job) -> bool:
     """Returns whether all rows' dlogits take less memory than the running sum would."""
     head = job.head
     dlogits_bytes = head.rows.size * head.classes * head.compute_dtype.itemsize
-    return dlogits_bytes <= _sum_bytes(job) and head.chunk_size is None and "matrix" in job.wrt
+    return dlogits_bytes <= sum_bytes(job) and head.chunk_size is None and "matrix" in job.wrt
 
 
 def _balanced(rows: int, limit: int, multiple: int) -> int:

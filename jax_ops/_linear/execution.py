@@ -1,10 +1,12 @@
 """Plans a job and carries the plan out: the vmap loop, then the sharding, then the route."""
 
+import functools
+
 import jax
 
 from jax_ops._core import Lowering, avals
 from jax_ops._core.vmaps import instance_of, mapped_dims
-from jax_ops._linear import devices, explain, sharding, vmap_loop
+from jax_ops._linear import adapter, devices, explain, sharding, vmap_loop
 from jax_ops._linear.job import Job, Results
 from jax_ops._linear.plan import Plan, plan_job
 from jax_ops._linear.routes import partitioner, xla
@@ -19,7 +21,8 @@ def lower(job: Job, lowering: Lowering, is_reported: bool) -> Results:
     abstract = jax.tree.map(lambda x: instance_of(x, vmaps), job.with_head(**typed))
     mesh = avals.mesh_of(*typed.values(), *operand_types)
     vmap_shape, vmap_spec = mapped_dims(operand_types, vmaps)
-    plan = plan_job(abstract, devices.devices_of(lowering, mesh), vmap_shape, *vmap_spec[:1])
+    targets = devices.devices_of(lowering, mesh, job.head.tensor_cores == "ampere")
+    plan = plan_job(abstract, targets, vmap_shape, *vmap_spec[:1])
     job = explain.reported(job, plan) if is_reported else job
     return vmap_loop.run(job, plan.vmap_loop, vmaps, lambda one: _run_instance(plan, one))
 
@@ -31,6 +34,10 @@ def formula(job: Job) -> Results:
 
 
 def _run_instance(plan: Plan, job: Job) -> Results:
+    return adapter.run_joined(job, functools.partial(_run_route, plan))
+
+
+def _run_route(plan: Plan, job: Job) -> Results:
     if plan.route == "partitioner":
         return partitioner.run(job, plan.chunks.rows)
     route = tensor_cores.run if plan.gpu else xla.run

@@ -41,7 +41,7 @@ class HeadPlan:
     operator: str
     """The `linear_` function that runs. A loss of lazy logits runs as its `linear_` form."""
     route: str
-    """`"hopper"`, `"xla"` or `"partitioner"`, from the fastest to the slowest."""
+    """`"hopper"`, `"ampere"`, `"xla"` or `"partitioner"`, from the fastest to the slowest."""
     chunk_rows: int
     """How many rows a device takes at a time. On `"partitioner"`, all devices count together."""
     row_axes: tuple[Hashable, ...]

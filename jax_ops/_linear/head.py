@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._core import Static, avals, standard_promotion
@@ -26,24 +26,36 @@ class Head(LogitsSource):
     precision: Static[Any]
     chunk_size: Static[int | None]
     vocabulary_axes: Static[tuple[Hashable, ...] | None]
-    tensor_cores_enabled: Static[bool]  # JAX_OPS_TENSOR_CORES was not 0 at the call.
+    tensor_cores: Static[str]  # This is JAX_OPS_TENSOR_CORES at the call: "0", "1" or "ampere".
     # These are the caller's Explicit mesh axes. Inside a formula they look like Auto axes.
     explicit_axes: Static[tuple[Hashable, ...]] = ()
     # A transducer has so many rows that it takes small chunks, at the price of a fourth matmul.
     is_transducer: Static[bool] = False
+    # An adapter, such as LoRA's, continues the matrix along the features, so `hidden` has the
+    # features of both. adapter.py joins the two before any route sees them.
+    adapter: Array | None = None
+    # The gradient of "matrix" leaves out this many leading features.
+    frozen_features: Static[int] = 0
 
-    row_array, large_arrays = "hidden", ("matrix",)
+    row_array, large_arrays = "hidden", ("matrix", "adapter")
 
     def logits_type(self) -> tuple[np.dtype, int]:
         return self.logits_dtype, self.classes
 
     def with_classes(self, count: int) -> Self:
         bias = None if self.bias is None else avals.resized(self.bias, -1, count)
-        return self.replace(matrix=avals.resized(self.matrix, self.class_axis, count), bias=bias)
+        matrix, adapter = jax.tree.map(
+            lambda x: avals.resized(x, self.class_axis, count), (self.matrix, self.adapter)
+        )
+        return self.replace(matrix=matrix, adapter=adapter, bias=bias)
 
     @property
     def class_axis(self) -> int:
         return -2 if self.transposed else -1
+
+    @property
+    def feature_axis(self) -> int:
+        return -1 if self.transposed else -2
 
     @property
     def classes(self) -> int:
@@ -54,6 +66,12 @@ class Head(LogitsSource):
         """The gradient of float32 logits has 16 bits if the backward matmuls are in 16 bits."""
         narrows = self.logits_dtype == np.float32 and self.compute_dtype.itemsize == 2
         return self.compute_dtype if narrows else self.logits_dtype
+
+    def gradient_shape(self, name: str) -> avals.Shape:
+        shape = [*getattr(self, name).shape]
+        if name == "matrix":
+            shape[self.feature_axis] -= self.frozen_features
+        return tuple(shape)
 
     def logits(self) -> Array:
         accumulation_dtype = jnp.promote_types(self.compute_dtype, self.logits_dtype)
@@ -76,9 +94,15 @@ class Head(LogitsSource):
         if name == "hidden":
             matrix = self.matrix.astype(dlogits.dtype)
             return dot(dlogits, matrix, (-1, self.class_axis)).astype(dtype)
-        hidden = finite_or_zero(self.hidden.astype(dlogits.dtype))
-        operands = (dlogits, hidden) if self.transposed else (hidden, dlogits)
-        return dot(*operands, (row_dims, row_dims)).astype(dtype)
+        hidden = finite_or_zero(self.hidden[..., self.frozen_features :].astype(dlogits.dtype))
+        operands = [(hidden, row_dims), (dlogits, row_dims)]
+        if hidden.dtype == np.float32 and hidden.ndim == 2:
+            # A GPU's TensorFloat-32 instructions need the summed dimension to be contiguous. If that
+            # is so for neither operand, cuBLAS takes half as long again. The barrier keeps XLA from
+            # folding the transposition back into the matmul.
+            operands[0] = lax.optimization_barrier(hidden.T), (1,)
+        (a, a_dims), (b, b_dims) = operands[:: -1 if self.transposed else 1]
+        return dot(a, b, (a_dims, b_dims)).astype(dtype)
 
 
 def finite_or_zero(hidden: Array) -> Array:

@@ -128,7 +128,11 @@ class Job(Record):
     def zero_sums(self) -> Named:
         """Returns the initial values of `Results.summed` for a loop over chunks."""
         dtype = jnp.promote_types(self.head.rows.dtype, self.head.compute_dtype)
-        return {n: jnp.zeros_like(getattr(self.head, n), dtype) for n in self.wrt if n != "hidden"}
+        return {
+            name: jnp.zeros_like(getattr(self.head, name), dtype, self.head.gradient_shape(name))
+            for name in self.wrt
+            if name != "hidden"
+        }
 
 
 class ReducedLossJob(Job):

@@ -8,22 +8,21 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
 from jax_ops._core import avals
-from jax_ops._linear import chunk_sizes, mesh_layout
+from jax_ops._linear import adapter, chunk_sizes, mesh_layout
 from jax_ops._linear.devices import Devices, Gpu
 from jax_ops._linear.job import Job
 from jax_ops._linear.mesh_layout import MeshLayout
 from jax_ops._row_losses.cross_entropy import CrossEntropy
+from jax_ops._row_losses.distillation import DIVERGENCES, Distillation
 from jax_ops._row_losses.log_probs import LogProbs
 
 # With fewer logits per device, launching the route's many small kernels costs more than it saves.
 MIN_TENSOR_CORE_LOGITS = 20_000_000
-# Up to this soft cap, a 16-bit tanh gives the exponentials as precisely as bfloat16 holds them, and
-# the kernel's tanh is off by at most 3e-5 in a score.
+# Up to this soft cap, the kernels' tanh is off by at most 3e-5 in a score.
 _MAX_TENSOR_CORE_SOFTCAP = 128
 
 
@@ -38,14 +37,15 @@ class VmapLoop(NamedTuple):
 
 
 class Plan(NamedTuple):
-    route: str  # This is "hopper", "xla" or "partitioner".
+    route: str  # This is "hopper", "ampere", "xla" or "partitioner".
     # These sentences say why no faster route is taken. The fastest route has none.
     reasons: tuple[str, ...]
     layout: MeshLayout
     chunks: chunk_sizes.Chunks
     gpu: Gpu | None = None  # Only a tensor-core route has one.
-    # Each device pads its classes and its features by this many, to align the matmuls' operands.
-    padding: tuple[int, int] = (0, 0)
+    # To align the matmuls' operands, each device pads its classes by the first number, and its
+    # features to a multiple of the second.
+    padding: tuple[int, int] = (0, 1)
     vmap_loop: VmapLoop | None = None
 
 
@@ -57,6 +57,7 @@ def plan_job(
     If the job is one instance of some vmaps, `vmap_shape` has their sizes, and `vmap_axes` has the
     Explicit mesh axes that split the outermost one.
     """
+    job = adapter.abstract_joined(job)
     head, mesh = job.head, devices.mesh
     if any(map(jax.export.is_symbolic_dim, (*vmap_shape, *head.hidden.shape, head.classes))):
         reason = "A shape is symbolic, so the rows cannot be divided into chunks."
@@ -76,9 +77,10 @@ def plan_job(
     local = _with_sizes(job, (rows,), classes)
     reasons, alignment = _tensor_core_obstacles(local, devices), -classes % 64 if classes % 8 else 0
     if (gpu := devices.gpu) and not reasons:
-        # TMA needs the rows of every operand to be a multiple of 16 bytes. If the classes must be
-        # padded for that, they are padded to whole cache lines.
-        padding = 0 if head.transposed else alignment, -head.hidden.shape[-1] % 8
+        # The rows of every operand must be a multiple of 16 bytes. If the classes must be padded for
+        # that, they are padded to whole cache lines.
+        is_aligned = gpu.has_tma and all(x.transposed for x in job.heads.values())
+        padding = 0 if is_aligned else alignment, 8
         return Plan(gpu.route, (), layout, chunk_sizes.for_tensor_cores(local, gpu), gpu, padding)
 
     # cuBLAS is several times slower on rows that are not aligned to 16 bytes. In float32 it loses
@@ -89,7 +91,7 @@ def plan_job(
     alignment = alignment if devices.platform == "cuda" and is_worth_a_copy else 0
     padded = _with_sizes(job, (rows,), classes + alignment)
     chunks = chunk_sizes.for_xla(padded, str(devices.platform))
-    return Plan("xla", reasons, layout, chunks, padding=(alignment, 0))
+    return Plan("xla", reasons, layout, chunks, padding=(alignment, 1))
 
 
 def _layout_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
@@ -118,35 +120,31 @@ def _layout_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
 
 def _tensor_core_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
     """Says what keeps one device's share of a job off the tensor-core kernels."""
-    head, forward_pass = job.head, job.forward_pass
-    loss, scoring, logits = forward_pass.loss, forward_pass.scoring, head.rows.size * head.classes
-    has_smoothing = isinstance(loss, CrossEntropy) and loss.smoothing_mass is not None
+    loss, scoring, gpu = job.forward_pass.loss, job.forward_pass.scoring, devices.gpu
+    logits, heads = job.head.rows.size * job.head.classes, job.heads.values()
+    wide_matmuls = [str(x.compute_dtype) for x in heads if x.compute_dtype.itemsize != 2]
+    rounded_logits = [str(x.logits_dtype) for x in heads if x.logits_dtype != np.float32]
     obstacles = {
-        "The tensor-core kernels need a Hopper GPU, such as an H100 or H200.": devices.gpu is None,
-        "This build has no sm_90 kernels. Reinstall it with JAX_OPS_CUDA_ARCHITECTURES unset.": (
-            devices.gpu and not devices.has_kernels
-        ),
-        "JAX_OPS_TENSOR_CORES is 0. Unset it.": not head.tensor_cores_enabled,
+        "The tensor-core kernels need an Ampere, Ada or Hopper GPU, or an sm_120 one.": gpu is None,
+        "This build has no tensor-core kernels for this GPU. Reinstall it with "
+        "JAX_OPS_CUDA_ARCHITECTURES unset.": gpu and not devices.has_kernels,
+        "JAX_OPS_TENSOR_CORES is 0. Unset it.": job.head.tensor_cores == "0",
         "An exported program must run on any GPU.": devices.is_export,
-        f"The matmuls are in {head.compute_dtype}. The tensor-core kernels need bfloat16 operands, "
-        "or compute_dtype=jnp.bfloat16.": head.compute_dtype != jnp.bfloat16,
-        f"logits_dtype is {head.logits_dtype}. The tensor-core kernels need float32.": (
-            head.logits_dtype != np.float32
+        f"The matmuls are in {' and '.join(dict.fromkeys(wide_matmuls))}. The tensor-core kernels "
+        "need bfloat16 or float16 operands, or compute_dtype=jnp.bfloat16.": wide_matmuls,
+        f"logits_dtype is {' and '.join(dict.fromkeys(rounded_logits))}. The tensor-core kernels "
+        "need float32.": rounded_logits,
+        "This loss has no tensor-core kernel.": (
+            type(loss) not in (CrossEntropy, LogProbs, Distillation)
         ),
-        "This loss has no tensor-core kernel.": type(loss) not in (CrossEntropy, LogProbs),
-        "The tensor-core kernels take at most 2 ids per row.": (
-            forward_pass.ids is not None and forward_pass.ids.shape[-1] > 2
+        "The JSD has no tensor-core kernel.": (
+            isinstance(loss, Distillation) and DIVERGENCES[loss.divergence] == "jsd"
+        ),
+        "Distillation has tensor-core kernels only for Hopper.": (
+            isinstance(loss, Distillation) and gpu and gpu.route != "hopper"
         ),
         f"The tensor-core kernels take a softcap of at most {_MAX_TENSOR_CORE_SOFTCAP}.": (
-            scoring.softcap > _MAX_TENSOR_CORE_SOFTCAP
-        ),
-        # The stored exponential includes the cap's derivative, so its logarithm is not the score.
-        "The tensor-core kernels do not combine a softcap with an entropy.": (
-            scoring.softcap and isinstance(loss, LogProbs) and loss.with_entropy
-        ),
-        # The kernel that turns a stored tanh into dlogits has no temperature.
-        "The tensor-core kernels do not combine a softcap, label smoothing and a temperature.": (
-            scoring.softcap and has_smoothing and scoring.inverse_temperature is not None
+            max(scoring.softcap, scoring.teacher_softcap) > _MAX_TENSOR_CORE_SOFTCAP
         ),
         f"A device has only {logits:,} logits. The tensor-core kernels pay from "
         f"{MIN_TENSOR_CORE_LOGITS:,} on.": logits < MIN_TENSOR_CORE_LOGITS,
@@ -165,7 +163,7 @@ def _plan_vmap(
     """Plans a vmap that is more than extra rows, such as one for per-example gradients."""
     head, budget = job.head, chunk_sizes.MIN_CHUNK_BYTES[str(devices.platform)]
     logits_bytes = head.rows.size * chunk_sizes.bytes_per_row(job, with_dlogits=bool(job.wrt))
-    gradient_bytes = head.matrix.size * head.rows.dtype.itemsize * ("matrix" in job.wrt)
+    gradient_bytes = chunk_sizes.sum_bytes(job) * ("matrix" in job.wrt)
     too_small = (
         "A vmap maps the kernel, or needs its gradient for each instance, and the instances are "
         "too few or too small to run one at a time. If the sum of their gradients will do, put "

@@ -65,7 +65,8 @@ class Projection(Head):
             logits = checks.float_type("logits_dtype", logits_dtype)
         axes = _checked_axes(vocabulary_axes, avals.mesh_of(x, matrix))
         precision = jax.default_matmul_precision.value or "default"
-        tensor_cores = os.environ.get("JAX_OPS_TENSOR_CORES") != "0"
+        tensor_cores = os.environ.get("JAX_OPS_TENSOR_CORES") or "1"
+        checks.one_of("JAX_OPS_TENSOR_CORES", tensor_cores, ("0", "1", "ampere"))
         options = transposed, compute, logits, precision, size, axes, tensor_cores
         return Projection(x, matrix, checked_bias, *options)
 

@@ -50,7 +50,7 @@ def run(job: Job, layout: MeshLayout, route: _Run) -> Results:
             axes,
         )
 
-    return run_padded(job, layout.class_padding, 0, run_divisible)
+    return run_padded(job, layout.class_padding, 1, run_divisible)
 
 
 def shard_mapped(

@@ -93,9 +93,9 @@ class LogProbs(RowLoss[Statistics]):
         )
         return {"max": s.max, "softmax_scale": softmax_scale, "log_term_scale": log_term_scale}
 
-    def id_gradients(self, ids: Array, s: Statistics, d: Statistics) -> Named:
-        """Returns the ids without duplicates, and dx at each of them."""
-        ids, dlog_p, log_p = _deduplicated(ids, d.log_probs, s.log_probs)
+    def id_gradients(self, ids: Array, s: Statistics, d: Statistics, **per_id: Array) -> Named:
+        """Returns the ids without duplicates, dx at each of them, and `per_id` in their order."""
+        ids, dlog_p, log_p, *others = _deduplicated(ids, d.log_probs, s.log_probs, *per_id.values())
         p, dtotal = jnp.exp(log_p), d.log_probs.sum(-1, keepdims=True)
         # At a dominant class `dlog_p - dtotal` would cancel, so the remaining ids are summed anew.
         dremaining = jnp.where(s.log_probs > _DOMINANT, 0, d.log_probs).sum(-1, keepdims=True)
@@ -104,7 +104,8 @@ class LogProbs(RowLoss[Statistics]):
         )
         through_sum = p * d.sum_exp_minus_one[..., None] * (1 + s.sum_exp_minus_one[..., None])
         through_entropy = d.entropy[..., None] * times_or_zero(p, log_p + s.entropy[..., None])
-        return {"ids": ids, "entries": dx + (through_sum - through_entropy)}
+        out = {"ids": ids, "entries": dx + (through_sum - through_entropy)}
+        return out | dict(zip(per_id, others, strict=True))
 
 
 def _at_ids(x: Array, ids: Array) -> Array:
@@ -112,18 +113,18 @@ def _at_ids(x: Array, ids: Array) -> Array:
     return jnp.take_along_axis(x, jnp.maximum(ids, 0), -1, mode="promise_in_bounds")
 
 
-def _deduplicated(ids: Array, cotangents: Array, log_p: Array) -> tuple[Array, Array, Array]:
+def _deduplicated(ids: Array, cotangents: Array, *others: Array) -> tuple[Array, ...]:
     """Gives one of a row's equal ids the sum of their cotangents, and makes the rest NO_CLASS.
 
-    The three arrays may come back in another order along the ids.
+    All the arrays may come back in another order along the ids.
     """
     if ids.shape[-1] == 1:
-        return ids, cotangents, log_p
+        return ids, cotangents, *others
     if ids.shape[-1] == 2:  # A sort would take longer than a short row's gradient.
         are_equal, is_last = ids[..., :1] == ids[..., 1:], jnp.arange(2) == 1
         cotangents = jnp.where(are_equal, cotangents[..., :1] + cotangents[..., 1:], cotangents)
-        return jnp.where(are_equal & is_last, NO_CLASS, ids), cotangents, log_p
-    ids, cotangents, log_p = lax.sort((ids, cotangents, log_p))
+        return jnp.where(are_equal & is_last, NO_CLASS, ids), cotangents, *others
+    ids, cotangents, *others = lax.sort((ids, cotangents, *others))  # type: ignore[assignment]
 
     def shifted(x: Array, step: int) -> Array:
         return jnp.pad(x[..., step:], [(0, 0)] * (x.ndim - 1) + [(0, step)], constant_values=-1)
@@ -132,7 +133,7 @@ def _deduplicated(ids: Array, cotangents: Array, log_p: Array) -> tuple[Array, A
     for step in (2**i for i in range((ids.shape[-1] - 1).bit_length())):
         cotangents += jnp.where(shifted(ids, step) == ids, shifted(cotangents, step), 0)
     is_first = jnp.diff(ids, prepend=np.int32(NO_CLASS)) != 0
-    return jnp.where(is_first, ids, NO_CLASS), cotangents, log_p
+    return jnp.where(is_first, ids, NO_CLASS), cotangents, *others
 
 
 def log_probs_of(

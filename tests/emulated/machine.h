@@ -1,8 +1,9 @@
-// A model of one Hopper cluster of two blocks, written from the PTX manual. Each thread is a
-// coroutine.
+// A model of one thread block, or one Hopper cluster of two, written from the PTX manual. Each
+// thread is a coroutine.
 //
-// Whatever is asynchronous happens at the worst time: a load lands at once, and a wgmma or a store
-// reads its operands only when a thread waits for it. Shared memory starts as NaN.
+// Whatever is asynchronous happens at the worst time: a TMA load lands at once, and a wgmma or a
+// store reads its operands only when a thread waits for it. A cp.async spoils its destination at
+// once, and fills it only when its thread waits. Shared memory starts as NaN.
 #pragma once
 
 #include <ucontext.h>
@@ -38,12 +39,13 @@ struct Barrier {
 };
 struct Warp {
   Meeting meeting;
-  uint32_t words[2][32];
+  uint32_t words[2][32][6];
 };
 struct Block {
   std::vector<uint16_t> shared;
   std::map<uint32_t, Barrier> barriers;
   Warp warps[32];
+  Meeting meeting;
 
   uint16_t& at(uint32_t address) { return shared.at(address / 2); }
   uint16_t& swizzled(uint32_t address, int row_bytes = 128) {
@@ -55,11 +57,11 @@ struct Thread {
   int index, rank;
   std::function<bool()> can_go = [] { return true; };
   bool done = false, unshown_writes = false;
-  std::vector<Work> uncommitted_wgmmas;
-  std::deque<Work> wgmma_groups, stores;
+  std::vector<Work> uncommitted;  // These are wgmmas or copies.
+  std::deque<Work> groups, stores;
 };
 struct Cluster {
-  Block blocks[2];
+  std::vector<Block> blocks;
   Meeting meeting;
   int index, count, threads;
   Work kernel;
@@ -89,12 +91,21 @@ inline void meet(Meeting& meeting, int size) {
   wait_until([&meeting, round] { return meeting.round != round; });
 }
 
-// Returns the words of all the warp's lanes, which stay valid until the call after the next.
-inline const uint32_t* gather(uint32_t word) {
-  uint32_t* words = warp().words[warp().meeting.round % 2];
-  words[thread().index % 32] = word;
+// Takes up to six words of each lane, and returns those of all the warp's lanes. They stay valid
+// until the call after the next.
+template <class... Words>
+const auto& gather(Words... given) {
+  auto& words = warp().words[warp().meeting.round % 2];
+  uint32_t* word = words[thread().index % 32];
+  ((*word++ = given), ...);
   meet(warp().meeting, 32);
   return words;
+}
+
+inline void commit() {
+  thread().groups.push_back([group = std::move(thread().uncommitted)] {
+    for (const Work& work : group) work();
+  });
 }
 
 inline void finish_all_but(std::deque<Work>& queue, size_t pending) {
@@ -136,7 +147,8 @@ inline void store(uint32_t from, const TensorMap& map, int row, int column, bool
 }
 
 // Reads the 16 values of an operand's row i, from the manual's layouts for a 128-byte swizzle.
-inline void read_16(uint64_t descriptor, bool transposed, int i, float* out) {
+template <class T>
+void read_16(uint64_t descriptor, bool transposed, int i, float* out) {
   const auto field = [&](int bit) { return uint32_t(descriptor >> bit & 0x3fff) * 16; };
   require(descriptor >> 62 == 1, "only one swizzle is emulated");
   const uint32_t start = field(0), leading = field(16), stride = field(32);
@@ -145,7 +157,7 @@ inline void read_16(uint64_t descriptor, bool transposed, int i, float* out) {
     const uint32_t offset = transposed
                                 ? i % 64 * 2 + i / 64 * leading + d % 8 * 128 + d / 8 * stride
                                 : i % 8 * 128 + i / 8 * stride + d * 2;
-    out[d] = to_float(BFloat{current.swizzled(start + offset)});
+    out[d] = to_float(T{current.swizzled(start + offset)});
   }
 }
 
@@ -165,7 +177,7 @@ inline void run(Cluster& current, int shared_bytes) {
   constexpr size_t kStack = 1 << 16;
   cluster = &current;
   for (Block& block : current.blocks) block.shared.assign((16 + shared_bytes) / 2, 0xffff);
-  std::vector<Thread> threads(2 * current.threads);
+  std::vector<Thread> threads(current.blocks.size() * current.threads);
   const std::unique_ptr<char[]> stacks(new char[threads.size() * kStack]);
   for (size_t i = 0; i < threads.size(); ++i) {
     threads[i].index = i % current.threads, threads[i].rank = i / current.threads;
@@ -183,6 +195,17 @@ inline void run(Cluster& current, int shared_bytes) {
       require(current.fault.empty(), current.fault.c_str());
     }
     require(moved, "every thread is waiting");
+  }
+}
+
+// Runs at most two clusters, so that each of them has several tiles.
+template <class Op>
+void launch(const Op& op) {
+  const int count = op.shape.template blocks<Op>(2 * Op::kClusterSize) / Op::kClusterSize;
+  for (int index = 0; index < count; ++index) {
+    Cluster current{
+        std::vector<Block>(Op::kClusterSize), {}, index, count, Op::kThreads, [&] { op(); }};
+    run(current, Op::kSharedBytes);
   }
 }
 

@@ -1,9 +1,11 @@
-// The Hopper targets as CPU handlers, for ctypes. With this folder first on the include path, their
-// sources get the emulated instructions.
+// The linear head's targets as CPU handlers, for ctypes. With this folder first on the include
+// path, their sources get the emulated instructions.
 #include "ffi/binding.cc"
 #include "ffi/call.cc"
+#include "ops/head_backward.sm_80.cu"
 #include "ops/head_backward.sm_90a.cu"
-#include "ops/head_dlogits.sm_90a.cu"
+#include "ops/head_dlogits.sm_80.cu"
+#include "ops/head_forward.sm_80.cu"
 #include "ops/head_forward.sm_90a.cu"
 
 // Returns "name;operands;results" for a target, or null past the last one.

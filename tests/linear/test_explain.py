@@ -169,13 +169,17 @@ def test_a_mesh_that_only_the_labels_name():
         ("NVIDIA H100 PCIe", "hopper"),
         ("NVIDIA GH200 480GB", "hopper"),
         ("NVIDIA B200", "xla"),
-        ("NVIDIA A100-SXM4-80GB", "xla"),
+        ("NVIDIA GeForce RTX 2080 Ti", "xla"),
+        ("NVIDIA A100-SXM4-80GB", "ampere"),
+        ("NVIDIA L4", "ampere"),
+        ("NVIDIA GeForce RTX 5090", "ampere"),
     ],
 )
 def test_the_route_follows_the_meshs_devices(kind, route, monkeypatch):
     """The devices of this host do not count, whatever they are."""
     signature = backend.Signature(["hidden"], ["label_score", "max", "sum_exp_minus_one"], [])
-    monkeypatch.setitem(backend.SIGNATURES, "head_forward", signature)
+    for name in "hopper", "ampere":
+        monkeypatch.setitem(backend.SIGNATURES, f"head_forward_{name}", signature)
     mesh = AbstractMesh(
         (2,), ("x",), (AxisType.Auto,), abstract_device=AbstractDevice(kind, None, "gpu")
     )
@@ -184,7 +188,7 @@ def test_the_route_follows_the_meshs_devices(kind, route, monkeypatch):
     ]
     lowered = jax.jit(partial(mean)).trace(*arrays).lower(lowering_platforms=("cuda",))
     assert [plan.route for plan in plans_in(lowered.as_text())] == [route]
-    assert ("jax_ops_head_forward" in lowered.as_text()) == (route == "hopper")
+    assert (f"jax_ops_head_forward_{route}" in lowered.as_text()) == (route != "xla")
 
 
 def forward_mode(hidden, kernel, labels):

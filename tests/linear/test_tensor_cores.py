@@ -1,11 +1,7 @@
-"""The linear loss's route on Hopper. Anywhere else its kernels' sources run on an emulator."""
+"""The linear loss on the tensor-core routes. test_tensor_cores_losses.py has the other losses."""
 
-import ctypes
 import operator
-import os
-import subprocess
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,60 +22,15 @@ from support import (
 )
 from support import references as ref
 from support.heads import check_head, draw, draw_with_options
+from support.routes import check_on_route, on_ampere_first, on_both_routes, on_hopper_first
 from support.strategies import generators
 
 import jax_ops
-from jax_ops._core import backend
-from jax_ops._linear import devices, plan
 
-TESTS = Path(__file__).parents[1]
 reductions = pytest.mark.parametrize("reduction", ["none", "mean"])
-pytestmark = pytest.mark.usefixtures("route")
 
 
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    """Registers the targets for the CPU, and returns their signatures."""
-    path, folders = tmp_path_factory.mktemp("emulated") / "module.so", [TESTS / "emulated"]
-    folders += TESTS.parent / "cuda", jax.ffi.include_dir()
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-w", "-shared", "-fPIC"]
-    options = ["-fvisibility=hidden", "-Wno-psabi", *(f"-I{folder}" for folder in folders)]
-    subprocess.run([*compiler, *options, folders[0] / "module.cc", "-o", path], check=True)
-    library, handler, signatures = ctypes.CDLL(path), ctypes.c_void_p(), {}
-    library.describe.restype = ctypes.c_char_p
-    while text := library.describe(ctypes.c_size_t(len(signatures)), ctypes.byref(handler)):
-        name, operands, results = text.decode().split(";")
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-        signature = backend.Signature(operands.split(), results.split(), [])
-        signatures[name.removeprefix("jax_ops_")] = signature
-    return signatures
-
-
-def emulate(request, monkeypatch):
-    for name, signature in request.getfixturevalue("emulator").items():
-        monkeypatch.setitem(backend.SIGNATURES, name, signature)
-    gpu = devices.Gpu("hopper", 132, *backend.cpu.sm90_geometry)
-    monkeypatch.setattr(devices, "tensor_core_gpu", lambda lowering: gpu)
-
-
-@pytest.fixture(scope="module")
-def route(request):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(plan, "MIN_TENSOR_CORE_LOGITS", 0)
-        monkeypatch.delenv("JAX_OPS_TENSOR_CORES", raising=False)
-        # Not the package's own detection, so that a Hopper GPU which it misses fails the tests.
-        on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-        if not on_hopper:
-            emulate(request, monkeypatch)
-        with jax.default_device(None if on_hopper else jax.devices("cpu")[0]):
-            yield
-
-
-def check_on_route(args, options, **others):
-    targets = set(custom_calls(check_head(args, options, route="hopper", **others).as_text()))
-    assert targets and all(target.startswith("head_") for target in targets)
-
-
+@on_hopper_first
 @pytest.mark.parametrize(
     ("reduction", "softcap"),
     [("none", None), ("mean", None), ("sum", 30.0), exhaustive("none", 3.0)],
@@ -92,38 +43,26 @@ def check_on_route(args, options, **others):
     st.sampled_from([None, None, 100]),
     st.sampled_from([None, None, [0], [1]]),
 )
-def test_any_shape_and_options(reduction, softcap, rng, rows, features, columns, chunk_size, wrt):
+def test_any_shape_and_options(
+    route, reduction, softcap, rng, rows, features, columns, chunk_size, wrt
+):
     """Five drawn examples may all miss an option, so the reduction and the cap are not drawn."""
     args, options = draw_with_options(rng, rows, features, columns, "bfloat16")
     options |= {"reduction": reduction, "softcap": softcap}
-    if softcap and "label_smoothing" in options:
-        options.pop("temperature", None)
-    check_on_route(args, options | {"chunk_size": chunk_size}, wrt=wrt)
+    check_on_route(route, args, options | {"chunk_size": chunk_size}, wrt=wrt)
 
 
-@given(
-    generators,
-    st.sampled_from([(1,), (3, 43), (300,)]),
-    st.sampled_from([5, 256, 601]),
-    st.sampled_from([None, None, 100]),
-)
-@pytest.mark.parametrize("ids_per_row", [None, 2])
-def test_log_probs(ids_per_row, rng, rows, columns, chunk_size):
-    args, options = heads.draw_for_log_probs(rng, rows, 64, columns, "bfloat16", ids_per_row)
-    if options["return_entropy"]:
-        options.pop("softcap", None)
-    check_on_route(args, options | {"chunk_size": chunk_size}, pair=heads.LOG_PROBS)
-
-
+@on_hopper_first
 @pytest.mark.parametrize(("transposed", "chunk_size"), [(False, 100), exhaustive(True, None)])
-def test_transducer(transposed, chunk_size, rng):
+def test_transducer(route, transposed, chunk_size, rng):
     program = heads.check_transducer(rng, (3, 14, 6, 64, 300), "bfloat16", transposed, chunk_size)
     others = {name for name in custom_calls(program.as_text()) if not name.startswith("head_")}
     assert others == {"rnnt_lattice"}
 
 
+@on_hopper_first
 @pytest.mark.parametrize("used", [0, 1], ids=["log_probs", "entropy"])
-def test_one_result_of_log_probs(used, rng):
+def test_one_result_of_log_probs(route, used, rng):
     """The logits are far from 0, the bias masks a tile, and only an entropy takes a pass."""
     hidden, kernel, _, ids = draw(rng, (70,), 16, 600, "bfloat16", level=-100)
     args = (
@@ -140,72 +79,85 @@ def test_one_result_of_log_probs(used, rng):
         wrt=[1, 2],
     )
     calls = custom_calls(program.as_text())
-    assert (calls.count("head_forward"), calls.count("head_dlogits_with_entropy")) == (3, used)
+    assert (calls.count(f"head_forward_{route}"), calls.count("head_dlogits_with_entropy")) == (
+        3,
+        used,
+    )
 
 
+@on_both_routes
 @pytest.mark.parametrize(
     ("rows", "features", "columns"),
     [(2400, 8, 300), (20, 384, 2100), (20, 8, 5000)],
     ids=["two bands of rows", "pairs along n, and a split sum", "many tiles a block"],
 )
-def test_schedules(rows, features, columns, rng):
-    check_on_route(draw(rng, (rows,), features, columns, "bfloat16"), {"reduction": "mean"})
+def test_schedules(route, rows, features, columns, rng):
+    check_on_route(route, draw(rng, (rows,), features, columns, "bfloat16"), {"reduction": "mean"})
 
 
+@on_hopper_first
 @pytest.mark.parametrize(("transposed", "chunk_size"), [(True, 2100), exhaustive(False, None)])
-def test_a_small_kernels_gradient_is_summed_in_parts(transposed, chunk_size, rng):
+def test_a_small_kernels_gradient_is_summed_in_parts(route, transposed, chunk_size, rng):
     hidden, kernel, _, labels = draw(rng, (4200,), 8, 270, "bfloat16")
     labels[:1000] = -100
     options = {"reduction": "mean", "label_smoothing": 0.125, "chunk_size": chunk_size}
     args = hidden, kernel.T if transposed else kernel, None, labels
-    check_on_route(args, options | {"transpose_kernel": transposed}, wrt=[1])
+    check_on_route(route, args, options | {"transpose_kernel": transposed}, wrt=[1])
 
 
+@on_both_routes
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("chunk_size", [None, 30])
-def test_the_kernels_gradient_in_each_layout(transposed, chunk_size, rng):
+def test_the_kernels_gradient_in_each_layout(route, transposed, chunk_size, rng):
     """Its last tiles are ragged both ways. Chunks add in float32."""
     hidden, kernel, _, labels = draw(rng, (70,), 264, 296, "bfloat16")
     options = {"transpose_kernel": transposed, "chunk_size": chunk_size, "reduction": "mean"}
-    check_on_route((hidden, kernel.T if transposed else kernel, None, labels), options, wrt=[1])
+    check_on_route(
+        route, (hidden, kernel.T if transposed else kernel, None, labels), options, wrt=[1]
+    )
 
 
+@on_hopper_first
 @pytest.mark.parametrize("level", [-100, exhaustive(100)])
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.125}], ids=["plain", "smoothed"])
-def test_logits_far_from_zero(level, options, rng):
-    check_on_route(draw(rng, (100,), 512, 700, "bfloat16", level, spread=4), options)
+def test_logits_far_from_zero(route, level, options, rng):
+    check_on_route(route, draw(rng, (100,), 512, 700, "bfloat16", level, spread=4), options)
 
 
+@on_hopper_first
 @reductions
-def test_cap_with_smoothing(reduction, rng, x64):
+def test_cap_with_smoothing(route, reduction, rng, x64):
     hidden, kernel, _, labels = draw(rng, (70,), 16, 300, "bfloat16", spread=20)
     options = {"softcap": 30.0, "label_smoothing": 0.25, "num_classes": 290, "reduction": reduction}
-    check_on_route((hidden, kernel, np.zeros(300, np.float32), labels % 290), options)
+    check_on_route(route, (hidden, kernel, np.zeros(300, np.float32), labels % 290), options)
 
 
+@on_hopper_first
 @reductions
 @pytest.mark.parametrize("peak", [69, 71, *map(exhaustive, (100, 1000, 1e30)), -1e30])
-def test_rows_whose_max_is_far_from_the_first_tile(peak, reduction, rng):
+def test_rows_whose_max_is_far_from_the_first_tile(route, peak, reduction, rng):
     """Only the first row has the peak, and its label is not there."""
     hidden, kernel, _, labels = draw(rng, (260,), 8, 520, "bfloat16", spread=0.1)
     hidden[:, 0], kernel[0], labels[0] = 0, 0, 300
     hidden[0, 0], kernel[0, 400 if peak > 0 else slice(256)] = 1, peak
-    check_on_route((hidden, kernel, None, labels), {"reduction": reduction}, wrt=[1])
+    check_on_route(route, (hidden, kernel, None, labels), {"reduction": reduction}, wrt=[1])
 
 
+@on_hopper_first
 @reductions
-def test_classes_that_the_bias_masks(reduction, rng):
+def test_classes_that_the_bias_masks(route, reduction, rng):
     hidden, kernel, _, labels = draw(rng, (9,), 8, 600, "bfloat16")
     bias = np.where(np.arange(600) < 530, -np.inf, 500).astype(np.float32)
     options = {"reduction": reduction, "return_aux": True}
-    check_on_route((hidden, kernel, bias, 530 + labels % 70), options)
+    check_on_route(route, (hidden, kernel, bias, 530 + labels % 70), options)
 
 
+@on_hopper_first
 @reductions
 @pytest.mark.parametrize(
     ("logit", "expected", "slope"), [(18, 1.523e-8, 1.523e-8), (-100, 100, 1), (-1000, 1000, 1)]
 )
-def test_a_label_far_from_the_other_class(logit, expected, slope, reduction):
+def test_a_label_far_from_the_other_class(route, logit, expected, slope, reduction):
     def f(kernel):
         return heads.ours(jnp.bfloat16([[1]]), kernel, None, [0], reduction=reduction).sum()
 
@@ -213,21 +165,25 @@ def test_a_label_far_from_the_other_class(logit, expected, slope, reduction):
     assert_close(got, (expected, np.array([[-slope, slope]])))
 
 
+@on_hopper_first
 @pytest.mark.parametrize(
     "pair", [(heads.ours, heads.reference), heads.LOG_PROBS], ids=["loss", "log_probs"]
 )
 @pytest.mark.parametrize("offset", [0, 2**20])
-def test_a_temperature_for_each_row(offset, pair, rng):
+def test_a_temperature_for_each_row(route, offset, pair, rng):
     """The logits are multiples of 1/4, which stay exact beside the offset."""
     hidden, kernel = (rng.integers(-2, 3, shape) / 2 for shape in [(300, 8), (8, 600)])
     bias, labels = np.full(600, offset, np.float32), rng.integers(0, 600, 300)
     options = {"temperature": np.float32(np.exp(rng.uniform(-2, 4, 300))), "chunk_size": 200}
     options |= {"return_entropy": True} if pair is heads.LOG_PROBS else {"label_smoothing": 0.125}
-    check_on_route((jnp.bfloat16(hidden), jnp.bfloat16(kernel), bias, labels), options, pair=pair)
+    check_on_route(
+        route, (jnp.bfloat16(hidden), jnp.bfloat16(kernel), bias, labels), options, pair=pair
+    )
 
 
+@on_ampere_first
 @pytest.mark.parametrize("masked_by", ["label", "weight", "cotangent"])
-def test_a_masked_row_may_have_an_invalid_temperature(masked_by, rng):
+def test_a_masked_row_may_have_an_invalid_temperature(route, masked_by, rng):
     hidden, kernel, _, labels = draw(rng, (9,), 8, 300, "bfloat16")
     real = np.arange(9) != 2
     labels = np.where(real | (masked_by != "label"), labels, -100)
@@ -238,12 +194,13 @@ def test_a_masked_row_may_have_an_invalid_temperature(masked_by, rng):
         return losses.sum(where=real | (masked_by != "cotangent"))
 
     f = jax.jit(jax.value_and_grad(loss, (0, 1)))
-    assert [plan.route for plan in jax_ops.explain(f, hidden, kernel, real * 0.7)] == ["hopper"]
+    assert [plan.route for plan in jax_ops.explain(f, hidden, kernel, real * 0.7)] == [route]
     assert_close(f(hidden, kernel, real * 0.7), f(hidden, kernel, np.full(9, 0.7)))
 
 
+@on_hopper_first
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.125])
-def test_a_nan_row_under_a_cap_reaches_the_gradient_of_every_class(label_smoothing, rng):
+def test_a_nan_row_under_a_cap_reaches_the_gradient_of_every_class(route, label_smoothing, rng):
     hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
     hidden[2] = np.nan
     options = {"softcap": 30.0, "label_smoothing": label_smoothing, "reduction": "mean"}
@@ -251,16 +208,18 @@ def test_a_nan_row_under_a_cap_reaches_the_gradient_of_every_class(label_smoothi
     assert np.isnan(gradient(np.zeros(300, np.float32))).all()
 
 
-def test_the_cap_keeps_the_prediction():
+@on_hopper_first
+def test_the_cap_keeps_the_prediction(route):
     logits, best = np.zeros((3, 600)), [7, 300, 599]
     logits[:, ::256], logits[range(3), best] = 280, 400
     args = jnp.eye(3, dtype="bfloat16"), jnp.bfloat16(logits), None, best
     f = jax.jit(lambda: heads.ours(*args, softcap=30.0, return_aux=True)[1].prediction)
-    assert f().tolist() == best and custom_calls(f.lower().as_text()) == ["head_forward"]
+    assert f().tolist() == best and custom_calls(f.lower().as_text()) == [f"head_forward_{route}"]
 
 
+@on_hopper_first
 @pytest.mark.parametrize("fault", ["nan", "label"])
-def test_a_bad_row_that_is_masked_afterwards(fault, rng):
+def test_a_bad_row_that_is_masked_afterwards(route, fault, rng):
     hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
     if fault == "label":
         labels[2] = 300
@@ -268,20 +227,25 @@ def test_a_bad_row_that_is_masked_afterwards(fault, rng):
         hidden[2] = np.nan
     real = np.arange(5) != 2
     check_on_route(
-        (hidden, kernel, None, labels), {}, around=lambda f: lambda *xs: f(*xs).sum(where=real)
+        route,
+        (hidden, kernel, None, labels),
+        {},
+        around=lambda f: lambda *xs: f(*xs).sum(where=real),
     )
 
 
+@on_hopper_first
 @pytest.mark.parametrize("weight", [1e-25, 1e25])
-def test_weights_of_any_size(weight, rng):
+def test_weights_of_any_size(route, weight, rng):
     hidden, kernel, _, labels = draw(rng, (9,), 8, 300, "bfloat16")
     bias = np.float32(65) * (np.arange(300) >= 256)
     options = {"reduction": "sum", "weights": np.float32(weight)}
-    check_on_route((hidden, kernel, bias, labels), options)
+    check_on_route(route, (hidden, kernel, bias, labels), options)
 
 
+@on_ampere_first
 @pytest.mark.parametrize("options", [{}, {"reduction": "mean"}, {"chunk_size": 2}], ids=str)
-def test_every_row_ignored(options):
+def test_every_row_ignored(route, options):
     def f(hidden, kernel):
         return heads.ours(hidden, kernel, None, [-100] * 5, **options).sum()
 
@@ -291,17 +255,21 @@ def test_every_row_ignored(options):
     assert not any(np.any(x) for x in jax.tree.leaves(got))
 
 
+@on_hopper_first
 @reductions
-def test_a_nan_row_of_weight_zero_that_is_measured_spoils_no_gradient(reduction, rng):
+def test_a_nan_row_of_weight_zero_that_is_measured_spoils_no_gradient(route, reduction, rng):
     hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
     hidden[2] = np.nan
     options = {"weights": np.arange(5) != 2, "return_aux": True, "reduction": reduction}
-    check_on_route((hidden, kernel, None, labels), options, around=lambda f: lambda *xs: f(*xs)[0])
+    check_on_route(
+        route, (hidden, kernel, None, labels), options, around=lambda f: lambda *xs: f(*xs)[0]
+    )
 
 
+@on_hopper_first
 @reductions
 @pytest.mark.parametrize("fault", ["nan", "inf", "label"])
-def test_a_bad_row_is_nan_alone(fault, reduction, rng):
+def test_a_bad_row_is_nan_alone(route, fault, reduction, rng):
     hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
     if fault == "label":
         labels[2] = 300
@@ -313,7 +281,8 @@ def test_a_bad_row_is_nan_alone(fault, reduction, rng):
     assert np.isnan(gradient.astype(float)).all(1).tolist() == [False, False, True, False, False]
 
 
-def test_three_products_that_repeat_to_the_bit_and_raise_no_alarm(rng):
+@on_hopper_first
+def test_three_products_that_repeat_to_the_bit_and_raise_no_alarm(route, rng):
     hidden, kernel, _, labels = draw(rng, (300,), 8, 300, "bfloat16")
     labels[40:] = -100
     f = with_gradients(lambda h, k: heads.ours(h, k, None, labels))
@@ -321,11 +290,12 @@ def test_three_products_that_repeat_to_the_bit_and_raise_no_alarm(rng):
         assert_same_bits(f(hidden, kernel), f(hidden, kernel))
     text = jax.jit(f).lower(hidden, kernel).compile().as_text()
     # The first tile, the product itself, and the rows that are made again.
-    assert custom_calls(text).count("head_forward") == 3
+    assert custom_calls(text).count(f"head_forward_{route}") == 3
 
 
+@on_hopper_first
 @reductions
-def test_exported_programs_take_the_portable_route(reduction, rng):
+def test_exported_programs_take_the_portable_route(route, reduction, rng):
     hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
     f = jax.jit(with_gradients(lambda h, k: heads.ours(h, k, None, labels, reduction=reduction)))
     exported = jax.export.export(f, disabled_checks=jax_ops.export_checks())(hidden, kernel)
@@ -335,23 +305,28 @@ def test_exported_programs_take_the_portable_route(reduction, rng):
     assert_close(gradients, dexpected, 1e-2, terms=0.1)
 
 
+@pytest.mark.parametrize("emulated_route", ["hopper", exhaustive("ampere")], indirect=True)
 @pytest.mark.parametrize(
     ("table", "columns"),
     [(P(), 600), (P(("x", "y")), 600), (P("x", "y"), 600), (P("x"), 601), (P("x"), 21)],
     ids=str,
 )
-def test_the_default_layout_of_several_auto_axes(table, columns, request, monkeypatch, rng):
-    emulate(request, monkeypatch)
+def test_the_default_layout_of_several_auto_axes(table, columns, emulated_route, rng):
     args = draw(rng, (4, 9), 8, columns, "bfloat16")
     args[3][:3] = -100
     with jax.set_mesh(Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"))):
         options = {"reduction": "mean", "label_smoothing": 0.125}
-        check_on_route(args, options, place=lambda xs: jax.device_put(xs, [P("x"), table, P("x")]))
+        check_on_route(
+            emulated_route,
+            args,
+            options,
+            place=lambda xs: jax.device_put(xs, [P("x"), table, P("x")]),
+        )
 
 
+@pytest.mark.parametrize("emulated_route", ["hopper", exhaustive("ampere")], indirect=True)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
-def test_split_rows_and_classes(kind, request, monkeypatch):
-    emulate(request, monkeypatch)
+def test_split_rows_and_classes(kind, emulated_route):
     rng, manual = np.random.default_rng(kind.value), kind == AxisType.Manual
     hidden, kernel, _, labels = draw(rng, (4, 49), 8, 600, "bfloat16")
     bias = np.float32(200) * (np.arange(600) >= 300)
@@ -372,9 +347,12 @@ def test_split_rows_and_classes(kind, request, monkeypatch):
 
     options |= {} if manual else {"vocabulary_axes": "y"}
     with jax.set_mesh(mesh):
-        check_on_route((hidden, kernel, bias, labels), options, around=around, place=place)
+        check_on_route(
+            emulated_route, (hidden, kernel, bias, labels), options, around=around, place=place
+        )
 
 
+@on_hopper_first
 @pytest.mark.parametrize(
     "head",
     [
@@ -384,7 +362,7 @@ def test_split_rows_and_classes(kind, request, monkeypatch):
     ],
     ids=["a mask under a cap", "a mask after a cap", "padding and a factor"],
 )
-def test_lazy_logits(head, rng):
+def test_lazy_logits(route, head, rng):
     hidden, kernel, _, labels = draw(rng, (70,), 16, 300, "bfloat16", spread=5)
 
     def loss(operators, call, *arrays):
@@ -392,5 +370,5 @@ def test_lazy_logits(head, rng):
         return operators.softmax_cross_entropy(logits, labels % 290, reduction="mean")
 
     ours, dense = partial(loss, jax_ops, jax_ops.lazy_logits), partial(loss, ref, operator.call)
-    targets = custom_calls(heads.compare(ours, dense, [hidden, kernel]).as_text())
+    targets = custom_calls(heads.compare(ours, dense, [hidden, kernel], route=route).as_text())
     assert targets and all(target.startswith("head_") for target in targets)

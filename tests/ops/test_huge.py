@@ -139,18 +139,57 @@ def test_linear_cross_entropy(x64):
     assert_close(losses, ref.softmax_cross_entropy(widened(BLOCK), np.arange(PERIOD))[labels])
 
 
-@pytest.mark.parametrize("tensor_cores", ["0", "1"])
-def test_linear_gradient_in_one_chunk(tensor_cores, monkeypatch):
+def cross_entropy(operators, head, labels):
+    return operators.softmax_cross_entropy(head(1), labels)
+
+
+def capped_log_probs(operators, head, labels):
+    ids = jnp.where(labels[:, None] < 0, -100, labels[:, None] + np.arange(0, 50000, 2500))
+    log_probs, entropy = operators.log_probs(head(1), ids, softcap=30.0, return_entropy=True)
+    return log_probs.mean(1) + entropy
+
+
+def distillation(operators, head, labels):
+    return operators.distillation_loss(head(1), jax.lax.stop_gradient(head(-1)), labels)
+
+
+@pytest.mark.parametrize(
+    ("loss", "dtype", "tensor_cores", "masked_rows"),
+    [
+        (cross_entropy, "bfloat16", "0", 0),
+        (cross_entropy, "bfloat16", "1", 0),
+        (cross_entropy, "float16", "1", 0),
+        (cross_entropy, "bfloat16", "ampere", 0),
+        (capped_log_probs, "bfloat16", "1", 0),
+        # With so many masked rows, the route's own backward matmuls run.
+        (capped_log_probs, "bfloat16", "ampere", ROWS // 3),
+        (distillation, "bfloat16", "1", 0),
+    ],
+)
+def test_linear_gradient_in_one_chunk(loss, dtype, tensor_cores, masked_rows, monkeypatch):
     monkeypatch.setenv("JAX_OPS_TENSOR_CORES", tensor_cores)
-    labels = np.arange(ROWS) % PERIOD
-    hidden = jax.nn.one_hot(labels, PERIOD, dtype=jnp.bfloat16)
-    f = partial(jax_ops.linear_cross_entropy, chunk_size=ROWS, reduction="sum")
-    dhidden, dkernel = jax.jit(jax.grad(f, (0, 1)))(hidden, BLOCK, labels)
+    labels = np.pad(np.arange(ROWS) % PERIOD, (0, masked_rows), constant_values=-100)
+    arrays = jax.nn.one_hot(labels, PERIOD, dtype=dtype), BLOCK.astype(dtype)
+
+    def total(hidden, kernel):
+        def head(sign):
+            return jax_ops.LazyLogits(sign * hidden, kernel, chunk_size=len(labels))
+
+        return loss(jax_ops, head, labels).sum()
+
+    f = jax.jit(jax.grad(total, (0, 1)))
+    [plan] = jax_ops.explain(f, *arrays)
+    assert plan.chunk_rows == len(labels)
+    if jax.devices()[0].compute_capability == "9.0":
+        assert plan.route == {"0": "xla", "1": "hopper", "ampere": "ampere"}[tensor_cores]
+    dhidden, dkernel = f(*arrays)
     with jax.enable_x64():
-        block = widened(BLOCK)
-        dlogits = np.asarray(jax.nn.softmax(block) - jax.nn.one_hot(np.arange(PERIOD), WIDTH))
-    assert_close(dhidden[SAMPLE], (dlogits @ block.T)[labels[SAMPLE]], 1e-2)
-    assert_close(dkernel, np.bincount(labels)[:, None] * dlogits, 1e-2)
+        block = widened(arrays[1])
+        dlogits = jax.grad(lambda x: loss(ref, lambda s: s * x, np.arange(PERIOD)).sum())(block)
+        dlogits = np.asarray(dlogits)
+    assert_close(dhidden[SAMPLE], (dlogits @ block.T)[labels[SAMPLE]], 1e-2, terms=0.1)
+    errors = widened(dkernel) - np.bincount(labels[:ROWS])[:, None] * dlogits
+    assert np.linalg.norm(errors) <= 5e-3 * np.linalg.norm(widened(dkernel))
 
 
 def test_ctc_loss(x, x64):

@@ -9,6 +9,7 @@ distributed ADDRESS COUNT RANK LAYOUT [CASE ...]
 import os
 import sys
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -148,11 +149,29 @@ def run_cases(layout, cases):
 
 
 def run_large_heads(layout):
-    """Heads large enough for the Hopper route, whose devices loop over 0 to 4 chunks of rows."""
+    """Heads large enough for a tensor-core route, whose devices loop over 0 to 4 chunks of rows."""
     rng = np.random.default_rng(0)
-    on_hopper = getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
+    major = int(float(getattr(jax.local_devices()[0], "compute_capability", 0)))
+    route = {8: "ampere", 9: "hopper", 12: "ampere"}.get(major)
     mean = partial(jax_ops.linear_cross_entropy, reduction="mean", label_smoothing=0.125)
     entropy = partial(jax_ops.linear_log_probs, temperature=0.7, return_entropy=True)
+    capped = partial(entropy, softcap=30.0)
+
+    def many_ids(hidden, kernel, labels, **options):
+        ids = jnp.where(
+            labels[..., None] < 0, -100, (labels[..., None] + 997 * np.arange(9)) % 30000
+        )
+        return jax_ops.linear_log_probs(hidden, kernel, ids, **options)
+
+    def distilled(hidden, kernel, labels, **options):
+        teacher = jax.lax.stop_gradient((abs(hidden), kernel))
+        options |= {"label_weight": 0.25, "reduction": "mean"}
+        return jax_ops.linear_distillation_loss(hidden, kernel, *teacher, labels, **options)
+
+    def on_ampere(*args, **options):
+        with mock.patch.dict(os.environ, JAX_OPS_TENSOR_CORES="ampere"):
+            return mean(*args, **options)
+
     named = {"vocabulary_axes": "y" if layout == "split-vocabulary" else ()}
 
     def check(got, want, index):
@@ -166,6 +185,11 @@ def run_large_heads(layout):
         (1, mean, 32768, {}),
         (0, entropy, 32768, named),
         (0, entropy, 32768, {}),
+        (0, capped, 32768, named),
+        (0, partial(many_ids), 32768, named),
+        (0, partial(distilled), 32768, named),
+        (0, partial(on_ampere), 32768, named),
+        (0, mean, 32768, named | {"compute_dtype": "float16"}),
     ]:
         print(f.func.__name__, classes, options, flush=True)
         hidden, kernel, _, labels = heads.draw(rng, (8, 512), 128, classes, "bfloat16")
@@ -174,7 +198,12 @@ def run_large_heads(layout):
         targets = compare_with_one_device(
             f, args, ("bsh", "hk", "bs"), layout, mesh_for(number), check
         )
-        assert ("head_forward" in targets) == on_hopper
+        wanted = f"head_forward_{route}" if route else None
+        if f.func is distilled:
+            wanted = "head_distillation_hopper" if route == "hopper" else None
+        if f.func is on_ampere and major >= 8:
+            wanted = "head_forward_ampere"
+        assert wanted in targets if wanted else not any(x.startswith("head_") for x in targets)
 
 
 def run_distributed(address, count, rank, layout, *names):

@@ -4,8 +4,6 @@
 
 #include <cuda.h>
 
-#include <algorithm>
-
 #include "ffi/call.h"
 #include "gemm/intrinsics.cuh"
 #include "loop/gpu/device.h"
@@ -26,7 +24,7 @@ INLINE void increase_max_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// The Tensor Memory Accelerator (TMA) copies rectangular boxes of a bfloat16 or float32 matrix. A
+// The Tensor Memory Accelerator (TMA) copies rectangular boxes of a 16-bit or float32 matrix. A
 // box's rows have 32, 64 or 128 bytes, and are swizzled in shared memory as tile_store.cuh
 // describes. Whatever lies outside the matrix loads as 0 and is not stored.
 using TensorMap = CUtensorMap;
@@ -49,7 +47,7 @@ inline TensorMap make_tensor_map(void* data, uint32_t value_bytes, uint64_t rows
   const uint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
   const uint32_t row_bytes = value_bytes * box_columns;
   const auto type =
-      value_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+      value_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   const auto swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
                        : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                          : CU_TENSOR_MAP_SWIZZLE_128B;
@@ -102,9 +100,6 @@ INLINE void tma_store_wait() {
 // Makes the thread's writes to shared memory visible to TMA.
 INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void store_shared(uint32_t address, uint32_t word) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
-}
 // Stores four 8 x 8 matrices of 16-bit values. Lane 8 i + r gives the address of row r of matrix i.
 // Lane 4 r + w holds word w of row r of each matrix i, as words[i], before any transposition.
 template <bool kTransposed>
@@ -130,23 +125,31 @@ INLINE void stmatrix_x4(uint32_t row_address, const uint32_t* words) {
 #define REGISTERS_64(i) \
   REGISTERS_16(i), REGISTERS_16(i + 16), REGISTERS_16(i + 32), REGISTERS_16(i + 48)
 
-// Starts adding the matmul of a 64 x 16 and a 256 x 16 bfloat16 operand to a warpgroup's
+// Starts adding the matmul of a 64 x 16 and a 256 x 16 operand of type T to a warpgroup's
 // accumulators. `a` and `b` are shared-memory descriptors, and a transposed operand is MN-major.
-template <bool kTransposedA, bool kTransposedB>
+template <class T, bool kTransposedA, bool kTransposedB>
 INLINE void wgmma_m64n256k16(float (&accumulators)[128], uint64_t a, uint64_t b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
-      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, "
-      "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
-      "%56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, "
-      "%74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, "
-      "%92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, "
-      "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, "
-      "%123, %124, %125, %126, %127"
-      "}, %128, %129, 1, 1, 1, %130, %131;"
-      : REGISTERS_64(0), REGISTERS_64(64)
-      : "l"(a), "l"(b), "n"(int(kTransposedA)), "n"(int(kTransposedB)));
+#define WGMMA(types)                                                                               \
+  asm volatile(                                                                                    \
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32." types                                         \
+      " {"                                                                                         \
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, " \
+      "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, " \
+      "%56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, " \
+      "%74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, " \
+      "%92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, "   \
+      "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
+      "%123, %124, %125, %126, %127"                                                               \
+      "}, %128, %129, 1, 1, 1, %130, %131;"                                                        \
+      : REGISTERS_64(0), REGISTERS_64(64)                                                          \
+      : "l"(a), "l"(b), "n"(int(kTransposedA)), "n"(int(kTransposedB)))
+  if constexpr (std::is_same_v<T, Half>) {
+    WGMMA("f16.f16");
+  } else {
+    WGMMA("bf16.bf16");
+  }
+#undef WGMMA
 }
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -170,15 +173,14 @@ __global__ void __cluster_dims__(Op::kClusterSize) __launch_bounds__(Op::kThread
   op();
 }
 
-// Launches a persistent kernel, with as many clusters as the GPU holds at once and at most `limit`.
+// Launches a persistent kernel, with at most one block on each multiprocessor.
 template <class Op>
-void launch_clusters(const Call& call, const Op& op, int64_t limit) {
-  const int clusters =
-      std::min<int64_t>(limit, current_device().multiprocessors / Op::kClusterSize);
+void launch_clusters(const Call& call, const Op& op) {
+  const int blocks = op.shape.template blocks<Op>(current_device().multiprocessors);
   check(cudaFuncSetAttribute(kRegistered<cluster_kernel<Op>>,
                              cudaFuncAttributeMaxDynamicSharedMemorySize, Op::kSharedBytes));
   const auto stream = static_cast<cudaStream_t>(call.stream());
-  cluster_kernel<<<Op::kClusterSize * clusters, Op::kThreads, Op::kSharedBytes, stream>>>(op);
+  cluster_kernel<<<blocks, Op::kThreads, Op::kSharedBytes, stream>>>(op);
   check(cudaGetLastError());
 }
 

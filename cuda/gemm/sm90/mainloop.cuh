@@ -1,4 +1,4 @@
-// Hopper's GEMM:  C[m, n] = sum_k A[m, k] * B[n, k],  with bfloat16 operands and float32
+// Hopper's GEMM:  C[m, n] = sum_k A[m, k] * B[n, k],  with 16-bit operands and float32
 // accumulators. C stays in registers, and an Epilogue (gemm/epilogue.cuh) says what becomes of it.
 //
 // The kernel is persistent and warp-specialized. In each block, one producer thread keeps a
@@ -8,11 +8,20 @@
 #pragma once
 
 #include "gemm/sm90/tile_store.cuh"
-#include "loop/work.h"
 
 namespace jax_ops::gemm::sm90 {
 
-template <Major kMajorA, Major kMajorB, class Epilogue>
+struct MappedOperands {
+  TensorMap a, b;
+  Format format;
+
+  MappedOperands(const Operands& operands)
+      : a(tensor_map_of(operands.a, Sm90Geometry::kTileK, Sm90Geometry::kTileK)),
+        b(tensor_map_of(operands.b, Sm90Geometry::kTileK, Sm90Geometry::kTileK)),
+        format(operands.format()) {}
+};
+
+template <Major kMajorA, Major kMajorB, int kGemms, class Epilogue>
 struct Kernel : Sm90Geometry {
   // The first warpgroup of 128 threads holds the producer.
   static constexpr int kStages = 4, kConsumerWarps = 8, kThreads = 128 + 32 * kConsumerWarps;
@@ -27,7 +36,9 @@ struct Kernel : Sm90Geometry {
   static constexpr int kSharedBytes = kBarriersOffset + 16 * (kStages + 1) + 1024;
   static_assert(kSharedBytes <= 227 * 1024, "a block has no more shared memory");
 
-  TensorMap a, b;
+  using Scheduler = TileScheduler<Sm90Geometry, kGemms>;
+
+  MappedOperands gemms[kGemms];
   Epilogue epilogue;
   Shape shape;
 
@@ -43,7 +54,7 @@ struct Kernel : Sm90Geometry {
       mbarrier_init(pipeline.stagger_barrier(), kConsumerWarps / 2);
     }
     sync_cluster();
-    TileScheduler<Sm90Geometry> scheduler(shape, warp_uniform(*shape.dynamic_size));
+    Scheduler scheduler(shape, warp_uniform(*shape.dynamic_size));
     // The producer gives its registers to the consumers: 128 * (40 + 2 * 232) fit in the 65536.
     if (warp < 4) {
       decrease_max_registers<40>();
@@ -78,6 +89,7 @@ struct Kernel : Sm90Geometry {
 
   // Loads the operands of one output tile, as fast as stages become empty.
   INLINE void produce(const WorkTile& tile, Pipeline& pipeline) const {
+    const auto& [a, b, format] = gemms[tile.gemm];
     for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
       const int k = (tile.first_k_tile + i) * kTileK;
       const uint32_t barrier = pipeline.full_barrier();
@@ -85,19 +97,19 @@ struct Kernel : Sm90Geometry {
       // stages does not wait.
       mbarrier_wait(pipeline.empty_barrier(), !pipeline.parity());
       mbarrier_arrive_expect_tx(barrier, kStageBytes);
-      load<kMajorA, kBoxesA>(a, tile.m, k, !shape.cluster_along_m, pipeline.box(0), barrier);
-      load<kMajorB, kBoxesB>(b, tile.n, k, shape.cluster_along_m, pipeline.box(kBoxesA), barrier);
+      load<kBoxesA>(a, format.a, tile.m, k, !shape.cluster_along_m, pipeline.box(0), barrier);
+      load<kBoxesB>(b, format.b, tile.n, k, shape.cluster_along_m, pipeline.box(kBoxesA), barrier);
     }
   }
 
   // Loads one stage of an operand, from `first` on along M or N. With `multicast`, the blocks of
   // the cluster load alternate boxes.
-  template <Major kMajor, int kBoxes>
-  static INLINE void load(const TensorMap& map, int first, int k, bool multicast,
+  template <int kBoxes>
+  static INLINE void load(const TensorMap& map, Major major, int first, int k, bool multicast,
                           uint32_t destination, uint32_t barrier) {
     UNROLL for (int i = 0; i < kBoxes; ++i) {
       const int mn = first + i * kBoxSize;
-      const int row = kMajor == kKMajor ? mn : k, column = kMajor == kKMajor ? k : mn;
+      const int row = major == kKMajor ? mn : k, column = major == kKMajor ? k : mn;
       if (!multicast) {
         tma_load(destination + i * kBoxBytes, map, row, column, barrier);
       } else if (i % kClusterSize == block_index() % kClusterSize) {
@@ -107,18 +119,22 @@ struct Kernel : Sm90Geometry {
   }
 
   // Computes each of the block's tiles and runs the epilogue on it. `warp` counts the consumers.
-  INLINE void consume(TileScheduler<Sm90Geometry>& scheduler, Pipeline& pipeline, int warp,
-                      int lane) const {
+  INLINE void consume(Scheduler& scheduler, Pipeline& pipeline, int warp, int lane) const {
     const uint32_t staging = pipeline.base + kStages * kStageBytes + warp * kStagingBytes;
     WorkTile next;
     for (bool has_next = scheduler.next(next); has_next;) {
       const WorkTile tile = next;
+      auto state = epilogue.load(
+          {&shape, tile.m + kWarpM * warp, tile.n, tile.split, tile.gemm, warp, lane, staging});
       Fragment accumulators = {};
-      auto state = epilogue.load({shape, tile.m + 16 * warp, tile.n, tile.split, lane, staging});
-      issue_wgmmas(tile, pipeline, warp, lane, accumulators);
-      // The scheduler's arithmetic overlaps the last wgmmas.
-      has_next = scheduler.next(next);
-      wgmma_wait_for_all(accumulators.values);
+      // ptxas serializes wgmmas that are still running where branches meet, so each format's branch
+      // waits for its own.
+      dispatch_format<kMajorA, kMajorB>(gemms[tile.gemm].format, [&](auto format) LONG_LAMBDA {
+        issue_wgmmas<decltype(format)>(tile, pipeline, warp, lane, accumulators);
+        // The scheduler's arithmetic overlaps the last wgmmas.
+        has_next = scheduler.next(next);
+        wgmma_wait_for_all(accumulators.values);
+      });
       if (tile.k_tiles > 0) release_previous_stage(pipeline, lane);
       // If a cluster lies along N, its second tile may be past the end.
       if (tile.n < shape.n) epilogue.apply(state, accumulators);
@@ -132,6 +148,7 @@ struct Kernel : Sm90Geometry {
   // issued all of its wgmmas. Each warpgroup's epilogue then overlaps the other's main loop. A tile
   // shorter than the pipeline is not staggered, because the first could get a whole tile ahead, and
   // a barrier's parity tells only two phases apart.
+  template <class F>
   INLINE void issue_wgmmas(const WorkTile& tile, Pipeline& pipeline, int warp, int lane,
                            Fragment& accumulators) const {
     const int warpgroup = warp >= kConsumerWarps / 2;
@@ -143,9 +160,9 @@ struct Kernel : Sm90Geometry {
       mbarrier_wait(pipeline.full_barrier(), pipeline.parity());
       wgmma_fence();
       UNROLL for (int slice = 0; slice < kTileK / 16; ++slice) {
-        wgmma_m64n256k16<kMajorA == kMNMajor, kMajorB == kMNMajor>(
-            accumulators.values, descriptor<kMajorA>(pipeline.box(warpgroup), slice),
-            descriptor<kMajorB>(pipeline.box(kBoxesA), slice));
+        wgmma_m64n256k16<typename F::Type, F::kA == kMNMajor, F::kB == kMNMajor>(
+            accumulators.values, descriptor<F::kA>(pipeline.box(warpgroup), slice),
+            descriptor<F::kB>(pipeline.box(kBoxesA), slice));
       }
       wgmma_commit();
       if (i == tile.k_tiles - 1 && staggered && !is_second && lane == 0) {
@@ -181,14 +198,12 @@ struct Gemm : Sm90Geometry {
   template <class T, bool kTransposed>
   using TileStore = sm90::TileStore<T, kTransposed>;
 
-  template <Major kMajorA, Major kMajorB, class Epilogue>
-  static void launch(const Call& call, const Matrix<>& a, const Matrix<>& b, const Shape& shape,
-                     const Epilogue& epilogue) {
-    const int64_t tiles = ceil_div(shape.m, kTileM) * ceil_div(shape.n, kTileN) * shape.k_splits;
-    if (tiles > INT32_MAX / 4) throw std::invalid_argument("too many tiles for one launch");
-    const Kernel<kMajorA, kMajorB, Epilogue> kernel{
-        {}, tensor_map_of(a, kTileK, kTileK), tensor_map_of(b, kTileK, kTileK), epilogue, shape};
-    launch_clusters(call, kernel, ceil_div(tiles, kClusterSize));
+  // Each of `gemms` is an Operands. Only this architecture takes two of them.
+  template <Major kMajorA, Major kMajorB, class Epilogue, class... Gemms>
+  static void launch(const Call& call, const Shape& shape, const Epilogue& epilogue,
+                     const Gemms&... gemms) {
+    launch_clusters(call, Kernel<kMajorA, kMajorB, sizeof...(gemms), Epilogue>{
+                              {}, {gemms...}, epilogue, shape});
   }
 };
 

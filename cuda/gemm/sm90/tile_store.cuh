@@ -11,7 +11,7 @@
 namespace jax_ops::gemm::sm90 {
 
 // A warp has 16 of its warpgroup's 64 rows, and all of the tile's columns.
-using Fragment = AccumulatorFragment<16, Sm90Geometry::kTileN>;
+using Fragment = AccumulatorFragment<Sm90Geometry::kWarpN>;
 // Each consumer warp has this much shared memory for its stores, aligned to 1024 bytes.
 constexpr int kStagingBytes = 4096;
 

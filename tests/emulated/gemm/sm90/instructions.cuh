@@ -61,58 +61,45 @@ void tma_store_wait() {
 }
 inline void fence_proxy_async() { machine::thread().unshown_writes = false; }
 
-inline void store_shared(uint32_t address, uint32_t word) {
-  machine::block().at(address) = word, machine::block().at(address + 2) = word >> 16;
-  machine::thread().unshown_writes = true;
-}
 template <bool kTransposed>
 void stmatrix_x4(uint32_t row_address, const uint32_t* words) {
-  const uint32_t* rows = machine::gather(row_address);
+  const auto& rows = machine::gather(row_address);
   const int lane = thread_index() % 32;
   for (int i = 0; i < 8; ++i) {
     int row = lane / 4, column = lane % 4 * 2 + i % 2;
     if (kTransposed) std::swap(row, column);
-    machine::block().at(rows[i / 2 * 8 + row] + 2 * column) = words[i / 2] >> i % 2 * 16;
+    machine::block().at(rows[i / 2 * 8 + row][0] + 2 * column) = words[i / 2] >> i % 2 * 16;
   }
   machine::thread().unshown_writes = true;
 }
 
-template <bool kTransposedA, bool kTransposedB>
+template <class T, bool kTransposedA, bool kTransposedB>
 void wgmma_m64n256k16(float (&accumulators)[128], uint64_t a, uint64_t b) {
-  machine::thread().uncommitted_wgmmas.push_back([&accumulators, a, b] {
+  machine::thread().uncommitted.push_back([&accumulators, a, b] {
     const int warp = thread_index() / 32 % 4, lane = thread_index() % 32;
     float rows[2][16], column[16];
     for (int r = 0; r < 2; ++r)
-      machine::read_16(a, kTransposedA, 16 * warp + 8 * r + lane / 4, rows[r]);
+      machine::read_16<T>(a, kTransposedA, 16 * warp + 8 * r + lane / 4, rows[r]);
     for (int j = 0; j < 64; ++j) {
-      machine::read_16(b, kTransposedB, j / 2 * 8 + lane % 4 * 2 + j % 2, column);
+      machine::read_16<T>(b, kTransposedB, j / 2 * 8 + lane % 4 * 2 + j % 2, column);
       for (int i = 0; i < 32; ++i)
         accumulators[j / 2 * 4 + i % 2 * 2 + j % 2] += rows[i % 2][i / 2] * column[i / 2];
     }
   });
 }
 inline void wgmma_fence() {}
-inline void wgmma_commit() {
-  machine::thread().wgmma_groups.push_back(
-      [group = std::move(machine::thread().uncommitted_wgmmas)] {
-        for (const machine::Work& wgmma : group) wgmma();
-      });
-}
+inline void wgmma_commit() { machine::commit(); }
 // The lanes of a warp wait together.
 inline void wgmma_wait_for_previous() {
-  machine::finish_all_but(machine::thread().wgmma_groups, 1), sync_warp();
+  machine::finish_all_but(machine::thread().groups, 1), sync_warp();
 }
 inline void wgmma_wait_for_all(float (&)[128]) {
-  machine::finish_all_but(machine::thread().wgmma_groups, 0), sync_warp();
+  machine::finish_all_but(machine::thread().groups, 0), sync_warp();
 }
 
-// Runs at limit two clusters, so that each of them has several tiles.
 template <class Op>
-void launch_clusters(const Call&, const Op& op, int64_t limit) {
-  for (int index = 0, count = std::min<int64_t>(limit, 2); index < count; ++index) {
-    machine::Cluster cluster{{}, {}, index, count, Op::kThreads, [&] { op(); }};
-    machine::run(cluster, Op::kSharedBytes);
-  }
+void launch_clusters(const Call&, const Op& op) {
+  machine::launch(op);
 }
 
 }  // namespace jax_ops::gemm::sm90

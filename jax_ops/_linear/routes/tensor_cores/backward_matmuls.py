@@ -1,0 +1,171 @@
+"""The two backward matmuls, which read the 16-bit values that the forward matmul stored."""
+
+import math
+from abc import ABC, abstractmethod
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import Named, Record
+from jax_ops._core.layout import call_unsharded
+from jax_ops._linear.routes.tensor_cores.kernels import ABSENT, Kernels, round_up
+
+
+class BackwardMatmuls(Record, ABC):
+    """In both methods, `dlogits` is in the head's compute_dtype, viewed as uint16."""
+
+    kernels: Kernels
+
+    @abstractmethod
+    def hidden_gradient(self, dlogits: Array) -> Array:
+        """Returns `dlogits @ matrix.T` in float32. Rows from `row_limit` on are undefined."""
+
+    @abstractmethod
+    def matrix_gradient(
+        self,
+        dlogits: Array,
+        hidden: Array,
+        scale: Array,
+        outer: tuple[Array, Array] | None,
+        running_sum: Array | None,
+    ) -> Array:
+        """Returns `running_sum + scale * hidden.T @ dlogits + jnp.outer(*outer)`.
+
+        The result has the matrix's layout. The first chunk does not read `running_sum`.
+        """
+
+    def _finished(
+        self, gradient: Array, outer: tuple[Array, Array] | None, running_sum: Array | None
+    ) -> Array:
+        """Adds the last two terms of `matrix_gradient` in jax.numpy."""
+        job = self.kernels.job
+        if outer:
+            gradient += jnp.outer(*outer[:: -1 if job.head.transposed else 1])
+        if running_sum is None:
+            return gradient.astype(self._result_dtype)
+        return gradient + jnp.where(self.kernels.is_first_chunk, 0, running_sum)
+
+    @property
+    def _result_dtype(self) -> np.dtype:
+        dtype = self.kernels.job.wrt["matrix"]
+        return dtype if dtype.itemsize == 2 else np.dtype(np.float32)
+
+
+class XlaMatmuls(BackwardMatmuls):
+    """These read every row, so the forward matmul must have written all of them."""
+
+    def hidden_gradient(self, dlogits: Array) -> Array:
+        head = self.kernels.job.head
+        return self._dot(self._as_floats(dlogits), head.matrix, (1, head.class_axis))
+
+    def matrix_gradient(
+        self,
+        dlogits: Array,
+        hidden: Array,
+        scale: Array,
+        outer: tuple[Array, Array] | None,
+        running_sum: Array | None,
+    ) -> Array:
+        order = -1 if self.kernels.job.head.transposed else 1
+        gradient = self._dot(*(hidden, self._as_floats(dlogits))[::order], (0, 0))
+        return self._finished(scale * gradient, outer, running_sum)
+
+    def _as_floats(self, dlogits: Array) -> Array:
+        return lax.bitcast_convert_type(dlogits, self.kernels.job.head.compute_dtype)
+
+    @staticmethod
+    def _dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
+        return jnp.tensordot(a, b, axes, precision="default", preferred_element_type=np.float32)
+
+
+class KernelMatmuls(BackwardMatmuls):
+    """These skip the tiles of rows past `row_limit`. cuda/head/backward.cuh lists their buffers."""
+
+    def hidden_gradient(self, dlogits: Array) -> Array:
+        head, (rows, features) = self.kernels.job.head, self.kernels.job.head.hidden.shape
+        # With fewer than three waves of tiles, masked rows would leave much of the GPU idle.
+        k_splits = self._k_splits(features, rows, self.kernels.columns, min_waves=3)
+        shape = k_splits, round_up(rows, self.kernels.gpu.tile_n), features
+        operands = {"unscaled_dlogits": dlogits, "matrix": head.matrix}
+        partials = self._call("hidden", features, operands, (shape, np.float32), k_splits)
+        return partials[:, :rows].sum(0)
+
+    def matrix_gradient(
+        self,
+        dlogits: Array,
+        hidden: Array,
+        scale: Array,
+        outer: tuple[Array, Array] | None,
+        running_sum: Array | None,
+    ) -> Array:
+        head, (rows, features) = self.kernels.job.head, hidden.shape
+        operands: dict = {"unscaled_dlogits": dlogits, "hidden": hidden, "scale": scale}
+        operands |= dict.fromkeys(("per_feature", "per_class", "running_sum", "accumulate"), ABSENT)
+        is_small = self._cluster_tiles(features, head.classes) < 2 * self._clusters
+        if is_small and (k_splits := self._k_splits(features, head.classes, rows, min_waves=1)) > 1:
+            # The matrix has too few tiles to fill the GPU, so the sum over the rows is split.
+            shape = features, k_splits * round_up(head.classes, self.kernels.gpu.tile_n)
+            result: tuple = shape[::-1] if head.transposed else shape, np.float32
+            partials = self._call("matrix", features, operands, result, k_splits)
+            partials = (partials.T if head.transposed else partials).reshape(features, k_splits, -1)
+            out = partials.sum(1)[:, : head.classes]
+            return self._finished(out.T if head.transposed else out, outer, running_sum)
+
+        if outer:
+            operands["per_feature"], operands["per_class"] = outer
+        if running_sum is None:
+            result = head.gradient_shape("matrix"), self._result_dtype
+            return self._call("matrix", features, operands, result)
+        accumulate = jnp.int32(~self.kernels.is_first_chunk)
+        operands |= {"running_sum": running_sum, "accumulate": accumulate}
+        result = running_sum.shape, np.float32
+        return self._call("matrix", features, operands, result, in_place=("running_sum", "out"))
+
+    def _call(
+        self,
+        name: str,
+        m: int,
+        operands: Named,
+        result: tuple,
+        k_splits: int = 1,
+        in_place: tuple[str, str] | None = None,
+    ) -> Array:
+        """Computes the gradient of the array `name`. Here and below, m, n and k are the GEMM's."""
+        kernels, gpu = self.kernels, self.kernels.gpu
+        return call_unsharded(
+            f"head_{name}_gradient_{gpu.route}",
+            operands | {"row_limit": kernels.row_limit},
+            {"out": result},
+            in_place,
+            columns=kernels.columns,
+            transposed=kernels.job.head.transposed,
+            k_splits=k_splits,
+            # Along M, the blocks of a cluster share the larger operand. A cluster lies that way
+            # unless one of its blocks would then have no tile.
+            cluster_along_m=-(-m // gpu.tile_m) % gpu.cluster_size == 0,
+        )["out"]
+
+    @property
+    def _clusters(self) -> int:
+        return self.kernels.gpu.multiprocessors // self.kernels.gpu.cluster_size
+
+    def _cluster_tiles(self, m: int, n: int) -> int:
+        gpu = self.kernels.gpu
+        size, tiles_m, tiles_n = gpu.cluster_size, -(-m // gpu.tile_m), -(-n // gpu.tile_n)
+        return tiles_m * -(-tiles_n // size) if tiles_m % size else tiles_m // size * tiles_n
+
+    def _k_splits(self, m: int, n: int, k: int, min_waves: int) -> int:
+        """Returns the smallest split-K factor with which a backward matmul nearly fills the GPU.
+
+        Each split writes a float32 partial result, so a split
+        must be long enough to outweigh that, and a few idle multiprocessors cost less than another
+        split.
+        """
+
+        def utilization(splits: int) -> float:
+            waves = self._cluster_tiles(m, n) * splits / self._clusters
+            return waves / max(math.ceil(waves), min_waves)
+
+        choices = range(1, min(max(k // 1024, 1), 16) + 1)
+        return next((s for s in choices if utilization(s) > 0.93), max(choices, key=utilization))
