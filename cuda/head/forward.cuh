@@ -8,7 +8,7 @@
 //             row_limit            int32; the blocks of rows from this row on are left unwritten
 //             row_block_mask ?     int32 [blocks of rows]; so are the blocks that have a 0 here
 //             label                int32 [rows]
-//             extra_ids ?          int32 [rows, ids]
+//             extra_ids ?, extra_id_order ?               int32 [rows, ids]
 //             first_extra_ids ?    int32 [tiles of columns, rows]
 //             padding_start        int32; the classes from this one on count as -inf
 //             inverse_temperature ?, estimated_max ?      float32 [rows]
@@ -82,7 +82,7 @@ template <class Gemm>
 Target forward_target(const char* name) {
   return {name,
           "hidden matrix row_limit row_block_mask label padding_start inverse_temperature bias "
-          "smoothing_mass extra_ids first_extra_ids estimated_max stored",
+          "smoothing_mass extra_ids extra_id_order first_extra_ids estimated_max stored",
           "argmax max_logit smoothing_gap_sum extra_scores label_score max sum_exp_minus_one "
           "entropy_sum stored",
           launch_forward<Gemm>};

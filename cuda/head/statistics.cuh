@@ -111,10 +111,11 @@ struct PickLabelScore : EpilogueStep {
 
 // Writes the scores of more classes for each row, in the same way. A row's ids are sorted, and
 // `first_extra_ids` says for each tile and row where among them the tile's ids start. A row with no
-// id in the tile may have any later position there. For one id per row that operand is absent.
+// id in the tile may have any later position there. `extra_id_order` says where in its row each
+// score goes. For one id per row these two operands are absent.
 struct PickExtraScores {
   int count;
-  const int32_t *ids, *first_positions;
+  const int32_t *ids, *first_positions, *order;
   float* scores;
 
   explicit PickExtraScores(const ForwardArguments& arguments) {
@@ -123,6 +124,7 @@ struct PickExtraScores {
     ids = optional_data<int32_t>(buffer, int64_t{arguments.rows} * count);
     first_positions = optional_data<int32_t>(arguments.call.operand("first_extra_ids"),
                                              arguments.tiles() * arguments.rows);
+    order = optional_data<int32_t>(arguments.call.operand("extra_id_order"), buffer.size());
     scores = data_of<float>(arguments.call.result("extra_scores").require_size(buffer.size()));
   }
 
@@ -139,22 +141,26 @@ struct PickExtraScores {
     if (!ids) return;
     uint32_t position[F::kRows];
     UNROLL for (int r = 0; r < F::kRows; ++r) {
-      position[r] = state.label[r] == kSkipRow ? count
-                    : first_positions          ? first_positions[state.tile_offset() + state.row(r)]
-                                               : 0;
+      const bool is_skipped = state.label[r] == kSkipRow;
+      position[r] = is_skipped ? count : 0;
+      if (first_positions && !is_skipped) {
+        position[r] = first_positions[state.tile_offset() + state.row(r)];
+      }
     }
-    const auto index = [&](int r) { return int64_t{state.row(r)} * count + position[r]; };
-    // Each round takes the next id of all the thread's rows, so that their loads overlap.
+    // Each round takes the next id of both of the thread's rows, so that their loads overlap.
     for (bool has_more = true; has_more;) {
-      int id[F::kRows];
+      int id[F::kRows], place[F::kRows];
       UNROLL for (int r = 0; r < F::kRows; ++r) {
-        id[r] = position[r] < uint32_t(count) ? ids[index(r)] : INT32_MAX;
+        const int64_t index = int64_t{state.row(r)} * count + position[r];
+        const bool has_id = position[r] < uint32_t(count);
+        id[r] = has_id ? ids[index] : INT32_MAX, place[r] = has_id && order ? order[index] : 0;
       }
       has_more = false;
       UNROLL for (int r = 0; r < F::kRows; ++r) {
         if (id[r] >= state.n + F::kWidth) continue;
         const uint32_t offset = id[r] - state.first_column();
-        if (F::has_offset(offset)) scores[index(r)] = x.at(r, offset);
+        if (F::has_offset(offset))
+          scores[int64_t{state.row(r)} * count + place[r]] = x.at(r, offset);
         has_more |= ++position[r] < uint32_t(count);
       }
     }

@@ -73,14 +73,14 @@ struct WithEntropy : RewriteInPlace {
 };
 
 // The base of the kernels that read gaps. A stored gap is relative to the max of its tile, and the
-// operand "tile_gap" has that max's own gap, as [rows, tiles]. The score's tanh under a soft cap is
+// operand "tile_gap" has that max's own gap, as [tiles, rows]. The score's tanh under a soft cap is
 //
 //   tanh = tanh_at_max - tanh_per_gap * gap,
 //
 // and both of these operands are 0 without a cap.
 struct FromStoredGaps : RewriteInPlace {
-  int tile_width = call.integer("tile_width"), tiles = ceil_div(rows.width, tile_width);
-  int log2_tile_width = __builtin_ctz(tile_width);
+  int log2_tile_width = __builtin_ctz(call.integer("tile_width"));
+  int tiles = call.operand("tile_gap").dim_from_end(2);
   const float *tile_gap = per_tile("tile_gap"), *tanh_at_max = per_row("tanh_at_max"),
               *tanh_per_gap = per_row("tanh_per_gap");
 
@@ -89,7 +89,9 @@ struct FromStoredGaps : RewriteInPlace {
   }
   template <class Pack>
   INLINE float at_tile(const float* values, const Segment& segment, const Pack& pack) const {
-    return (values + segment.row * tiles)[(int(segment.column) + pack.offset) >> log2_tile_width];
+    // No matmul reads the stored columns past the last tile.
+    const int tile = smaller((int(segment.column) + pack.offset) >> log2_tile_width, tiles - 1);
+    return values[tile * rows.count + segment.row];
   }
 
   // Returns the function from a pack's gaps to the soft cap's derivative, which is 0 at -inf.

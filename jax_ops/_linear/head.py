@@ -36,6 +36,8 @@ class Head(LogitsSource):
     adapter: Array | None = None
     # The gradient of "matrix" leaves out this many leading features.
     frozen_features: Static[int] = 0
+    # The matmul for that gradient reads a transposed copy of the two-dimensional `hidden`.
+    transposes_hidden: Static[bool] = False
 
     row_array, large_arrays = "hidden", ("matrix", "adapter")
 
@@ -96,11 +98,10 @@ class Head(LogitsSource):
             return dot(dlogits, matrix, (-1, self.class_axis)).astype(dtype)
         hidden = finite_or_zero(self.hidden[..., self.frozen_features :].astype(dlogits.dtype))
         operands = [(hidden, row_dims), (dlogits, row_dims)]
-        if hidden.dtype == np.float32 and hidden.ndim == 2:
-            # A GPU's TensorFloat-32 instructions need the summed dimension to be contiguous. If that
-            # is so for neither operand, cuBLAS takes half as long again. The barrier keeps XLA from
-            # folding the transposition back into the matmul.
-            operands[0] = lax.optimization_barrier(hidden.T), (1,)
+        if self.transposes_hidden:
+            # A flat array has only one layout, so XLA cannot fold the transposition into the matmul.
+            flat = lax.optimization_barrier(hidden.T.ravel())
+            operands[0] = flat.reshape(hidden.shape[::-1]), (1,)
         (a, a_dims), (b, b_dims) = operands[:: -1 if self.transposed else 1]
         return dot(a, b, (a_dims, b_dims)).astype(dtype)
 

@@ -47,6 +47,7 @@ class Plan(NamedTuple):
     # features to a multiple of the second.
     padding: tuple[int, int] = (0, 1)
     vmap_loop: VmapLoop | None = None
+    transposes_hidden: bool = False  # See the field of this name in Head.
 
 
 def plan_job(
@@ -77,8 +78,8 @@ def plan_job(
     local = _with_sizes(job, (rows,), classes)
     reasons, alignment = _tensor_core_obstacles(local, devices), -classes % 64 if classes % 8 else 0
     if (gpu := devices.gpu) and not reasons:
-        # The rows of every operand must be a multiple of 16 bytes. If the classes must be padded for
-        # that, they are padded to whole cache lines.
+        # The rows of every operand must be a multiple of 16 bytes. Classes that need padding for
+        # that are padded to whole cache lines.
         is_aligned = gpu.has_tma and all(x.transposed for x in job.heads.values())
         padding = 0 if is_aligned else alignment, 8
         return Plan(gpu.route, (), layout, chunk_sizes.for_tensor_cores(local, gpu), gpu, padding)
@@ -91,7 +92,10 @@ def plan_job(
     alignment = alignment if devices.platform == "cuda" and is_worth_a_copy else 0
     padded = _with_sizes(job, (rows,), classes + alignment)
     chunks = chunk_sizes.for_xla(padded, str(devices.platform))
-    return Plan("xla", reasons, layout, chunks, padding=(alignment, 1))
+    # The TensorFloat-32 instructions need the summed dimension to be contiguous. In the matmul for
+    # the matrix's gradient that is so for neither operand, and cuBLAS takes half as long again.
+    transposes = devices.platform == "cuda" and head.compute_dtype == np.float32
+    return Plan("xla", reasons, layout, chunks, None, (alignment, 1), transposes_hidden=transposes)
 
 
 def _layout_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:

@@ -41,7 +41,10 @@ divergences = pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl"]
 @given(generators, rows, columns, chunk_sizes)
 def test_log_probs(route, ids_per_row, dtype, rng, rows, columns, chunk_size):
     args, options = heads.draw_for_log_probs(rng, rows, 64, columns, dtype, ids_per_row)
-    check_on_route(route, args, options | {"chunk_size": chunk_size}, pair=heads.LOG_PROBS)
+    options["chunk_size"] = chunk_size
+    targets = check_on_route(route, args, options, pair=heads.LOG_PROBS)
+    # In one chunk the two passes share their matmul, and at most two small launches go with it.
+    assert chunk_size or targets.count(f"head_forward_{route}") in (1, 3)
 
 
 @on_ampere_first

@@ -16,6 +16,7 @@ from jax_ops._linear.routes import dense_logits
 
 
 def run(job: Job, plan: Plan) -> Results:
+    job = job.with_head(transposes_hidden=plan.transposes_hidden)
     # The forward job of two passes masks the padding too, so that its matmul equals the other's.
     if "hidden" in job.wrt or job.is_one_of_two_passes:
         job = job.with_masked_padding()

@@ -100,7 +100,7 @@ class FusedDistillation(FusedLoss):
             tile_term = scales["softmax_scale"] + scales["log_term_scale"] * log_ratio
         operands = scales | self._gap_operands(gaps, max_or_zero)
         operands |= {"label": self.label, "temperature": self.temperature}
-        operands["tile_term"] = self._per_tile_operand(tile_term)
+        operands["tile_term"] = tile_term
         operands["stored_log_ratio"] = tiles["stored_log_ratio"]
         attributes = self.attributes | {"with_labels": self.row_loss.with_labels}
         stored = self.kernels.rewrite("of_divergence", tiles["stored"], operands, **attributes)

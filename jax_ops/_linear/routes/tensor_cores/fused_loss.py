@@ -1,4 +1,4 @@
-"""What a row loss must supply to run on the tensor-core kernels, and the steps that losses share."""
+"""What a row loss supplies to run on the tensor-core kernels, and the steps that losses share."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -76,7 +76,7 @@ class FusedLoss(Record, ABC):
         )
 
     def _chain_temperature(self, x: Array) -> Array:
-        """Turns derivatives for `x / T` into ones for the scores x, which are 0 in a skipped row."""
+        """Turns derivatives for `x / T` into ones for the scores x, with 0 in a skipped row."""
         is_skipped = avals.expand_trailing(self.label == SKIP_ROW, x)
         return jnp.where(is_skipped, 0, self.scoring.over_temperature(x))
 
@@ -85,16 +85,11 @@ class FusedLoss(Record, ABC):
         gaps = self.tile_scoring.over_temperature(row_max - tile_max)
         return jnp.where(gaps < _MAX_GAP, jnp.maximum(gaps, 0), _MAX_GAP)
 
-    def _per_tile_operand(self, x: Array) -> Array:
-        """Turns `[tiles, rows]` into `[rows, tiles]`, with a tile for every stored column."""
-        tiles = -(-self.kernels.stored_columns // self.kernels.gpu.warp_n)
-        return avals.resized(x.T, -1, tiles)
-
     def _gap_operands(self, tile_gaps: Array, max_or_zero: Array) -> Named:
         """Returns the operands from which a kernel finds the gaps and the soft cap's derivative."""
         inverse_softcap = self.scoring.softcap and 1 / self.scoring.softcap
         tanh = {"tanh_at_max": max_or_zero, "tanh_per_gap": self.temperature}
-        return {"tile_gap": self._per_tile_operand(tile_gaps)} | {
+        return {"tile_gap": tile_gaps} | {
             name: guards.times_or_zero(jnp.float32(inverse_softcap), x) for name, x in tanh.items()
         }
 

@@ -66,7 +66,7 @@ class Kernels(Record):
           The statistics, each `[tiles of classes, rows]`, and with `smoothing_mass` each tile's
           total "mass". Also "label_score", "extra_scores" and "stored".
         """
-        gpu, rows, order = self.gpu, len(self.job.head.hidden), None
+        gpu, rows = self.gpu, len(self.job.head.hidden)
         columns = min(self.columns, gpu.tile_n) if only_first_tile else self.columns
         arrays = {"estimated_max": estimated_max, "extra_ids": extra_ids}
         arrays["smoothing_mass"] = masses = self._per_class(smoothing_mass, columns)
@@ -74,17 +74,12 @@ class Kernels(Record):
         if extra_ids is not None:
             results["extra_scores"] = extra_ids.shape, np.float32
             if extra_ids.shape[1] > 1:
-                arrays["extra_ids"], arrays["first_extra_ids"], order = self._sorted(extra_ids)
+                arrays |= self._sorted(extra_ids)
         if recompute:
             blocks = jnp.pad(recompute[1], (0, -rows % gpu.row_block)).reshape(-1, gpu.row_block)
             arrays |= {"stored": recompute[0], "row_block_mask": blocks.any(1).astype(np.int32)}
             arrays["row_limit"] = jnp.where(blocks.any(), self.row_limit, 0)
         out = self._matmul("forward", arrays, results, columns, uniform_smoothing=uniform_smoothing)
-        if order is not None:
-            scores = out["extra_scores"]
-            out["extra_scores"] = scores.at[jnp.arange(rows)[:, None], order].set(
-                scores, unique_indices=True, mode="promise_in_bounds"
-            )
         if masses is not None:
             tile_mass = masses.reshape(-1, gpu.warp_n).sum(1, keepdims=True)
             out["mass"] = jnp.broadcast_to(tile_mass, out["max"].shape)
@@ -152,15 +147,16 @@ class Kernels(Record):
         padding = 0, -columns % self.gpu.warp_n
         return None if x is None else jnp.pad(x[:columns].astype(np.float32), padding)
 
-    def _sorted(self, ids: Array) -> tuple[Array, Array, Array]:
-        """Returns each row's ids sorted, where each tile's ids start, and the sort's order."""
+    def _sorted(self, ids: Array) -> Named:
+        """Returns each row's ids sorted, the sort's order, and where each tile's ids start."""
         (rows, count), tiles = ids.shape, -(-self.columns // self.gpu.warp_n)
         positions = lax.broadcasted_iota(np.int32, ids.shape, 1)
         ids, order = lax.sort((ids, positions), is_stable=False)
         # A negative id becomes an index past the end, which the scatter drops.
         tile = jnp.where(ids >= 0, ids // self.gpu.warp_n, tiles)
         first = jnp.full((tiles, rows), count, np.int32)
-        return ids, first.at[tile, jnp.arange(rows)[:, None]].min(positions, mode="drop"), order
+        first = first.at[tile, jnp.arange(rows)[:, None]].min(positions, mode="drop")
+        return {"extra_ids": ids, "extra_id_order": order, "first_extra_ids": first}
 
 
 def reads_padding(job: Job, gpu: Gpu) -> bool:
