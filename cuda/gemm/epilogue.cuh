@@ -59,6 +59,9 @@ struct WarpTile {
   INLINE bool is_first_in_quad() const { return lane % 4 == 0; }
 };
 
+// Says how soon the L2 cache is to give up what a tile store writes.
+enum Eviction { kEvictNormal, kEvictFirst };
+
 // These 16 bytes move in one instruction.
 template <class T>
 struct alignas(16) Chunk {
@@ -81,9 +84,12 @@ struct EpilogueStep {
 };
 
 // Runs the steps in order on each tile. State derives from WarpTile, and holds the registers in
-// which a step passes values from `load` to `apply`, or on to later steps.
+// which a step passes values from `load` to `apply`, or on to later steps. Its constant
+// kHasShortK says that K is never 0, and is so short that the work between two tiles matters.
 template <class State, class... Steps>
 struct Epilogue : Steps... {
+  static constexpr bool kHasShortK = State::kHasShortK;
+
   template <class Arguments>
   explicit Epilogue(const Arguments& arguments) : Steps(arguments)... {}
 

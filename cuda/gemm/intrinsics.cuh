@@ -26,6 +26,11 @@ INLINE T shuffle_xor(T x, int lane_mask) {
 INLINE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 INLINE void sync_warp() { __syncwarp(); }
 
+// Tells the L2 cache that the 128 bytes at this address need never be written back to memory.
+INLINE void discard_line(const void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
+
 // Makes the compiler put x in its register at this point. A branch around this stays a branch, and
 // does not become a selection for each value.
 INLINE void fence_value(float& x) { asm volatile("" : "+f"(x)); }

@@ -34,6 +34,8 @@ struct BackwardArguments {
 };
 
 struct BackwardState : WarpTile {
+  static constexpr bool kHasShortK = false;
+
   float scale;
   bool accumulate;
 };
@@ -108,7 +110,7 @@ Shape backward_shape(const Call& call, int features, int output_n, int k, Dimens
   const int splits = std::max<int>(call.integer("k_splits"), 1), n = output_n / splits;
   call.result("out").require(splits == 1 || n % Gemm::kTileN == 0, "must have whole tiles");
   const int32_t* row_limit = scalar_data<int32_t>(call.operand("row_limit"));
-  return {features, n, k, of_rows, row_limit, splits, call.integer("cluster_along_m") != 0};
+  return {features, n, k, of_rows, row_limit, splits};
 }
 
 // The GEMM's N is the rows, and its K is the classes.

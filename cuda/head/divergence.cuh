@@ -45,8 +45,11 @@ class Divergence : public EpilogueStep {
         log_ratio_is_float16_(arguments.call.integer("log_ratio_is_float16")),
         stores_(arguments.call.result("stored").rank) {
     if (!stores_) return;
-    gaps_ = {{arguments.call.result("stored")}, arguments.rows, arguments.columns};
-    log_ratios_ = {{arguments.call.result("stored_log_ratio")}, arguments.rows, arguments.columns};
+    gaps_ = {{arguments.call.result("stored")}, arguments.rows, arguments.columns, kEvictFirst};
+    log_ratios_ = {{arguments.call.result("stored_log_ratio")},
+                   arguments.rows,
+                   arguments.columns,
+                   kEvictFirst};
   }
 
   // Returns how many thread blocks the result "scratch" has room for.
@@ -67,10 +70,19 @@ class Divergence : public EpilogueStep {
   };
 
   // The registers hold only one tile, so the teacher's waits in a block's own small piece of global
-  // memory. That is overwritten with every tile, and stays in the L2 cache.
+  // memory. That is overwritten with every tile, and stays in the L2 cache. The other stores are
+  // marked so as not to displace it.
   INLINE Chunk<float>& scratch(const State& state, int chunk) const {
     const int first = block_index() * kChunksPerBlock + state.warp * kChunks * 32 + state.lane;
     return (scratch_ + first)[32 * chunk];
+  }
+
+  INLINE void discard_scratch(const State& state) const {
+    const Chunk<float>* of_warp = &scratch(state, 0) - state.lane;
+    sync_warp();
+    UNROLL for (int first = 0; first < 32 * kChunks; first += 32 * 8) {
+      discard_line(of_warp + first + 8 * state.lane);
+    }
   }
 
   INLINE void keep_teacher(const State& state, const F& y) const {
@@ -85,10 +97,8 @@ class Divergence : public EpilogueStep {
   }
 
   INLINE void compare_with_teacher(const State& state, F& x) const {
-    label_sum_exp_minus_one_.write(state, [&](int r) {
-      return precise_sum_exp_minus_one<F>(
-          r, [&](int i) { return (x[i] - state.safe_max(r)) * float(kLog2E); });
-    });
+    label_sum_exp_minus_one_.write(
+        state, [&](int r) { return precise_sum_exp_minus_one(state, r, x, kLog2E); });
     Sums sums[F::kRows] = {};
     if (stores_) {
       is_reverse_ ? sum_and_store<true, true>(state, x, sums)
@@ -97,6 +107,7 @@ class Divergence : public EpilogueStep {
       is_reverse_ ? sum_and_store<true, false>(state, x, sums)
                   : sum_and_store<false, false>(state, x, sums);
     }
+    discard_scratch(state);
     UNROLL for (Sums& s : sums) {
       s.student = quad_sum(s.student), s.teacher = quad_sum(s.teacher);
       const float sum_a = is_reverse_ ? s.student : s.teacher;
@@ -124,8 +135,9 @@ class Divergence : public EpilogueStep {
   // This also replaces each score by its log-ratio, as an exponent of 2.
   template <bool kReverse, bool kStores>
   INLINE void sum_and_store(const State& state, F& x, Sums (&sums)[F::kRows]) const {
-    // The loads run this many chunks ahead of their use, to hide the latency of the L2 cache.
-    constexpr int kAhead = 8;
+    // The loads run this many chunks ahead of their use, to hide the latency of the L2 cache. More
+    // would spill registers.
+    constexpr int kAhead = 4;
     Chunk<float> teacher[kAhead];
     UNROLL for (int chunk = 0; chunk < kAhead; ++chunk) teacher[chunk] = scratch(state, chunk);
     // Adds score i to the sums, and returns the exponent whose gap is to be stored.

@@ -17,16 +17,20 @@
 
 namespace jax_ops::head {
 
-// Returns sum_k 2^exponent_k - 1 over a row of the tile, or 0 if all its exponents are -inf. It
-// counts the exponents of 0 apart, and so keeps its relative precision however small it is.
-template <class F, class ExponentOf>
-INLINE float precise_sum_exp_minus_one(int r, ExponentOf exponent_of) {
-  float below_max = 0, at_max = 0;
+// Returns sum_exp_minus_one for row r, where a difference of scores times `log2_scale` is an
+// exponent of 2. It counts the terms of 1 apart, and so keeps its relative precision however small
+// it is.
+template <class F>
+INLINE float precise_sum_exp_minus_one(const ForwardState<F>& state, int r, const F& x,
+                                       float log2_scale) {
+  float below_max = 0, at_max = 0, max = state.safe_max(r);
+  // The shuffle changes nothing, but keeps the compiler from holding the differences of an earlier
+  // loop in registers for this one.
+  max = shuffle_xor(max, 1);
   UNROLL for (int i = 0; i < F::kSize; ++i) {
     if (F::row_of(i) != r) continue;
-    const float exponent = exponent_of(i);
-    at_max += exponent == 0,
-        below_max += power_of_two(exponent == 0 ? -kInfinity<float> : exponent);
+    const float difference = x[i] - max, e = power_of_two(difference * log2_scale);
+    difference == 0 ? at_max += 1 : below_max += e;
   }
   return quad_sum(below_max) + larger(quad_sum(at_max) - 1, 0.f);
 }
@@ -58,7 +62,7 @@ class Exponentials {
     }
   }
 
-  INLINE void apply(const State& state, F& x) const {
+  INLINE void apply(const State& state, const F& x) const {
     // Each case has a loop of its own with no branch inside, so that the compiler can fill the
     // latency of the exponentials with the other instructions.
     Sums sums[F::kRows] = {};
@@ -86,7 +90,7 @@ class Exponentials {
     if (any_lane(any_is_confident)) {
       UNROLL for (int r = 0; r < F::kRows; ++r) {
         if (!any_lane(is_confident[r])) continue;
-        const float precise = precise_sum_exp_minus_one<F>(r, [&](int i) { return x[i]; });
+        const float precise = precise_sum_exp_minus_one(state, r, x, state.log2_scale[r]);
         if (is_confident[r]) minus_one[r] = precise;
       }
     }
@@ -106,9 +110,8 @@ class Exponentials {
     float exp, entropy;
   };
 
-  // This also replaces each score by its exponent, which is -gap / ln 2.
   template <Stored kStored, bool kEntropy>
-  INLINE void sum_and_store(const State& state, F& x, Sums (&sums)[F::kRows]) const {
+  INLINE void sum_and_store(const State& state, const F& x, Sums (&sums)[F::kRows]) const {
     // This factor takes an exponential from the tile's max to the estimated max.
     float rescale[F::kRows];
     UNROLL for (int r = 0; r < F::kRows; ++r) {
@@ -119,12 +122,11 @@ class Exponentials {
     const auto add = [&](int i) {
       const int r = F::row_of(i);
       const float tanh = x[i] * inverse_softcap_;
-      x[i] = state.exponent(r, x[i]);
-      const float e = power_of_two(x[i]);
+      const float exponent = state.exponent(r, x[i]), e = power_of_two(exponent);
       sums[r].exp += e;
-      if (kEntropy) sums[r].entropy -= e * larger(x[i], -kExpCutoff<float>);
+      if (kEntropy) sums[r].entropy -= e * larger(exponent, -kExpCutoff<float>);
       if (kStored == kCappedExponentials) return e * rescale[r] * saturate(1 - tanh * tanh);
-      return kStored == kGaps ? x[i] : e * rescale[r];
+      return kStored == kGaps ? exponent : e * rescale[r];
     };
     if constexpr (kStored == kNothing) {
       UNROLL for (int i = 0; i < F::kSize; ++i) add(i);

@@ -71,6 +71,7 @@ struct ForwardArguments {
 template <class Fragment>
 struct ForwardState : WarpTile {
   static constexpr int kRows = Fragment::kRows, kWidth = Fragment::kWidth;
+  static constexpr bool kHasShortK = true;
 
   // LoadRows sets these three. A difference of scores times log2_scale, which is
   // log2(e) / temperature, is an exponent of 2. The classes from padding_start on are padding.

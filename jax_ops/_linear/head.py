@@ -99,7 +99,7 @@ class Head(LogitsSource):
         hidden = finite_or_zero(self.hidden[..., self.frozen_features :].astype(dlogits.dtype))
         operands = [(hidden, row_dims), (dlogits, row_dims)]
         if self.transposes_hidden:
-            # A flat array has only one layout, so XLA cannot fold the transposition into the matmul.
+            # A flat array has only one layout, so XLA cannot fold this transposition away.
             flat = lax.optimization_barrier(hidden.T.ravel())
             operands[0] = flat.reshape(hidden.shape[::-1]), (1,)
         (a, a_dims), (b, b_dims) = operands[:: -1 if self.transposed else 1]

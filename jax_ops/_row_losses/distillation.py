@@ -27,6 +27,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -109,8 +110,13 @@ class Distillation(RowLoss[Statistics]):
         )
 
     def merge(self, segments: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
-        q = Merged.of(segments.max, segments.sum_exp_minus_one, reduce, scoring)
-        p = Merged.of(segments.teacher_max, segments.teacher_sum_exp_minus_one, reduce, scoring)
+        # Both sides go through the same reductions, which then add up equal values in the same
+        # order, so that equal logits give exactly 0.
+        both = jax.vmap(lambda *side: Merged.of(*side, reduce, scoring))(
+            jnp.stack([segments.max, segments.teacher_max]),
+            jnp.stack([segments.sum_exp_minus_one, segments.teacher_sum_exp_minus_one]),
+        )
+        q, p = (Merged(*side) for side in zip(*both, strict=True))
         total = functools.partial(reduce, "sum")
         log_q, log_p = q.log_share, p.log_share
         divergence = self._kl(log_q, log_p, q.max, p.max, segments.divergence, total)

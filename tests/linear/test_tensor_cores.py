@@ -88,8 +88,13 @@ def test_one_result_of_log_probs(route, used, rng):
 @on_both_routes
 @pytest.mark.parametrize(
     ("rows", "features", "columns"),
-    [(2400, 8, 300), (20, 384, 2100), (20, 8, 5000)],
-    ids=["two bands of rows", "pairs along n, and a split sum", "many tiles a block"],
+    [(2400, 8, 300), (20, 384, 2100), (20, 8, 5000), exhaustive(300, 2400, 520)],
+    ids=[
+        "two bands of rows",
+        "an odd tile, and a split sum",
+        "many tiles a block",
+        "an odd tile in the second band",
+    ],
 )
 def test_schedules(route, rows, features, columns, rng):
     check_on_route(route, draw(rng, (rows,), features, columns, "bfloat16"), {"reduction": "mean"})

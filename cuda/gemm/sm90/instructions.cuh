@@ -77,10 +77,17 @@ INLINE void tma_load_multicast(uint32_t to, const TensorMap& map, int row, int c
       "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(uint16_t{0b11})
       : "memory");
 }
-INLINE void tma_store(uint32_t from, const TensorMap& map, int row, int column) {
+INLINE void tma_store(uint32_t from, const TensorMap& map, int row, int column, bool evict_first) {
+  uint64_t policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-      "r"(column), "r"(row), "r"(from)
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2}], [%3], %4;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(from), "l"(policy)
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -117,19 +124,21 @@ INLINE void stmatrix_x4(uint32_t row_address, const uint32_t* words) {
 #undef STORE
 }
 
-// These are the accumulator registers of one thread of a warpgroup, as a list of asm operands.
-#define REGISTERS_4(i)                                                         \
-  "+f"(accumulators[i]), "+f"(accumulators[i + 1]), "+f"(accumulators[i + 2]), \
-      "+f"(accumulators[i + 3])
-#define REGISTERS_16(i) REGISTERS_4(i), REGISTERS_4(i + 4), REGISTERS_4(i + 8), REGISTERS_4(i + 12)
-#define REGISTERS_64(i) \
-  REGISTERS_16(i), REGISTERS_16(i + 16), REGISTERS_16(i + 32), REGISTERS_16(i + 48)
+// These are the accumulator registers of one thread of a warpgroup, as asm operands with the
+// constraint c.
+#define REGISTERS_4(c, i) \
+  c(accumulators[i]), c(accumulators[i + 1]), c(accumulators[i + 2]), c(accumulators[i + 3])
+#define REGISTERS_16(c, i) \
+  REGISTERS_4(c, i), REGISTERS_4(c, i + 4), REGISTERS_4(c, i + 8), REGISTERS_4(c, i + 12)
+#define REGISTERS_64(c, i) \
+  REGISTERS_16(c, i), REGISTERS_16(c, i + 16), REGISTERS_16(c, i + 32), REGISTERS_16(c, i + 48)
 
 // Starts adding the matmul of a 64 x 16 and a 256 x 16 operand of type T to a warpgroup's
-// accumulators. `a` and `b` are shared-memory descriptors, and a transposed operand is MN-major.
-template <class T, bool kTransposedA, bool kTransposedB>
+// accumulators, or overwriting them with it. `a` and `b` are shared-memory descriptors, and a
+// transposed operand is MN-major.
+template <class T, bool kTransposedA, bool kTransposedB, bool kOverwrites>
 INLINE void wgmma_m64n256k16(float (&accumulators)[128], uint64_t a, uint64_t b) {
-#define WGMMA(types)                                                                               \
+#define WGMMA(types, c)                                                                            \
   asm volatile(                                                                                    \
       "wgmma.mma_async.sync.aligned.m64n256k16.f32." types                                         \
       " {"                                                                                         \
@@ -141,14 +150,14 @@ INLINE void wgmma_m64n256k16(float (&accumulators)[128], uint64_t a, uint64_t b)
       "%92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, "   \
       "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
       "%123, %124, %125, %126, %127"                                                               \
-      "}, %128, %129, 1, 1, 1, %130, %131;"                                                        \
-      : REGISTERS_64(0), REGISTERS_64(64)                                                          \
-      : "l"(a), "l"(b), "n"(int(kTransposedA)), "n"(int(kTransposedB)))
-  if constexpr (std::is_same_v<T, Half>) {
-    WGMMA("f16.f16");
-  } else {
-    WGMMA("bf16.bf16");
-  }
+      "}, %128, %129, %132, 1, 1, %130, %131;"                                                     \
+      : REGISTERS_64(c, 0), REGISTERS_64(c, 64)                                                    \
+      : "l"(a), "l"(b), "n"(int(kTransposedA)), "n"(int(kTransposedB)), "n"(int(!kOverwrites)))
+  constexpr bool kIsHalf = std::is_same_v<T, Half>;
+  if constexpr (kIsHalf && kOverwrites) WGMMA("f16.f16", "=f");
+  if constexpr (kIsHalf && !kOverwrites) WGMMA("f16.f16", "+f");
+  if constexpr (!kIsHalf && kOverwrites) WGMMA("bf16.bf16", "=f");
+  if constexpr (!kIsHalf && !kOverwrites) WGMMA("bf16.bf16", "+f");
 #undef WGMMA
 }
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -160,7 +169,8 @@ INLINE void wgmma_wait_for_previous() {
 // Waits for all committed groups. The asm operands keep all reads of the accumulators after the
 // wait.
 INLINE void wgmma_wait_for_all(float (&accumulators)[128]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : REGISTERS_64(0), REGISTERS_64(64)::"memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;"
+               : REGISTERS_64("+f", 0), REGISTERS_64("+f", 64)::"memory");
 }
 
 #undef REGISTERS_4

@@ -36,7 +36,8 @@ struct Kernel : Sm90Geometry {
   static constexpr int kSharedBytes = kBarriersOffset + 16 * (kStages + 1) + 1024;
   static_assert(kSharedBytes <= 227 * 1024, "a block has no more shared memory");
 
-  using Scheduler = TileScheduler<Sm90Geometry, kGemms>;
+  // With a short K, the scheduler's simpler arithmetic saves more than the last tiles' pairing.
+  using Scheduler = TileScheduler<Sm90Geometry, kGemms, !Epilogue::kHasShortK>;
 
   MappedOperands gemms[kGemms];
   Epilogue epilogue;
@@ -97,8 +98,8 @@ struct Kernel : Sm90Geometry {
       // stages does not wait.
       mbarrier_wait(pipeline.empty_barrier(), !pipeline.parity());
       mbarrier_arrive_expect_tx(barrier, kStageBytes);
-      load<kBoxesA>(a, format.a, tile.m, k, !shape.cluster_along_m, pipeline.box(0), barrier);
-      load<kBoxesB>(b, format.b, tile.n, k, shape.cluster_along_m, pipeline.box(kBoxesA), barrier);
+      load<kBoxesA>(a, format.a, tile.m, k, tile.shares_a, pipeline.box(0), barrier);
+      load<kBoxesB>(b, format.b, tile.n, k, !tile.shares_a, pipeline.box(kBoxesA), barrier);
     }
   }
 
@@ -126,7 +127,8 @@ struct Kernel : Sm90Geometry {
       const WorkTile tile = next;
       auto state = epilogue.load(
           {&shape, tile.m + kWarpM * warp, tile.n, tile.split, tile.gemm, warp, lane, staging});
-      Fragment accumulators = {};
+      Fragment accumulators;
+      if (!Epilogue::kHasShortK) accumulators = {};
       // ptxas serializes wgmmas that are still running where branches meet, so each format's branch
       // waits for its own.
       dispatch_format<kMajorA, kMajorB>(gemms[tile.gemm].format, [&](auto format) LONG_LAMBDA {
@@ -136,7 +138,7 @@ struct Kernel : Sm90Geometry {
         wgmma_wait_for_all(accumulators.values);
       });
       if (tile.k_tiles > 0) release_previous_stage(pipeline, lane);
-      // If a cluster lies along N, its second tile may be past the end.
+      // The second of two paired columns may be past the end.
       if (tile.n < shape.n) epilogue.apply(state, accumulators);
     }
     tma_store_wait<0>();
@@ -154,15 +156,14 @@ struct Kernel : Sm90Geometry {
     const int warpgroup = warp >= kConsumerWarps / 2;
     const bool staggered = tile.k_tiles >= kStages, is_second = warpgroup == 1;
     const int first_held_back = staggered && is_second ? tile.k_tiles - (kStages - 1) : -1;
-    for (int i = 0; i < tile.k_tiles; ++i, ++pipeline.iteration) {
+    const auto issue_stage = [&](int i, auto overwrites) LONG_LAMBDA {
       if (i == first_held_back)
         mbarrier_wait(pipeline.stagger_barrier(), pipeline.staggered_tiles % 2);
       mbarrier_wait(pipeline.full_barrier(), pipeline.parity());
       wgmma_fence();
-      UNROLL for (int slice = 0; slice < kTileK / 16; ++slice) {
-        wgmma_m64n256k16<typename F::Type, F::kA == kMNMajor, F::kB == kMNMajor>(
-            accumulators.values, descriptor<F::kA>(pipeline.box(warpgroup), slice),
-            descriptor<F::kB>(pipeline.box(kBoxesA), slice));
+      issue_slice<F, decltype(overwrites)::value>(pipeline, warpgroup, 0, accumulators);
+      UNROLL for (int slice = 1; slice < kTileK / 16; ++slice) {
+        issue_slice<F, false>(pipeline, warpgroup, slice, accumulators);
       }
       wgmma_commit();
       if (i == tile.k_tiles - 1 && staggered && !is_second && lane == 0) {
@@ -170,8 +171,20 @@ struct Kernel : Sm90Geometry {
       }
       wgmma_wait_for_previous();
       if (i > 0) release_previous_stage(pipeline, lane);
-    }
+      ++pipeline.iteration;
+    };
+    // With a short K, the first wgmma overwrites the accumulators, which saves zeroing them.
+    if constexpr (Epilogue::kHasShortK) issue_stage(0, std::true_type{});
+    for (int i = Epilogue::kHasShortK; i < tile.k_tiles; ++i) issue_stage(i, std::false_type{});
     pipeline.staggered_tiles += staggered;
+  }
+
+  template <class F, bool kOverwrites>
+  static INLINE void issue_slice(const Pipeline& pipeline, int warpgroup, int slice,
+                                 Fragment& accumulators) {
+    wgmma_m64n256k16<typename F::Type, F::kA == kMNMajor, F::kB == kMNMajor, kOverwrites>(
+        accumulators.values, descriptor<F::kA>(pipeline.box(warpgroup), slice),
+        descriptor<F::kB>(pipeline.box(kBoxesA), slice));
   }
 
   // Both producers write to each block's stage, so lane i arrives at the empty barrier of block i.

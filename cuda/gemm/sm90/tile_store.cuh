@@ -27,9 +27,10 @@ template <class T, bool kTransposed>
 class TileStore {
  public:
   TileStore() = default;
-  TileStore(const Matrix<T>& out, int m, int n)
+  TileStore(const Matrix<T>& out, int m, int n, Eviction eviction = kEvictNormal)
       : map_(kTransposed ? tensor_map_of(out.top_left_view(n, m), kBoxWidth, 16)
-                         : tensor_map_of(out.top_left_view(m, n), 16, kBoxWidth)) {}
+                         : tensor_map_of(out.top_left_view(m, n), 16, kBoxWidth)),
+        evicts_first_(eviction == kEvictFirst) {}
 
   // `word_at(i)` gives the thread's ith 32-bit word, which is value i of the fragment if T is
   // float, and else values 2 i and 2 i + 1. It is called once for each word, in order. The tile
@@ -46,7 +47,8 @@ class TileStore {
       if (tile.lane > 0) continue;
       const int n = tile.n + n_offset + kBoxWidth * box;
       const int row = kTransposed ? n : tile.m, column = kTransposed ? tile.m : n;
-      accumulate ? tma_reduce_add(buffer, map_, row, column) : tma_store(buffer, map_, row, column);
+      accumulate ? tma_reduce_add(buffer, map_, row, column)
+                 : tma_store(buffer, map_, row, column, evicts_first_);
     }
   }
 
@@ -86,6 +88,7 @@ class TileStore {
   }
 
   TensorMap map_;
+  bool evicts_first_;
 };
 
 }  // namespace jax_ops::gemm::sm90

@@ -23,6 +23,7 @@ inline bool any_lane(bool condition) {
 }
 inline void sync_warp() { machine::gather(); }
 
+inline void discard_line(const void* address) { memset(const_cast<void*>(address), 0xff, 128); }
 inline void fence_value(float&) {}
 
 template <class T>

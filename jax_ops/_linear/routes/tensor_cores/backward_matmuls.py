@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jax_ops._core import Named, Record
 from jax_ops._core.layout import call_unsharded
@@ -32,7 +33,8 @@ class BackwardMatmuls(Record, ABC):
     ) -> Array:
         """Returns `running_sum + scale * hidden.T @ dlogits + jnp.outer(*outer)`.
 
-        The result has the matrix's layout. The first chunk does not read `running_sum`.
+        `hidden` is in float32, and is yet to be rounded. The result has the matrix's layout. The
+        first chunk does not read `running_sum`.
         """
 
     def _finished(
@@ -53,7 +55,12 @@ class BackwardMatmuls(Record, ABC):
 
 
 class XlaMatmuls(BackwardMatmuls):
-    """These read every row, so the forward matmul must have written all of them."""
+    """These serve only a chunk for which `can_take` is true."""
+
+    def can_take(self, row_scale: Array) -> Array:
+        """Every row must be written, and the scale must keep a bfloat16 hidden in range."""
+        scale = abs(row_scale).max()
+        return (self.kernels.row_limit == len(row_scale)) & (scale > 2.0**-40) & (scale < 2.0**40)
 
     def hidden_gradient(self, dlogits: Array) -> Array:
         head = self.kernels.job.head
@@ -67,16 +74,22 @@ class XlaMatmuls(BackwardMatmuls):
         outer: tuple[Array, Array] | None,
         running_sum: Array | None,
     ) -> Array:
-        order = -1 if self.kernels.job.head.transposed else 1
-        gradient = self._dot(*(hidden, self._as_floats(dlogits))[::order], (0, 0))
-        return self._finished(scale * gradient, outer, running_sum)
+        head = self.kernels.job.head
+        # With the scale in hidden, XLA's matmul writes the result itself. float16 lacks the range.
+        is_float16 = head.compute_dtype == np.float16
+        hidden = (hidden if is_float16 else scale * hidden).astype(head.compute_dtype)
+        operands = hidden, self._as_floats(dlogits)
+        is_final = not (is_float16 or outer or running_sum is not None)
+        dtype = jnp.promote_types(self._result_dtype, hidden.dtype) if is_final else np.float32
+        gradient = self._dot(*operands[:: -1 if head.transposed else 1], (0, 0), dtype)
+        return self._finished(scale * gradient if is_float16 else gradient, outer, running_sum)
 
     def _as_floats(self, dlogits: Array) -> Array:
         return lax.bitcast_convert_type(dlogits, self.kernels.job.head.compute_dtype)
 
     @staticmethod
-    def _dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
-        return jnp.tensordot(a, b, axes, precision="default", preferred_element_type=np.float32)
+    def _dot(a: Array, b: Array, axes: tuple[int, int], dtype: DTypeLike = np.float32) -> Array:
+        return jnp.tensordot(a, b, axes, precision="default", preferred_element_type=dtype)
 
 
 class KernelMatmuls(BackwardMatmuls):
@@ -88,7 +101,7 @@ class KernelMatmuls(BackwardMatmuls):
         k_splits = self._k_splits(features, rows, self.kernels.columns, min_waves=3)
         shape = k_splits, round_up(rows, self.kernels.gpu.tile_n), features
         operands = {"unscaled_dlogits": dlogits, "matrix": head.matrix}
-        partials = self._call("hidden", features, operands, (shape, np.float32), k_splits)
+        partials = self._call("hidden", operands, (shape, np.float32), k_splits)
         return partials[:, :rows].sum(0)
 
     def matrix_gradient(
@@ -100,14 +113,15 @@ class KernelMatmuls(BackwardMatmuls):
         running_sum: Array | None,
     ) -> Array:
         head, (rows, features) = self.kernels.job.head, hidden.shape
-        operands: dict = {"unscaled_dlogits": dlogits, "hidden": hidden, "scale": scale}
+        operands: dict = {"unscaled_dlogits": dlogits, "scale": scale}
+        operands["hidden"] = hidden.astype(head.compute_dtype)
         operands |= dict.fromkeys(("per_feature", "per_class", "running_sum", "accumulate"), ABSENT)
         is_small = self._cluster_tiles(features, head.classes) < 2 * self._clusters
         if is_small and (k_splits := self._k_splits(features, head.classes, rows, min_waves=1)) > 1:
             # The matrix has too few tiles to fill the GPU, so the sum over the rows is split.
             shape = features, k_splits * round_up(head.classes, self.kernels.gpu.tile_n)
             result: tuple = shape[::-1] if head.transposed else shape, np.float32
-            partials = self._call("matrix", features, operands, result, k_splits)
+            partials = self._call("matrix", operands, result, k_splits)
             partials = (partials.T if head.transposed else partials).reshape(features, k_splits, -1)
             out = partials.sum(1)[:, : head.classes]
             return self._finished(out.T if head.transposed else out, outer, running_sum)
@@ -116,22 +130,21 @@ class KernelMatmuls(BackwardMatmuls):
             operands["per_feature"], operands["per_class"] = outer
         if running_sum is None:
             result = head.gradient_shape("matrix"), self._result_dtype
-            return self._call("matrix", features, operands, result)
+            return self._call("matrix", operands, result)
         accumulate = jnp.int32(~self.kernels.is_first_chunk)
         operands |= {"running_sum": running_sum, "accumulate": accumulate}
         result = running_sum.shape, np.float32
-        return self._call("matrix", features, operands, result, in_place=("running_sum", "out"))
+        return self._call("matrix", operands, result, in_place=("running_sum", "out"))
 
     def _call(
         self,
         name: str,
-        m: int,
         operands: Named,
         result: tuple,
         k_splits: int = 1,
         in_place: tuple[str, str] | None = None,
     ) -> Array:
-        """Computes the gradient of the array `name`. Here and below, m, n and k are the GEMM's."""
+        """Computes the gradient of the array `name`."""
         kernels, gpu = self.kernels, self.kernels.gpu
         return call_unsharded(
             f"head_{name}_gradient_{gpu.route}",
@@ -141,9 +154,6 @@ class KernelMatmuls(BackwardMatmuls):
             columns=kernels.columns,
             transposed=kernels.job.head.transposed,
             k_splits=k_splits,
-            # Along M, the blocks of a cluster share the larger operand. A cluster lies that way
-            # unless one of its blocks would then have no tile.
-            cluster_along_m=-(-m // gpu.tile_m) % gpu.cluster_size == 0,
         )["out"]
 
     @property
@@ -151,6 +161,7 @@ class KernelMatmuls(BackwardMatmuls):
         return self.kernels.gpu.multiprocessors // self.kernels.gpu.cluster_size
 
     def _cluster_tiles(self, m: int, n: int) -> int:
+        """Counts the tiles that cuda/gemm/schedule.cuh shares out. m and n are the GEMM's sizes."""
         gpu = self.kernels.gpu
         size, tiles_m, tiles_n = gpu.cluster_size, -(-m // gpu.tile_m), -(-n // gpu.tile_n)
         return tiles_m * -(-tiles_n // size) if tiles_m % size else tiles_m // size * tiles_n

@@ -43,12 +43,13 @@ class FusedDistillation(FusedLoss):
 
     def statistics(self, results: Named) -> Statistics:
         zeros = jnp.zeros_like(results["max"])
-        student_sum, teacher_sum = (1 + results[name] for name in _NORMALIZERS[1::2])
-        is_reverse = self.attributes["is_reverse"]
-        ratio = teacher_sum / student_sum if is_reverse else student_sum / teacher_sum
+        sums = [results[name] for name in _NORMALIZERS[1::2]]
+        of_a, of_b = sums if self.attributes["is_reverse"] else sums[::-1]
+        # Unlike the ratio of the sums, their difference is exact where they are equal.
+        log_ratio = jnp.log1p((of_b - of_a) / (1 + of_a))
         tiles = distillation.Statistics(
             **{name: results[name] for name in (*_NORMALIZERS, "deficit")},
-            divergence=results["mean_log_ratio"] + jnp.log(ratio),
+            divergence=results["mean_log_ratio"] + log_ratio,
             to_mixture=zeros,
             label_max=zeros,
             other_classes_sum_exp=zeros,
@@ -94,8 +95,9 @@ class FusedDistillation(FusedLoss):
         if is_reverse:
             # This is log(q / p), less the part that the kernel has stored for each class. It needs
             # the teacher's gap however large that is.
-            teacher_gaps = self.tile_scoring.over_temperature(s.teacher_max - tiles["teacher_max"])
-            log_ratio = tiles["mean_log_ratio"] + (teacher_gaps - gaps) - factors["offset"]
+            below_max = (s.teacher_max - tiles["teacher_max"]) - (s.max - tiles["max"])
+            log_ratio = self.tile_scoring.over_temperature(below_max) - factors["offset"]
+            log_ratio += tiles["mean_log_ratio"]
             log_ratio = jnp.where(jnp.isfinite(log_ratio), log_ratio, 0)
             tile_term = scales["softmax_scale"] + scales["log_term_scale"] * log_ratio
         operands = scales | self._gap_operands(gaps, max_or_zero)

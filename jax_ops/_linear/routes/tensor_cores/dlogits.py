@@ -68,9 +68,7 @@ class FactoredDlogits(NamedTuple):
         # epilogue, so that the scaled rows stay in the range of bfloat16 for weights of any size.
         scale = abs(self.row_scale).max()
         scaled = hidden * (guards.ratio_or_zero(self.row_scale, scale) / self.row_divisor)[:, None]
-        return matmuls.matrix_gradient(
-            self.stored, scaled.astype(head.compute_dtype), scale, outer, running_sum
-        )
+        return matmuls.matrix_gradient(self.stored, scaled, scale, outer, running_sum)
 
     def _dbias(self, matmuls: BackwardMatmuls, running_sum: Array | None) -> Array:
         job = matmuls.kernels.job

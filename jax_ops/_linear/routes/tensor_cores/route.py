@@ -131,7 +131,7 @@ def _backward(fused: FusedLoss, statistics: Statistics, saved: Saved | None, sum
     if kernels.gpu.route == "hopper":
         return dlogits.gradients(KernelMatmuls(kernels), sums)
     return lax.cond(
-        kernels.row_limit == len(max_or_zero),
+        XlaMatmuls(kernels).can_take(dlogits.row_scale),
         lambda: dlogits.gradients(XlaMatmuls(kernels), sums),
         lambda: dlogits.gradients(KernelMatmuls(kernels), sums),
     )

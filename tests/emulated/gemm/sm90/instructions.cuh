@@ -49,7 +49,7 @@ inline void tma_load_multicast(uint32_t to, const TensorMap& map, int row, int c
                                uint32_t barrier) {
   for (auto& block : machine::cluster->blocks) machine::load(block, to, map, row, column, barrier);
 }
-inline void tma_store(uint32_t from, const TensorMap& map, int row, int column) {
+inline void tma_store(uint32_t from, const TensorMap& map, int row, int column, bool) {
   machine::store(from, map, row, column, false);
 }
 inline void tma_reduce_add(uint32_t from, const TensorMap& map, int row, int column) {
@@ -73,10 +73,11 @@ void stmatrix_x4(uint32_t row_address, const uint32_t* words) {
   machine::thread().unshown_writes = true;
 }
 
-template <class T, bool kTransposedA, bool kTransposedB>
+template <class T, bool kTransposedA, bool kTransposedB, bool kOverwrites>
 void wgmma_m64n256k16(float (&accumulators)[128], uint64_t a, uint64_t b) {
   machine::thread().uncommitted.push_back([&accumulators, a, b] {
     const int warp = thread_index() / 32 % 4, lane = thread_index() % 32;
+    if (kOverwrites) std::fill_n(accumulators, 128, 0);
     float rows[2][16], column[16];
     for (int r = 0; r < 2; ++r)
       machine::read_16<T>(a, kTransposedA, 16 * warp + 8 * r + lane / 4, rows[r]);
