@@ -95,7 +95,7 @@ sanitize-cpu:
 
 # The sanitizer crashes if it follows XLA's child processes. initcheck must see every kernel's writes,
 # and it reports the counter of any lax.scan, so it leaves out the test that has a loop. It also
-# leaves out the "hopper" route, which reads unwritten rows and then drops them.
+# leaves out the tensor-core routes, which read unwritten rows and then drop them.
 sanitize-gpu: $(INSTALLED)
 	for tool in memcheck racecheck initcheck; do \
 	  XLA_FLAGS=--xla_gpu_enable_command_buffer= XLA_PYTHON_CLIENT_ALLOCATOR=platform \
@@ -103,7 +103,7 @@ sanitize-gpu: $(INSTALLED)
 	    --target-processes application-only --report-api-errors no \
 	    $$([ $$tool = initcheck ] || echo --kernel-name kns=jax_ops) \
 	    $(BIN)/python -m pytest -q tests/ops/test_garbage.py \
-	    $$([ $$tool = initcheck ] || echo tests/linear/test_tensor_cores.py) \
+	    $$([ $$tool = initcheck ] || echo tests/linear/test_tensor_cores*.py) \
 	    -k "$$([ $$tool != initcheck ] || echo not looped)" || exit 1; \
 	done
 

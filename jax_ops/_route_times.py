@@ -35,9 +35,9 @@ def print_table(rows: int, features: int, classes: int) -> None:
 def _programs(*args: Array) -> Iterator[tuple[str, Any, Any]]:
     """Yields each route's name, and its compiled programs without and with the gradients."""
 
-    def compiled(loss: Callable[..., Array]) -> Iterator[Any]:
-        for f in loss, jax.value_and_grad(loss, (0, 1)):
-            yield jax.jit(f).lower(*args).compile()
+    def compiled(name: str, loss: Callable[..., Array]) -> tuple[str, Any, Any]:
+        value, both = jax.jit(loss), jax.jit(jax.value_and_grad(loss, (0, 1)))
+        return name, value.lower(*args).compile(), both.lower(*args).compile()
 
     seen = set()
     for setting in "1", "ampere", "0":
@@ -47,8 +47,8 @@ def _programs(*args: Array) -> Iterator[tuple[str, Any, Any]]:
             [plan] = jax_ops.explain(loss, *args)
             if plan.route not in seen:
                 seen.add(plan.route)
-                yield plan.route, *compiled(loss)
-    yield "plain JAX", *compiled(_plain_loss)
+                yield compiled(plan.route, loss)
+    yield compiled("plain JAX", _plain_loss)
 
 
 def _plain_loss(hidden: Array, kernel: Array, labels: Array) -> Array:

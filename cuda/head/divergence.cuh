@@ -70,19 +70,21 @@ class Divergence : public EpilogueStep {
   };
 
   // The registers hold only one tile, so the teacher's waits in a block's own small piece of global
-  // memory. That is overwritten with every tile, and stays in the L2 cache. The other stores are
-  // marked so as not to displace it.
+  // memory. That is overwritten with every tile, so much of it never leaves the L2 cache. The other
+  // stores are marked to be evicted first.
   INLINE Chunk<float>& scratch(const State& state, int chunk) const {
     const int first = block_index() * kChunksPerBlock + state.warp * kChunks * 32 + state.lane;
     return (scratch_ + first)[32 * chunk];
   }
 
+  // Each lane discards whole lines, which other lanes have read and will write again.
   INLINE void discard_scratch(const State& state) const {
     const Chunk<float>* of_warp = &scratch(state, 0) - state.lane;
     sync_warp();
     UNROLL for (int first = 0; first < 32 * kChunks; first += 32 * 8) {
       discard_line(of_warp + first + 8 * state.lane);
     }
+    sync_warp();
   }
 
   INLINE void keep_teacher(const State& state, const F& y) const {

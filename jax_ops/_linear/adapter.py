@@ -5,6 +5,7 @@ the matrix is frozen, and the matmul for the gradient then covers only the adapt
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,7 +20,7 @@ def run_joined(job: Job, run: Callable[[Job], Results]) -> Results:
 
     def concatenated(head: Head) -> Array:
         return jnp.concatenate(
-            [head.matrix, head.adapter], head.feature_axis, dtype=head.compute_dtype
+            [head.matrix, cast(Array, head.adapter)], head.feature_axis, dtype=head.compute_dtype
         )
 
     joined, head = _joined(job, concatenated), job.head
@@ -29,9 +30,9 @@ def run_joined(job: Job, run: Callable[[Job], Results]) -> Results:
     summed, axis = {**results.summed}, head.feature_axis
     split = head.matrix.shape[axis] - joined.head.frozen_features
     gradient = summed.pop("matrix")
-    for name, bounds in ("matrix", (0, split)), ("adapter", (split, None)):
+    for name, start, end in ("matrix", 0, split), ("adapter", split, None):
         if name in job.wrt:
-            summed[name] = lax.slice_in_dim(gradient, *bounds, axis=axis).astype(job.wrt[name])
+            summed[name] = lax.slice_in_dim(gradient, start, end, axis=axis).astype(job.wrt[name])
     return results._replace(summed=summed)
 
 

@@ -138,6 +138,7 @@ def _tensor_core_obstacles(job: Job, devices: Devices) -> tuple[str, ...]:
         "need bfloat16 or float16 operands, or compute_dtype=jnp.bfloat16.": wide_matmuls,
         f"logits_dtype is {' and '.join(dict.fromkeys(rounded_logits))}. The tensor-core kernels "
         "need float32.": rounded_logits,
+        "hidden has no features.": any(x.hidden.shape[-1] == 0 for x in heads),
         "This loss has no tensor-core kernel.": (
             type(loss) not in (CrossEntropy, LogProbs, Distillation)
         ),

@@ -112,7 +112,7 @@ class Distillation(RowLoss[Statistics]):
     def merge(self, segments: Statistics, reduce: Reduce, scoring: Scoring) -> Statistics:
         # Both sides go through the same reductions, which then add up equal values in the same
         # order, so that equal logits give exactly 0.
-        both = jax.vmap(lambda *side: Merged.of(*side, reduce, scoring))(
+        both = jax.vmap(lambda maxima, sums: Merged.of(maxima, sums, reduce, scoring))(
             jnp.stack([segments.max, segments.teacher_max]),
             jnp.stack([segments.sum_exp_minus_one, segments.teacher_sum_exp_minus_one]),
         )

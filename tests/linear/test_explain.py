@@ -229,3 +229,9 @@ def test_a_large_ordinary_call_does_not_warn(reduction):
 def test_an_exported_program_holds_no_plan():
     exported = jax.export.export(jax.jit(mean), disabled_checks=jax_ops.export_checks())(*shapes())
     assert "jax_ops.plan" not in exported.mlir_module()
+
+
+def test_an_unknown_setting_for_the_tensor_cores_is_an_error(monkeypatch):
+    monkeypatch.setenv("JAX_OPS_TENSOR_CORES", "ada")
+    with pytest.raises(ValueError, match="JAX_OPS_TENSOR_CORES"):
+        jax_ops.explain(partial(mean), *shapes((8,), 4, 16, "bfloat16"))

@@ -1,6 +1,7 @@
 """LazyLogits as a value: its own operations, the operators that take it, transforms and meshes."""
 
 import pickle
+import re
 import warnings
 from functools import partial
 
@@ -366,3 +367,20 @@ def test_inside_shard_map(splits_classes):
     with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
         got = jax.jit(with_gradients(loss))(*placed(mesh, P(None, axis)))
     assert_close(got, expected, 1e-4, terms=1)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_frozen_kernel_beside_an_adapter_takes_no_matmul_for_its_gradient(reduction, rng):
+    arrays = normal(rng, (4, 6, 256)), normal(rng, (256, 32)), normal(rng, (256, 2)), W[:2]
+
+    def loss(hidden, kernel, down, up):
+        logits = lazy_logits(lambda: hidden @ kernel + hidden @ down @ up)
+        return jax_ops.softmax_cross_entropy(logits, LABELS, reduction=reduction).sum()
+
+    def matmul_results(wrt):
+        text = jax.jit(jax.grad(loss, wrt)).lower(*arrays).as_text()
+        return set(re.findall(r"dot_general.*-> tensor<(\d+)x32xf32>", text))
+
+    # The results with a column for each class are the logits, and the gradient's rows.
+    assert matmul_results((0, 2, 3)) == {"24", "2"}
+    assert matmul_results((0, 1, 2, 3)) == {"24", "258"}

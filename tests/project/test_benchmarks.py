@@ -50,3 +50,10 @@ def test_sweep(tmp_path):
 )
 def test_other_scripts(script, args, last_words):
     assert last_words in run(script, *args.split())
+
+
+def test_the_command_that_times_the_routes():
+    command = [sys.executable, "-m", "jax_ops", "--time-routes", "16", "8", "64"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert [line[:12].strip() for line in lines[-2:]] == ["xla", "plain JAX"]
+    assert all(float(time) >= 0 for line in lines[-2:] for time in line[12:].split())

@@ -13,9 +13,9 @@ using Fragment = AccumulatorFragment<Sm80Geometry::kWarpN>;
 // Each warp has this much shared memory for its stores, which holds a fragment of 16-bit values.
 constexpr int kStagingBytes = 16 * Sm80Geometry::kWarpN * 2;
 
-// Shared memory is written and read in chunks of 16 bytes. This
-// returns a chunk's offset in a tile with rows of kRowChunks chunks. The swizzle puts the same
-// chunk of any eight consecutive rows into different banks.
+// Shared memory is written and read in chunks of 16 bytes. This returns a chunk's offset in a tile
+// with rows of kRowChunks chunks. The swizzle puts the same chunk of eight consecutive rows into
+// different banks.
 template <int kRowChunks>
 INLINE uint32_t swizzled(uint32_t row, uint32_t chunk) {
   constexpr int kPeriod = kRowChunks < 8 ? kRowChunks : 8;

@@ -36,7 +36,7 @@ struct Kernel : Sm90Geometry {
   static constexpr int kSharedBytes = kBarriersOffset + 16 * (kStages + 1) + 1024;
   static_assert(kSharedBytes <= 227 * 1024, "a block has no more shared memory");
 
-  // With a short K, the scheduler's simpler arithmetic saves more than the last tiles' pairing.
+  // With a short K, the scheduler is on the critical path, and so takes the simpler arithmetic.
   using Scheduler = TileScheduler<Sm90Geometry, kGemms, !Epilogue::kHasShortK>;
 
   MappedOperands gemms[kGemms];

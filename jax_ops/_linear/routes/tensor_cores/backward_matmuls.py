@@ -43,7 +43,7 @@ class BackwardMatmuls(Record, ABC):
         """Adds the last two terms of `matrix_gradient` in jax.numpy."""
         job = self.kernels.job
         if outer:
-            gradient += jnp.outer(*outer[:: -1 if job.head.transposed else 1])
+            gradient += jnp.outer(*outer).T if job.head.transposed else jnp.outer(*outer)
         if running_sum is None:
             return gradient.astype(self._result_dtype)
         return gradient + jnp.where(self.kernels.is_first_chunk, 0, running_sum)
@@ -78,10 +78,10 @@ class XlaMatmuls(BackwardMatmuls):
         # With the scale in hidden, XLA's matmul writes the result itself. float16 lacks the range.
         is_float16 = head.compute_dtype == np.float16
         hidden = (hidden if is_float16 else scale * hidden).astype(head.compute_dtype)
-        operands = hidden, self._as_floats(dlogits)
+        a, b = (hidden, self._as_floats(dlogits))[:: -1 if head.transposed else 1]
         is_final = not (is_float16 or outer or running_sum is not None)
         dtype = jnp.promote_types(self._result_dtype, hidden.dtype) if is_final else np.float32
-        gradient = self._dot(*operands[:: -1 if head.transposed else 1], (0, 0), dtype)
+        gradient = self._dot(a, b, (0, 0), dtype)
         return self._finished(scale * gradient if is_float16 else gradient, outer, running_sum)
 
     def _as_floats(self, dlogits: Array) -> Array:

@@ -59,7 +59,7 @@ class _SoftmaxLoss(FusedLoss):
 
     @property
     def has_uniform_smoothing(self) -> bool:
-        return np.size(getattr(self.job.forward_pass.loss, "smoothing_mass", None)) == 1
+        return np.size(getattr(self.job.forward_pass.loss, "smoothing_mass", 0)) == 1
 
     @property
     def stores_gaps(self) -> bool:
