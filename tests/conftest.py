@@ -1,4 +1,5 @@
 import os
+import re
 import tempfile
 import zlib
 
@@ -52,8 +53,12 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def rng(request):
-    """The test's name is the seed, so a test draws the same values alone as in the suite."""
-    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+    """The test's name is the seed, so a test draws the same values alone as in the suite.
+
+    A route's name is left out, so that both routes get the same values.
+    """
+    name = re.sub(r"(hopper|ampere)-|-(hopper|ampere)|\[(hopper|ampere)\]", "", request.node.name)
+    return np.random.default_rng(zlib.crc32(name.encode()))
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from support import (
 )
 from support import references as ref
 from support.heads import check_head, draw, draw_with_options
-from support.routes import check_on_route, on_ampere_first, on_both_routes, on_hopper_first
+from support.routes import check_on_route, on_ampere_first, on_hopper_first
 from support.strategies import generators
 
 import jax_ops
@@ -85,7 +85,7 @@ def test_one_result_of_log_probs(route, used, rng):
     )
 
 
-@on_both_routes
+@on_hopper_first
 @pytest.mark.parametrize(
     ("rows", "features", "columns"),
     [(2400, 8, 300), (20, 384, 2100), (20, 8, 5000), exhaustive(300, 2400, 520)],
@@ -110,7 +110,7 @@ def test_a_small_kernels_gradient_is_summed_in_parts(route, transposed, chunk_si
     check_on_route(route, args, options | {"transpose_kernel": transposed}, wrt=[1])
 
 
-@on_both_routes
+@on_hopper_first
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("chunk_size", [None, 30])
 def test_the_kernels_gradient_in_each_layout(route, transposed, chunk_size, rng):
@@ -313,7 +313,13 @@ def test_exported_programs_take_the_portable_route(route, reduction, rng):
 @pytest.mark.parametrize("emulated_route", ["hopper", exhaustive("ampere")], indirect=True)
 @pytest.mark.parametrize(
     ("table", "columns"),
-    [(P(), 600), (P(("x", "y")), 600), (P("x", "y"), 600), (P("x"), 601), (P("x"), 21)],
+    [
+        exhaustive(P(), 600),
+        exhaustive(P(("x", "y")), 600),
+        (P("x", "y"), 600),
+        (P("x"), 601),
+        exhaustive(P("x"), 21),
+    ],
     ids=str,
 )
 def test_the_default_layout_of_several_auto_axes(table, columns, emulated_route, rng):

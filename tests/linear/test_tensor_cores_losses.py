@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from support import assert_close, custom_calls, exhaustive, heads, normal, wide_dot
 from support import references as ref
 from support.heads import draw, draw_with_options
-from support.routes import check_on_route, on_ampere_first, on_both_routes, on_hopper_first
+from support.routes import check_on_route, on_ampere_first, on_hopper_first
 from support.strategies import generators
 
 import jax_ops
@@ -31,7 +31,7 @@ divergences = pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl"]
 @pytest.mark.parametrize(
     ("ids_per_row", "dtype"),
     [
-        (None, "bfloat16"),
+        exhaustive(None, "bfloat16"),
         (129, "bfloat16"),
         exhaustive(2, "bfloat16"),
         exhaustive(256, "bfloat16"),
@@ -98,8 +98,10 @@ def test_confident_rows_keep_their_precision_at_any_id(route, softcap, rng):
 
 
 @pytest.mark.parametrize("route", ["ampere"], indirect=True)
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-@pytest.mark.parametrize("kept", [0.3, 0.9])
+@pytest.mark.parametrize(
+    ("kept", "reduction"),
+    [(0.3, "mean"), (0.9, "none"), exhaustive(0.3, "none"), exhaustive(0.9, "mean")],
+)
 def test_both_backward_passes_of_the_ampere_route(route, kept, reduction, rng):
     """With most rows kept XLA's matmuls run, and otherwise the route's own."""
     hidden, kernel, _, labels = draw(rng, (300,), 72, 301, "bfloat16")
@@ -273,7 +275,7 @@ def test_a_split_vocabulary(emulated_route, loss, rng):
             check_on_route(emulated_route, (*student, labels), options | {"label_smoothing": 0.125})
 
 
-@on_both_routes
+@on_ampere_first
 @pytest.mark.parametrize(
     ("wrt", "transposed", "chunk_size"),
     [([0, 2, 3], False, None), exhaustive([3], True, 30), exhaustive([0, 1, 2, 3], True, 30)],

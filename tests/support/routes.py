@@ -5,8 +5,7 @@ import pytest
 from support import custom_calls, exhaustive
 from support.heads import check_head
 
-# The routes share their epilogues and their Python, so most tests leave the second to `test-all`.
-on_both_routes = pytest.mark.parametrize("route", ["hopper", "ampere"], indirect=True)
+# The routes share their epilogues and their Python, so a test leaves one of them to `test-all`.
 on_hopper_first = pytest.mark.parametrize("route", ["hopper", exhaustive("ampere")], indirect=True)
 on_ampere_first = pytest.mark.parametrize("route", [exhaustive("hopper"), "ampere"], indirect=True)
 
