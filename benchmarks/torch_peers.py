@@ -9,6 +9,8 @@ from measure import installed, on_gpu
 if installed("torch"):
     import torch
     import torch.nn.functional as F
+
+    torch.set_float32_matmul_precision("high")  # This is TensorFloat-32, as JAX's default is.
 if installed("torchaudio"):
     import torchaudio.functional as audio
 
