@@ -33,7 +33,7 @@ reductions = pytest.mark.parametrize("reduction", ["none", "mean"])
 @on_hopper_first
 @pytest.mark.parametrize(
     ("reduction", "softcap"),
-    [("none", None), ("mean", None), ("sum", 30.0), exhaustive("none", 3.0)],
+    [("none", None), exhaustive("mean", None), ("sum", 30.0), exhaustive("none", 3.0)],
 )
 @given(
     generators,
@@ -88,7 +88,7 @@ def test_one_result_of_log_probs(route, used, rng):
 @on_hopper_first
 @pytest.mark.parametrize(
     ("rows", "features", "columns"),
-    [(2400, 8, 300), (20, 384, 2100), (20, 8, 5000), exhaustive(300, 2400, 520)],
+    [(2400, 8, 300), (20, 384, 2100), exhaustive(20, 8, 5000), exhaustive(300, 2400, 520)],
     ids=[
         "two bands of rows",
         "an odd tile, and a split sum",
@@ -124,12 +124,15 @@ def test_the_kernels_gradient_in_each_layout(route, transposed, chunk_size, rng)
 
 @on_hopper_first
 @pytest.mark.parametrize("level", [-100, exhaustive(100)])
-@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.125}], ids=["plain", "smoothed"])
+@pytest.mark.parametrize(
+    "options", [exhaustive({}), {"label_smoothing": 0.125}], ids=["plain", "smoothed"]
+)
 def test_logits_far_from_zero(route, level, options, rng):
     check_on_route(route, draw(rng, (100,), 512, 700, "bfloat16", level, spread=4), options)
 
 
 @on_hopper_first
+@pytest.mark.exhaustive
 @reductions
 def test_cap_with_smoothing(route, reduction, rng, x64):
     hidden, kernel, _, labels = draw(rng, (70,), 16, 300, "bfloat16", spread=20)
@@ -139,7 +142,7 @@ def test_cap_with_smoothing(route, reduction, rng, x64):
 
 @on_hopper_first
 @reductions
-@pytest.mark.parametrize("peak", [69, 71, *map(exhaustive, (100, 1000, 1e30)), -1e30])
+@pytest.mark.parametrize("peak", [71, *map(exhaustive, (69, 100, 1000, 1e30)), -1e30])
 def test_rows_whose_max_is_far_from_the_first_tile(route, peak, reduction, rng):
     """Only the first row has the peak, and its label is not there."""
     hidden, kernel, _, labels = draw(rng, (260,), 8, 520, "bfloat16", spread=0.1)
@@ -174,7 +177,7 @@ def test_a_label_far_from_the_other_class(route, logit, expected, slope, reducti
 @pytest.mark.parametrize(
     "pair", [(heads.ours, heads.reference), heads.LOG_PROBS], ids=["loss", "log_probs"]
 )
-@pytest.mark.parametrize("offset", [0, 2**20])
+@pytest.mark.parametrize("offset", [exhaustive(0), 2**20])
 def test_a_temperature_for_each_row(route, offset, pair, rng):
     """The logits are multiples of 1/4, which stay exact beside the offset."""
     hidden, kernel = (rng.integers(-2, 3, shape) / 2 for shape in [(300, 8), (8, 600)])
@@ -273,7 +276,7 @@ def test_a_nan_row_of_weight_zero_that_is_measured_spoils_no_gradient(route, red
 
 @on_hopper_first
 @reductions
-@pytest.mark.parametrize("fault", ["nan", "inf", "label"])
+@pytest.mark.parametrize("fault", ["nan", exhaustive("inf"), "label"])
 def test_a_bad_row_is_nan_alone(route, fault, reduction, rng):
     hidden, kernel, _, labels = draw(rng, (5,), 8, 300, "bfloat16")
     if fault == "label":
@@ -336,7 +339,9 @@ def test_the_default_layout_of_several_auto_axes(table, columns, emulated_route,
 
 
 @pytest.mark.parametrize("emulated_route", ["hopper", exhaustive("ampere")], indirect=True)
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
+@pytest.mark.parametrize(
+    "kind", [exhaustive(AxisType.Auto), AxisType.Explicit, AxisType.Manual], ids=str
+)
 def test_split_rows_and_classes(kind, emulated_route):
     rng, manual = np.random.default_rng(kind.value), kind == AxisType.Manual
     hidden, kernel, _, labels = draw(rng, (4, 49), 8, 600, "bfloat16")

@@ -146,7 +146,7 @@ def model(rng, rows, features, classes, dtype="bfloat16", spread=2):
     return *draw(rng, rows, features, classes, dtype, spread=spread)[:2], normal(rng, classes)
 
 
-@divergences
+@pytest.mark.parametrize("divergence", ["forward_kl", exhaustive("reverse_kl")])
 @pytest.mark.parametrize("dtype", ["bfloat16", exhaustive("float16")])
 @given(generators, rows, st.sampled_from([(3, 70), (136, 8)]), columns, chunk_sizes)
 def test_distillation(route, divergence, dtype, rng, rows, widths, columns, chunk_size):

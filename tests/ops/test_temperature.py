@@ -118,7 +118,7 @@ def test_a_temperature_for_each_sequence_on_a_mesh(name, kind, rng):
     assert_close(got, expected, 1e-4, terms=0.01 * (name == "jsd sum"))
 
 
-@pytest.mark.parametrize("mapped", [False, True], ids=["broadcast", "vmap"])
+@pytest.mark.parametrize("mapped", [exhaustive(False), True], ids=["broadcast", "vmap"])
 def test_linear_operators_with_a_temperature_for_each_sequence(mapped, rng):
     def run(cross_entropy, log_probs, distillation):
         def f(hidden, labels, temperature, kernel):

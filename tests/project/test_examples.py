@@ -61,7 +61,7 @@ def test_digits_fails_when_it_has_not_learned(refusal):
     assert "below the 95%" in refusal("digits", "--steps", 1)
 
 
-@pytest.mark.parametrize(("loss", "steps"), [("ctc", "200"), ("transducer", "600")])
+@pytest.mark.parametrize(("loss", "steps"), [("ctc", "200"), exhaustive("transducer", "600")])
 def test_digit_strips_are_read(loss, steps):
     result = run("digit_strips", "--loss", loss, "--steps", steps)
     assert figures("character error rate", result)[0] < 10
