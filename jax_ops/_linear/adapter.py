@@ -48,12 +48,10 @@ def abstract_joined(job: Job) -> Job:
 
 
 def _joined(job: Job, join: Callable[[Head], Array]) -> Job:
-    heads = {
-        name: head.replace(matrix=join(head), adapter=None)
-        for name, head in job.heads.items()
-        if head.adapter is not None
-    }
-    joined, dtypes = job.replace(forward_pass=job.forward_pass.replace(**heads)), job.wrt
+    def without_adapter(head: Head) -> Head:
+        return head if head.adapter is None else head.replace(matrix=join(head), adapter=None)
+
+    joined, dtypes = job.map_heads(without_adapter), job.wrt
     if "adapter" not in dtypes:
         return joined
     if "matrix" not in dtypes:

@@ -77,9 +77,12 @@ class Job(Record):
     def with_label(self, label: Array) -> Self:
         return self.replace(forward_pass=self.forward_pass.replace(label=label))
 
-    def map_matrices(self, f: Callable[[Head], Array]) -> Self:
-        heads = {name: head.replace(matrix=f(head)) for name, head in self.heads.items()}
+    def map_heads(self, f: Callable[[Head], Head]) -> Self:
+        heads = {name: f(head) for name, head in self.heads.items()}
         return self.replace(forward_pass=self.forward_pass.replace(**heads))
+
+    def map_matrices(self, f: Callable[[Head], Array]) -> Self:
+        return self.map_heads(lambda head: head.replace(matrix=f(head)))
 
     def map_rows(self, f: Callable[[Array], Array]) -> Self:
         return records.replace_leaves(self, jax.tree.map(f, self.row_arrays()))

@@ -90,8 +90,6 @@ class FusedDistillation(FusedLoss):
         unit = self._dlogits_unit(bounds)
         scales = {name: x / unit for name, x in scales.items()}
 
-        gaps = self._tile_gaps(tiles["max"], max_or_zero)
-        tile_term = self._tile_gaps(tiles["teacher_max"], guards.clamp_to_finite(s.teacher_max))
         if is_reverse:
             # This is log(q / p), less the part that the kernel has stored for each class. It needs
             # the teacher's gap however large that is.
@@ -100,7 +98,9 @@ class FusedDistillation(FusedLoss):
             log_ratio += tiles["mean_log_ratio"]
             log_ratio = jnp.where(jnp.isfinite(log_ratio), log_ratio, 0)
             tile_term = scales["softmax_scale"] + scales["log_term_scale"] * log_ratio
-        operands = scales | self._gap_operands(gaps, max_or_zero)
+        else:
+            tile_term = self._tile_gaps(tiles["teacher_max"], guards.clamp_to_finite(s.teacher_max))
+        operands = scales | self._gap_operands(saved, max_or_zero)
         operands |= {"label": self.label, "temperature": self.temperature}
         operands["tile_term"] = tile_term
         operands["stored_log_ratio"] = tiles["stored_log_ratio"]

@@ -85,11 +85,11 @@ class FusedLoss(Record, ABC):
         gaps = self.tile_scoring.over_temperature(row_max - tile_max)
         return jnp.where(gaps < _MAX_GAP, jnp.maximum(gaps, 0), _MAX_GAP)
 
-    def _gap_operands(self, tile_gaps: Array, max_or_zero: Array) -> Named:
+    def _gap_operands(self, saved: Saved, max_or_zero: Array) -> Named:
         """Returns the operands from which a kernel finds the gaps and the soft cap's derivative."""
         inverse_softcap = self.scoring.softcap and 1 / self.scoring.softcap
         tanh = {"tanh_at_max": max_or_zero, "tanh_per_gap": self.temperature}
-        return {"tile_gap": tile_gaps} | {
+        return {"tile_gap": self._tile_gaps(saved.results["max"], max_or_zero)} | {
             name: guards.times_or_zero(jnp.float32(inverse_softcap), x) for name, x in tanh.items()
         }
 

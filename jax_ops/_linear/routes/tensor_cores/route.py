@@ -55,8 +55,7 @@ _XLA_BACKWARD_SHARE = 0.8
 
 def run(job: Job, plan: Plan) -> Results:
     gpu = cast(Gpu, plan.gpu)
-    heads = {n: x.replace(hidden=x.hidden.astype(x.compute_dtype)) for n, x in job.heads.items()}
-    job = job.replace(forward_pass=job.forward_pass.replace(**heads))
+    job = job.map_heads(lambda head: head.replace(hidden=head.hidden.astype(head.compute_dtype)))
     # Any padding that the matmul for hidden's gradient reads must be 0. The forward job of two
     # passes masks it too, so that its matmul equals the backward job's.
     if reads_padding(job, gpu) and ("hidden" in job.wrt or job.is_one_of_two_passes):

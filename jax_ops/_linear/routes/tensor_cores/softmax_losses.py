@@ -104,9 +104,7 @@ class _SoftmaxLoss(FusedLoss):
         # The kernel's masses are at most 1, so that each of the three scales bounds its term.
         largest_mass = jnp.float32(0) if mass is None else abs(mass).max()
         scales["target_scale"] *= largest_mass
-        operands = self._gap_operands(
-            self._tile_gaps(saved.results["max"], max_or_zero), max_or_zero
-        )
+        operands = self._gap_operands(saved, max_or_zero)
         # The cap's derivative is 0 in the padding, so a uniform mass then needs no array.
         if mass is None or (self.has_uniform_smoothing and self.scoring.softcap):
             operands["smoothing_mass"] = ABSENT
