@@ -98,6 +98,8 @@ def draw_with_options(rng, rows, features, columns, dtype):
     }.items():
         if chance():
             options[name] = value
+    if "weights" in options and not options["weights"].any():
+        options["weights"] += 1  # XLA would drop the kernels, whose presence the tests assert.
     if chance():
         bias = by_class(normal(rng, columns))
     kept = rng.random(rows) < rng.choice([0.2, 0.6, 1])

@@ -97,8 +97,10 @@ class KernelMatmuls(BackwardMatmuls):
 
     def hidden_gradient(self, dlogits: Array) -> Array:
         head, (rows, features) = self.kernels.job.head, self.kernels.job.head.hidden.shape
-        # With fewer than three waves of tiles, masked rows would leave much of the GPU idle.
-        k_splits = self._k_splits(features, rows, self.kernels.columns, min_waves=3)
+        # With few waves of tiles, masked rows would leave much of the GPU idle. A split costs as
+        # much as about 1000 more classes, so a large vocabulary can afford more of them.
+        min_waves = 5 if self.kernels.columns >= 2**17 else 3
+        k_splits = self._k_splits(features, rows, self.kernels.columns, min_waves)
         shape = k_splits, round_up(rows, self.kernels.gpu.tile_n), features
         operands = {"unscaled_dlogits": dlogits, "matrix": head.matrix}
         partials = self._call("hidden", operands, (shape, np.float32), k_splits)
