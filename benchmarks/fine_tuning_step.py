@@ -71,17 +71,25 @@ def _rms_norm(x: Array, gain: Array) -> Array:
     return (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + 1e-6) * gain).astype(x.dtype)
 
 
-def loss(head: Callable[..., Array], size: Size, params: Any, tokens: Array, kept: Array) -> Array:
-    stream, attention = params["tokens"][tokens[:, :-1]], "cudnn" if measure.on_gpu() else None
+def forward(size: Size, params: Any, tokens: Array, attend: Callable[..., Array]) -> Array:
+    """Returns the last hidden states. Each layer calls attend(queries, keys, values)."""
+    stream = params["tokens"][tokens]
     for layer in params["layers"]:
         qkv = _rms_norm(stream, layer["gains"][0]) @ layer["qkv"]
         starts = [size.query_heads, size.query_heads + size.key_heads]
-        heads = jnp.split(qkv.reshape(*kept.shape, -1, HEAD_WIDTH), starts, axis=2)
-        mixed = jax.nn.dot_product_attention(*heads, is_causal=True, implementation=attention)
-        stream += mixed.reshape(*kept.shape, -1) @ layer["attention_out"]
+        heads = jnp.split(qkv.reshape(*tokens.shape, -1, HEAD_WIDTH), starts, axis=2)
+        stream += attend(*heads).reshape(*tokens.shape, -1) @ layer["attention_out"]
         gate, up = jnp.split(_rms_norm(stream, layer["gains"][1]) @ layer["gate_and_up"], 2, -1)
         stream += (jax.nn.silu(gate) * up) @ layer["down"]
-    return head(_rms_norm(stream, params["gain"]), params["tokens"], tokens[:, 1:], kept)
+    return _rms_norm(stream, params["gain"])
+
+
+def loss(head: Callable[..., Array], size: Size, params: Any, tokens: Array, kept: Array) -> Array:
+    implementation = "cudnn" if measure.on_gpu() else None
+    attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation=implementation)
+    return head(
+        forward(size, params, tokens[:, :-1], attend), params["tokens"], tokens[:, 1:], kept
+    )
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ import jax
 import linear_workloads
 import measure
 import post_training_workloads
+import sampling_workloads
 import speech_workloads
 import workloads
 
@@ -36,6 +37,7 @@ def run(workload: workloads.Workload, peers: str) -> dict[str, Any]:
     for name, f, time_it in contenders[: 1 if peers == "none" else None]:
         try:
             results[name] = dataclasses.asdict(time_it(f, args))
+            results[name]["milliseconds"] /= workload.steps
         except (RuntimeError, ImportError) as error:
             if name == "ours":
                 raise
@@ -85,7 +87,9 @@ def main() -> None:
     options = parser.parse_args()
     kinds = workloads, everyday_workloads, linear_workloads, post_training_workloads
     sizes = "tiny" if options.tiny else "for_gpu" if measure.on_gpu() else "for_cpu"
-    available = [w for kind in (*kinds, speech_workloads) for w in getattr(kind, sizes)()]
+    available = [
+        w for kind in (*kinds, speech_workloads, sampling_workloads) for w in getattr(kind, sizes)()
+    ]
     chosen = [workload for workload in available if re.search(options.filter, workload.name)]
     if not chosen:
         parser.error("the filter matches none of:\n" + "\n".join(w.name for w in available))

@@ -28,6 +28,8 @@ class Workload:
     torch: Callable[[], Contenders] = dict
     # In place of passes: matmuls that the job cannot do without, and their inputs.
     products: tuple[Callable[..., Any], Callable[[], Sequence[Array]]] | None = None
+    # A program repeats a short job this often, on separate inputs, to hide the host's cost.
+    steps: int = 1
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -56,6 +56,8 @@ _RUNS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear_distillation_loss": lambda x: jax_ops.linear_distillation_loss(
         x[:, :4], x, x[:, :2], x[:2], _LABELS, label_weight=0.5
     ),
+    "top_k": lambda x: jnp.add(*jax_ops.top_k(jnp.tile(x, 9), 20)),
+    "sample": lambda x: x[:, 0] * jax_ops.sample(_KEY, jnp.tile(x, 9), top_k=50, top_p=0.9),
     "ctc_loss": lambda x: jax_ops.ctc_loss(x[None], [4], [[1, 2]], [2]),
     "ctc_align": lambda x: jnp.add(*jax_ops.ctc_align(x, 4, [1, 2], 2)),
     "ctc_greedy_decode": lambda x: jnp.add(*jax_ops.ctc_greedy_decode(x, 4)) * x[0, 1],

@@ -46,7 +46,21 @@
 //   4. A kernel reduces one type of State, which is trivially copyable and at most kMaxStateBytes.
 //
 // For long tasks that are not a loop over packs, plan_blocks gives op(block, task) a Block of up to
-// 1024 threads. A Block has `thread_rank`, `size`, sync() and scratch(), and cannot reduce.
+// 1024 threads. A Block has `thread_rank`, `size`, sync() and scratch(), and also:
+//
+//   block.reduce(state, context...)   Is as above, but for any number of State types.
+//   block.sum_before(x)               Returns the sum of x over the threads of lower rank.
+//   block.atomic_add(address, x)      Adds to an integer in the scratch, and returns its old value.
+//   block.atomic_max(address, x)      Raises an integer in the scratch to at least x.
+//
+// With plan_clusters, a row has the tasks of block.cluster_size() Blocks, which is a power of two.
+// All of them must make the same calls of these functions:
+//
+//   block.cluster_reduce(state, context...)   Merges the states of all their threads.
+//   block.cluster_merge(array, count, f)      Sets each entry of an array in the scratch to f of
+//   all
+//                                             the blocks' entries. It is also a barrier. The
+//                                             array is 16-byte aligned, with a multiple of 4 words.
 #pragma once
 
 #include <algorithm>

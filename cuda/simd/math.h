@@ -66,6 +66,19 @@ INLINE A largest(const Vec<A, N>& x) {
   return reduce_lanes(x, [](auto a, auto b) { return larger(a, b); });
 }
 
+// Returns the maximum over the lanes, or NaN if any lane is NaN.
+template <int N>
+INLINE float largest_or_nan(const Vec<float, N>& x) {
+#if __CUDA_ARCH__ >= 800
+  return reduce_lanes(x, [](float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  });
+#else
+  return lane_bits(x != x) ? kNaN<float> : largest(x);
+#endif
+}
+
 template <class A, int N>
 INLINE Vec<A, N> larger(Vec<A, N> a, const Vec<A, N>& b) {
   UNROLL for (int i = 0; i < N / kLanes<A>; ++i) a.reg[i] = larger(a.reg[i], b.reg[i]);

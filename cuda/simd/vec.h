@@ -173,6 +173,36 @@ INLINE Vec<T, N> select(const LaneMask<T, N>& condition, const NonDeduced<Vec<T,
   return out;
 }
 
+// Returns the bits of the lanes in which `condition` holds.
+template <class T, int N>
+INLINE LaneBits lane_bits(const LaneMask<T, N>& condition) {
+  LaneBits bits = 0;
+  FOR_REGISTERS(i) {
+#ifdef __CUDACC__
+    bits |= LaneBits{condition.reg[i]} << i;
+#elif defined(__AVX2__)
+    static_assert(sizeof(T) == 4);
+    bits |= LaneBits(__builtin_ia32_movmskps256(Native<float>(condition.reg[i]))) << 8 * i;
+#else
+    for (int j = 0; j < kLanes<T>; ++j)
+      bits |= LaneBits(condition.reg[i][j] & 1) << (i * kLanes<T> + j);
+#endif
+  }
+  return bits;
+}
+
+// Calls f(lane) for each bit that is set, from the lowest on.
+template <class F>
+INLINE void for_each_lane(LaneBits bits, F f) {
+  NO_UNROLL for (; bits != 0; bits &= bits - 1) {
+#ifdef __CUDACC__
+    f(__ffs(bits) - 1);
+#else
+    f(__builtin_ctz(bits));
+#endif
+  }
+}
+
 // Reduces over the lanes, in a fixed order.
 template <class T, int N, class F>
 INLINE T reduce_lanes(const Vec<T, N>& x, F combine) {

@@ -13,6 +13,8 @@ import safetensors.flax
 from jax import Array
 from tokenizers import Tokenizer
 
+import jax_ops
+
 Params = dict[str, Array]
 Cache = list[tuple[Array, Array]]  # Each layer's keys and values, by position.
 
@@ -109,7 +111,7 @@ def sample(config: Config, params: Params, key: Array, tokens: Array, is_free: A
 
     def step(count: Array, state: tuple[Array, Array, Cache]) -> tuple[Array, Array, Cache]:
         tokens, last, cache = state
-        drawn = jax.random.categorical(jax.random.fold_in(key, count), last @ params[TABLE].T)
+        drawn = jax_ops.sample(jax.random.fold_in(key, count), last @ params[TABLE].T)
         position = jnp.minimum(start + count, tokens.shape[1] - 1)
         drawn = jnp.where(count < is_free.sum(1), drawn, tokens[rows, position])
         hidden, cache = _forward(config, params, drawn[:, None], position[:, None], cache)

@@ -6,7 +6,7 @@ A check that takes a `value` returns it converted, and a check that takes an arr
 import math
 import numbers
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol, TypeAlias, cast
 
 import jax
@@ -163,7 +163,7 @@ def reciprocal(name: str, value: object, dtype: DTypeLike, target: Sequence[int]
     A single number gives a scalar. Both a number and its reciprocal must be finite, and in a JAX
     array any other number gives NaN.
     """
-    x, tiny = _broadcasting(name, value, target), float(np.finfo(dtype).tiny)
+    x, tiny = broadcasting(name, value, target), float(np.finfo(dtype).tiny)
     x = x.reshape(()) if x.size == 1 else x
     if x.dtype == bool:
         raise TypeError(f"{name} must be a number, got a boolean")
@@ -229,6 +229,14 @@ def ignore_index(value: object) -> int | None:
     return None if value is None else static_int("ignore_index", value)
 
 
+def axis_size(axis_name: Hashable | None) -> int:
+    """Returns the number of shards along the argument `axis_name`, which is 1 for None."""
+    try:
+        return 1 if axis_name is None else jax.lax.axis_size(axis_name)
+    except (NameError, TypeError) as error:
+        raise ValueError(f"axis_name must be an axis of shard_map, got {axis_name!r}") from error
+
+
 def shape(name: str, x: Shaped, expected: Sequence[int], why: str) -> None:
     if x.shape != tuple(expected):
         raise ValueError(f"{name} must have shape {tuple(expected)}, {why}, got {x.shape}")
@@ -250,7 +258,8 @@ def _weights_on_device(x: Values) -> Array:
     return on_device(x if isinstance(x, jax.Array) or not is_integer(x.dtype) else x.astype(float))
 
 
-def _broadcasting(name: str, value: object, target: Sequence[int]) -> Values:
+def broadcasting(name: str, value: object, target: Sequence[int]) -> Values:
+    """Accepts a real array that broadcasts to `target`, and leaves a NumPy array on the host."""
     x = real(name, value)
     sizes = zip(x.shape[::-1], target[::-1], strict=False)
     if x.ndim > len(target) or any(
@@ -262,7 +271,7 @@ def _broadcasting(name: str, value: object, target: Sequence[int]) -> Values:
 
 def weights(name: str, value: object, target: Sequence[int]) -> Array:
     """Accepts an array of any real dtype that broadcasts to `target`."""
-    return _weights_on_device(_broadcasting(name, value, target))
+    return _weights_on_device(broadcasting(name, value, target))
 
 
 def mask(name: str, value: object, target: Sequence[int]) -> Array:

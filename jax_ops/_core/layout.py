@@ -162,7 +162,7 @@ class Layout(NamedTuple):
 
     def _aligned(self, x: Array) -> Array:
         """Gives `x` the layout's rank, and one copy per piece along its dimensions of size 1."""
-        if isinstance(x, np.generic):
+        if x.ndim == 0:
             return x
         if x.ndim == self.vmaps < len(self.shape) and x.size == 1:
             return x.reshape(())

@@ -20,9 +20,9 @@ class LazyLogits:
     """The logits `hidden @ kernel + bias`, not yet computed. `lazy_logits` makes them from a model.
 
     The softmax losses take a `LazyLogits` in place of an array, and then run as their `linear_`
-    forms do. A `LazyLogits` is a pytree. Indexing or reshaping its rows, taking its leading
-    classes, `astype`, and `*` or `/` by a scalar give another one. For anything else, call
-    `materialize`.
+    forms do. `sample` and `top_k` take one too. A `LazyLogits` is a pytree. Indexing or reshaping
+    its rows, taking its leading classes, `astype`, and `*` or `/` by a scalar give another one. For
+    anything else, call `materialize`.
 
     Args:
       hidden: `[..., H]` floats.
@@ -168,7 +168,9 @@ class LazyLogits:
         return f"LazyLogits(shape={self.shape}, dtype={self.dtype})"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(f"LazyLogits is not an array, and only jax_ops' losses take it. {_ADVICE}")
+        raise TypeError(
+            f"LazyLogits is not an array, and only jax_ops' operators take it. {_ADVICE}"
+        )
 
     __array_ufunc__ = None  # A NumPy scalar times LazyLogits then calls `__rmul__`.
 

@@ -74,13 +74,7 @@ class Driver(Record):
             label = checks.integers("labels", labels)
             checks.shape("labels", label, shape, "one for each row")
             label, ignored = narrow_host_labels(label, ignored)
-        try:
-            shards = 1 if axis_name is None else lax.axis_size(axis_name)
-        except (NameError, TypeError) as error:
-            raise ValueError(
-                f"axis_name must be an axis of shard_map, got {axis_name!r}"
-            ) from error
-        columns = source.logits_type()[1] * shards
+        columns = source.logits_type()[1] * checks.axis_size(axis_name)
         scoring = Scoring.checked(softcap, temperature, num_classes, source.rows, columns)
         if logits_scale is not None:
             inverse = scoring.inverse_temperature

@@ -14,12 +14,12 @@ from jax import Array
 from jax_ops._affine import multiply
 from jax_ops._core import ArrayLike, Lowering, Static, avals, checks, standard_promotion
 from jax_ops._core.derivatives import SelfAdjoint
+from jax_ops._random.keys import key_words
 from jax_ops._random.mask import (
     MaskSpec,
     apply_dropout,
     checked_broadcast_dims,
     keep_mask,
-    key_words,
     with_mask_strides,
 )
 

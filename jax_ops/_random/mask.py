@@ -19,6 +19,7 @@ from jax_ops._core import (
     guards,
     uint32_pairs,
 )
+from jax_ops._random.keys import key_words
 from jax_ops._random.philox import philox
 
 _FROM_SHAPE = -1  # This is kFromShape in dropout_mask.h, which stands for a symbolic stride.
@@ -49,25 +50,6 @@ class MaskSpec(Record):
         """Returns a mask that drops nothing. The rate `zero` is 0, or NaN if traced and invalid."""
         word = cast(Array, np.uint32(0))
         return MaskSpec(word, word, word, word, zero, tuple(range(rank)), checks.is_known(zero, 0))
-
-
-def key_words(key: object) -> tuple[Array, Array, Array, Array]:
-    """Returns the four uint32 words of a typed or raw key, padded with zeros."""
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise TypeError(f"key must be a JAX random key, got {type(key).__name__}")
-    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        if key.ndim != 0:
-            raise ValueError(f"key must be a single key, got shape {key.shape}; vmap over several")
-        if jax.debug_key_reuse.value:
-            # This marks the key as used, which reading its data does not.
-            jax.random.bits(key, (0,))
-        key = jax.random.key_data(key)
-    if key.dtype != np.uint32:
-        raise TypeError(f"key must be a JAX random key or its uint32 data, got dtype {key.dtype}")
-    if key.shape not in ((1,), (2,), (4,)):
-        raise ValueError(f"key must be a single key of 1, 2 or 4 words, got shape {key.shape}")
-    padded: list = [*jnp.unstack(avals.complete_reductions(cast(Array, key))), *[np.uint32(0)] * 3]
-    return padded[0], padded[1], padded[2], padded[3]
 
 
 def checked_broadcast_dims(broadcast_dims: object, shape: Sequence[int]) -> tuple[int, ...]:

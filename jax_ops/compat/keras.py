@@ -3,12 +3,14 @@
 Keras's own step still runs, with two substitutions while it is traced. The model's forward pass
 also computes the loss, and the compiled loss returns that value. In place of the logits and labels,
 the metrics get those of a two-class problem that has the same accuracy.
+
+`Sampler` makes a KerasHub model's `generate` draw its tokens with `jax_ops.sample`.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +22,24 @@ import jax_ops
 from jax_ops._lazy.requests import UnsupportedHeadError
 from jax_ops.compat._fallback import warn_once
 
-__all__ = ["patch"]
+if TYPE_CHECKING:
+    from jax_ops.compat._keras_sampler import Sampler
+
+__all__ = ["Sampler", "patch"]
 
 _Model = TypeVar("_Model", bound=keras.Model)
 # A model that overrides one of these methods may read its logits there.
 _METHODS_WITH_LOGITS = "compute_loss", "compute_metrics", "compute_loss_and_updates"
 _IGNORED = -100
+
+
+def __getattr__(name: str) -> Any:
+    """Imports `Sampler` at its first use, because `patch` works without KerasHub."""
+    if name != "Sampler":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from jax_ops.compat._keras_sampler import Sampler
+
+    return Sampler
 
 
 def patch(model: _Model) -> _Model:

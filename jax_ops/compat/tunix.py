@@ -1,4 +1,4 @@
-"""Makes Tunix's fine-tuning, DPO and GRPO compute their logits inside jax_ops' linear losses."""
+"""Makes Tunix's fine-tuning, DPO and GRPO use jax_ops' linear losses, and its sampler `sample`."""
 
 import functools
 import hashlib
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from tunix.generate import sampler
 from tunix.rl import common
 from tunix.sft import peft_trainer, utils
 from tunix.sft.dpo import dpo_trainer
@@ -34,6 +35,7 @@ _DIGESTS = {
     (common, "selective_log_softmax"): "116ccbdd079c",
     (common, "compute_entropy_from_logits"): "5b39cc6903d3",
     (common, "model_call_contains"): "e1a9fa1a98e5",
+    (sampler, "sample_top_p"): "0f0c5073b645",
 }
 _ORIGINALS: dict[str, Callable[..., Any]] = {}
 _LOSS_ATTRIBUTES = "loss_fn", "eval_loss_fn"
@@ -46,6 +48,8 @@ def patch() -> None:
     policy and the reference model in RL. Masked tokens are skipped. If a model's head cannot be
     fused, there is one warning and Tunix's own code runs. A step that is compiled already stays as
     it is. Calling this again does nothing.
+
+    Tunix's built-in sampler then draws with `jax_ops.sample`, and so gives other tokens for a seed.
 
     Raises:
       RuntimeError: if this release of Tunix differs in the code that would be replaced.
@@ -293,7 +297,26 @@ def _chunked_log_probs(
     )
 
 
+def _sample_top_p(
+    logits: Array,
+    key: Array,
+    temperature: float,
+    top_p: float,
+    top_k: int | None,
+    return_logprobs: bool = False,
+) -> tuple[Array, Array | None]:
+    # Tunix refuses such a temperature. Its top k of 1 decodes greedily, where ours would keep ties.
+    if temperature <= 0 or top_k == 1:
+        return _ORIGINALS["sample_top_p"](logits, key, temperature, top_p, top_k, return_logprobs)
+    options: dict = {"temperature": temperature, "top_k": top_k, "top_p": min(top_p, 1.0)}
+    drawn = jax_ops.sample(key, logits[:, -1], return_aux=bool(return_logprobs), **options)
+    ids, log_probs = (drawn[0], drawn[1].log_probs) if return_logprobs else (drawn, None)
+    # Tunix's tokenizer needs a valid token even for a row of NaN.
+    return jnp.maximum(ids, 0), log_probs
+
+
 _REPLACEMENTS = {
+    (sampler, "sample_top_p"): _sample_top_p,
     (peft_trainer, "_default_loss_fn"): _fine_tuning_loss,
     (dpo_trainer, "compute_logps"): _preference_log_probs,
     (common, "compute_per_token_logps"): _per_token_log_probs,

@@ -224,3 +224,28 @@ def test_last_pack_of_a_buffer(dtype):
     x = np.ones(16_387, dtype)
     assert (np.asarray(jax_ops.scale(x, 2)) == 2).all()
     assert np.asarray(jax_ops.dropout_mask(KEY, x.shape, 1e-9)).all()
+
+
+@pytest.mark.parametrize(
+    "shape", [(15, 3), (15, 100), (15, 4104), (15, 50_257), (7, 70_001)], ids=str
+)
+def test_sampling_and_top_k(shape, rng):
+    """The odd rows hold random bits, and so do their options."""
+    logits = normal(rng, shape, "bfloat16")
+    options = {"temperature": np.float32(0.7), "top_p": np.float32(0.9), "min_p": np.float32(0)}
+    options = {name: np.full(shape[0], x) for name, x in options.items()}
+    options["top_k"] = np.int32([0, 0, 20, 20] * 4)[: shape[0]]
+
+    @jax.jit
+    def f(logits, options):
+        return jax_ops.sample(KEY, logits, return_aux=True, **options), jax_ops.top_k(logits, 3)
+
+    want = jax.device_get(f(logits, options))
+    bits = rng.integers(0, 2**16, logits[1::2].shape, np.uint16).view(logits.dtype)
+    logits[1::2], logits[1] = np.where(np.isfinite(bits), bits, 0), bits[0]
+    options["top_k"][1::2] = [*GARBAGE, 7][: len(bits)]
+    for name in "temperature", "top_p", "min_p":
+        options[name][1::2] = rng.integers(0, 2**30, len(bits), np.uint32).view(np.float32)
+    (ids, _), (_, top_ids) = got = jax.device_get(f(logits, options))
+    assert_close(*(jax.tree.map(lambda x: x[::2], results) for results in (got, want)))
+    assert ids.min() >= -1 and top_ids.min() >= 0 and max(ids.max(), top_ids.max()) < shape[1]

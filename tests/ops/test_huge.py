@@ -52,6 +52,13 @@ def test_sequence_scale(x):
     assert_close((rows_of(dx), dscales), (want, np.add.reduceat(squares, offsets[:-1])))
 
 
+def test_sample_and_top_k(x):
+    _, top_ids = jax_ops.top_k(x, 5)
+    assert_close(rows_of(top_ids), np.argsort(-SAMPLED, stable=True)[:, :5])
+    variates = [ref.exponential_variates(KEY, (WIDTH,), row) for row in SAMPLE]
+    assert_close(rows_of(jax_ops.sample(KEY, x)), (SAMPLED - np.log(variates)).argmax(-1))
+
+
 def test_dropout(x):
     assert_close(rows_of(jax_ops.dropout(KEY, x)), 2 * SAMPLED * mask())
     assert_close(rows_of(jax_ops.dropout_mask(KEY, x.shape)), mask())

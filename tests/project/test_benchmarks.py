@@ -46,6 +46,7 @@ def test_sweep(tmp_path):
             "dropout off",
         ),
         ("fine_tuning_step", "tiny --batch 2 --length 64", "with linear_cross_entropy"),
+        ("generation", "tiny --batch 2 --length 4", "| ours |"),
     ],
 )
 def test_other_scripts(script, args, last_words):

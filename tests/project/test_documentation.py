@@ -25,7 +25,7 @@ PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (importlib.import_module(f"jax_ops{suffix}") for suffix in MODULES)
     for name in module.__all__
-    if name not in ("sparse", "SoftmaxAux")
+    if name not in ("sparse", "SampleAux", "SoftmaxAux")
 }
 
 
@@ -61,7 +61,7 @@ def test_recipes(rng):
         args = [given[name] for name in inspect.signature(names["fused"]).parameters]
         got, want = (jax.jit(with_gradients(names.pop(n)))(*args) for n in ("fused", "plain"))
         assert_close(got, want, 1e-4, terms=0.1)
-    assert len(blocks) == 8
+    assert len(blocks) == 9
 
 
 def test_top_kl_takes_a_padded_list(rng):

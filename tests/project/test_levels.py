@@ -15,11 +15,11 @@ ROOT = Path(__file__).parents[2]
     [
         (
             "jax_ops/_[!_]*",
-            "_core _affine _random _loss _row_losses _element_loss _linear _lazy _speech _ops "
-            "_route_times",
+            "_core _affine _random _loss _row_losses _element_loss _linear _lazy _speech "
+            "_sampling _ops _route_times",
             r"^from jax_ops\.(\w+)",
         ),
-        ("cuda/*/", "simd ffi loop gemm shared head ops", r'^#include "(?!xla)(\w+)/'),
+        ("cuda/*/", "simd ffi loop gemm shared head sampling ops", r'^#include "(?!xla)(\w+)/'),
     ],
     ids=["python", "c++"],
 )

@@ -209,7 +209,7 @@ def test_sampling_with_a_cache_draws_what_whole_passes_would(example, tiny):
     for step in range(3):
         logits = forward(config, params, tokens) @ params["wte.weight"].T
         last = logits[np.arange(3), is_free.argmax(1) + step - 1]
-        drawn = jax.random.categorical(jax.random.fold_in(jax.random.key(0), step), last)
+        drawn = ref.sample(jax.random.fold_in(jax.random.key(0), step), last)[0]
         tokens[is_free & (is_free.cumsum(1) == step + 1)] = drawn[is_free.sum(1) > step]
     np.testing.assert_array_equal(got, tokens)
 

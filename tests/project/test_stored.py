@@ -76,6 +76,11 @@ def test_pickled_aux_of_version_0_1():
     assert b"_loss" not in pickle.dumps(aux)
 
 
+def test_pickled_sample_aux_names_the_public_module():
+    stored = pickle.dumps(jax_ops.SampleAux(-1.5, -0.5))
+    assert pickle.loads(stored) == (-1.5, -0.5) and b"_ops.sample" not in stored
+
+
 def store(folder, name):
     case, _, mesh, placed = inputs(name)
 

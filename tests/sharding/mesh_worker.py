@@ -206,6 +206,22 @@ def run_large_heads(layout):
         assert wanted in targets if wanted else not any(x.startswith("head_") for x in targets)
 
 
+def run_split_sampling(layout):
+    """Rows this wide take clusters, and Explicit axes of classes take a search across devices."""
+    logits = np.random.default_rng(0).standard_normal((8, 70000), np.float32)
+
+    def f(x):
+        draws = [jax_ops.sample(np.uint32([1, 2]), x, top_k=k, top_p=0.9) for k in (None, 50)]
+        return jax_ops.top_k(x, 20), draws
+
+    def check(got, want, index):
+        assert_close(got, want[index])
+
+    for number in range(2):
+        targets = compare_with_one_device(f, [logits], ["bk"], layout, mesh_for(number), check)
+        assert targets == {"sample", "top_k"}
+
+
 def run_distributed(address, count, rank, layout, *names):
     on_gpus = os.environ["JAX_PLATFORMS"] == "cuda"
     jax.distributed.initialize(
@@ -221,6 +237,8 @@ def run_distributed(address, count, rank, layout, *names):
         run_large_heads(layout)
         # Only XLA's initialize stage loads them.
         assert backend.cuda.devices_with_kernels_loaded() == 1
+    if not names or "sample" in names:
+        run_split_sampling(layout)
     run_cases(layout, [BY_NAME[name] for name in names] or EVERY_CASE)
 
 

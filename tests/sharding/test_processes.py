@@ -43,6 +43,7 @@ def test_self_check_runs_every_operator(disable_avx2):
     output = output_of(start("-m", "jax_ops", JAX_OPS_DISABLE_AVX2=disable_avx2))
     operators = set(jax_ops.__all__) - {
         "LazyLogits",
+        "SampleAux",
         "SoftmaxAux",
         "explain",
         "export_checks",

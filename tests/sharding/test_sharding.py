@@ -64,7 +64,7 @@ def check_sharded(case, mesh, layout):
     if chooses_layout(case, mesh):
         return
     # The probe's cotangents are constants, which XLA leaves whole unless the input is involved.
-    full_size = gradients[0] if case.is_loss else jax.tree.leaves(outputs)[0]
+    full_size = gradients[0] if case.is_loss or case.is_selection else jax.tree.leaves(outputs)[0]
     assert full_size.sharding.is_equivalent_to(main.sharding, main.ndim)
 
 

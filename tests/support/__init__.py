@@ -6,6 +6,7 @@ draws         Random arguments for those calls
 sharded       Placing the arguments on a mesh, and reading the compiled program's collectives
 heads         Random linear losses, and their comparison with float64
 drawn_heads   Random model heads for lazy_logits
+sampling      The float64 distribution of `sample`, and logits of many kinds
 layers        Checks of the Dropout layers
 strategies    Hypothesis strategies
 """

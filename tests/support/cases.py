@@ -53,6 +53,10 @@ class Case:
     is_wrapper: bool = False
     # This is assert_close's `terms`: the magnitude of terms that may cancel in a gradient's entry.
     terms: float = 0.0
+    # The results have only a few of each row's values.
+    is_selection: bool = False
+    # Finite differences fail, because a result depends on the arguments but has no derivative.
+    has_constant_results: bool = False
     # Tests may not override these sizes, because the call would then take another kernel.
     fixed_sizes: tuple[tuple[str, int], ...] = ()
 
@@ -118,6 +122,12 @@ def decoded(decode, logits, lengths):
     """Runs a decoder, and adds a differentiable result so that the transform tests apply."""
     labels, counts = decode(logits, lengths)
     return logits * (labels[..., None] > 0).astype(logits.dtype), labels, counts
+
+
+def sampled(sample, key, logits, temperature, top_p, **options):
+    """Draws ids, and adds a differentiable result so that the transform tests apply."""
+    ids, aux = sample(key, logits, temperature=temperature, top_p=1 - top_p, **options)
+    return logits * (ids[..., None] % 2).astype(logits.dtype), ids, *aux
 
 
 def capped_head(loss, call, hidden, kernel, labels, bias, scale, **options):
@@ -512,6 +522,33 @@ EVERY_CASE = [
         fixed_sizes=(("k", 3),),
     ),
     Case(
+        "top_k",
+        *pair(jax_ops.top_k, ref.top_k, k=3),
+        (X,),
+        ("top_k",),
+        ("top_k",),
+        is_selection=True,
+    ),
+    *(
+        Case(
+            name,
+            partial(sampled, partial(jax_ops.sample, return_aux=True), **options),
+            partial(sampled, ref.sample, **options),
+            (KEY, X, BY_ROW, FRACTION),
+            ("sample",),
+            ("sample",),
+            splits="bs",
+            has_constant_results=True,
+            is_wrapper=name != "sample",
+            terms=0.1,
+            fixed_sizes=sizes,
+        )
+        for name, options, sizes in [
+            ("sample", {"top_k": 9}, ()),
+            ("sample_wide", {"min_p": 0.01, "softcap": 5.0}, (("k", 140),)),
+        ]
+    ),
+    Case(
         "rnnt",
         jax_ops.rnnt_loss,
         ref.rnnt_loss,
@@ -544,7 +581,7 @@ VARIANTS |= {"softmax_soft", "softmax_soft_sum", "distillation_reverse_kl"}
 VARIANTS |= {"dropout_add_shared_mask", "add_norm", "stochastic_depth_norm", "focal"}
 VARIANTS |= {"short_softmax", "short_log_probs", "short_distillation"}
 VARIANTS |= {"linear_tied", "linear_lazy", "linear_log_probs", "linear_distillation"}
-VARIANTS |= {"ctc_align", "ctc_greedy_decode", "linear_rnnt"}
+VARIANTS |= {"ctc_align", "ctc_greedy_decode", "linear_rnnt", "top_k", "sample"}
 
 
 def parameter(case, *others, is_exhaustive=False):

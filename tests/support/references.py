@@ -22,12 +22,15 @@ def philox(counter, key):
     return np.stack(c).astype(np.uint32)
 
 
-def kept_at(key, indices, rate):
-    """Returns whether dropout keeps the elements with these row-major indices."""
+def _key_words(key):
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)
-    w = [*np.asarray(key).tolist(), 0, 0, 0]
-    indices = np.asarray(indices, np.int64)
+    return [*np.asarray(key).tolist(), 0, 0, 0]
+
+
+def kept_at(key, indices, rate):
+    """Returns whether dropout keeps the elements with these row-major indices."""
+    w, indices = _key_words(key), np.asarray(indices, np.int64)
     words = philox([indices // 4 % 2**32, indices // 4 >> 32, w[2], w[3]], w[:2])
     word = np.take_along_axis(words, (indices % 4)[None], 0)[0]
     xp = jnp if isinstance(rate, jax.core.Tracer) else np
@@ -175,6 +178,36 @@ def log_probs(
     entropy = -(jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p)).sum(-1)
     picked = picked.reshape(ids.shape)
     return (picked, jnp.where(kept.any(-1), entropy, 0)) if return_entropy else picked
+
+
+def exponential_variates(key, shape, first_row=0):
+    """Returns the variates of `sample` for logits of this shape, as docs/sampling.md has them."""
+    w, c = _key_words(key), np.arange(shape[-1])
+    rows = first_row + np.arange(np.prod(shape[:-1], dtype=int)).reshape(*shape[:-1], 1)
+    a, b, j, _ = philox([2**31 + c[::32] // 32, rows, w[2], w[3]], w[:2])[..., c // 32]
+    own = np.moveaxis(philox([c[::4] // 4, rows, w[2], w[3]], w[:2]), 0, -1)
+    d = own.reshape(*shape[:-1], 4 * own.shape[-2])[..., c]
+    u, v = (a * 2.0**32 + b + 0.5) / 2**64, (d // 2**9 + 0.5) / 2**23
+    return -np.log1p(-u) / 32 - np.where(c % 32 == j % 32, 0, np.log(v))
+
+
+def sample(key, logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0, softcap=None):
+    """Compares every pair of classes, so it suits only narrow rows. Returns the ids and the aux."""
+    logits, temperature = jax.lax.stop_gradient((logits, temperature))
+    log_p = jax.nn.log_softmax(_scores(logits, softcap, temperature))
+    is_above = logits[..., None, :] > logits[..., None]
+    kept = is_above.sum(-1) < (top_k or logits.shape[-1])
+    p = jax.nn.softmax(log_p, where=kept)
+    kept &= (is_above * p[..., None, :]).sum(-1) < jnp.expand_dims(top_p, -1)
+    kept &= p >= jnp.expand_dims(min_p, -1) * p.max(-1, keepdims=True)
+    truncated = jax.nn.log_softmax(log_p, where=kept)
+    ids = (truncated - np.log(exponential_variates(key, logits.shape))).argmax(-1)
+    return ids, [jnp.take_along_axis(x, ids[..., None], -1)[..., 0] for x in (log_p, truncated)]
+
+
+def top_k(logits, k):
+    ids = jnp.argsort(-logits, stable=True)[..., :k]
+    return jnp.take_along_axis(logits, ids, -1), ids
 
 
 def _kl(log_a, log_b):

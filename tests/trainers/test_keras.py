@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from keras_hub import models
 
-from jax_ops.compat.keras import patch
+from jax_ops.compat.keras import Sampler, patch
 
 CLASSES, LENGTH = 50, 8
 RNG = np.random.default_rng(0)
@@ -198,6 +198,35 @@ def test_a_model_that_has_trained_keeps_its_predictions_and_saved_files(tmp_path
     np.testing.assert_array_equal(*(x.predict(TOKENS, verbose=0) for x in (model, loaded)))
     loaded.evaluate(TOKENS, LABELS, verbose=0)
     assert len(fused_heads) == 1
+
+
+def generate(model, sampler):
+    model.compile(sampler=sampler)
+    prompts = {
+        "token_ids": TOKENS,
+        "padding_mask": np.zeros_like(IS_TOKEN) | (np.arange(LENGTH) < 2),
+    }
+    return lambda: np.asarray(model.generate(prompts, stop_token_ids=None)["token_ids"])
+
+
+def test_the_sampler_draws_from_the_kept_classes_and_follows_its_seed():
+    model, sampler = HUB["gpt2"](), Sampler(temperature=0.7, top_k=3, top_p=0.99, seed=1)
+    run = generate(model, sampler)
+    tokens = run()
+    logits = model({"token_ids": tokens, "padding_mask": np.ones_like(IS_TOKEN)})[:, 1:-1]
+    ranks = (logits > np.take_along_axis(logits, tokens[:, 2:, None], -1)).sum(-1)
+    assert (tokens[:, :2] == TOKENS[:, :2]).all() and set(ranks.ravel().tolist()) == {0, 1, 2}
+    assert (run() != tokens).any()
+    restored = keras_hub.samplers.deserialize(keras_hub.samplers.serialize(sampler))
+    np.testing.assert_array_equal(generate(model, restored)(), tokens)
+    with pytest.raises(ValueError, match=r"top_p must be in \[0, 1\]"):
+        Sampler(top_p=95)
+
+
+@pytest.mark.exhaustive
+def test_the_sampler_is_greedy_at_a_temperature_of_zero():
+    model = HUB["gemma2"]()
+    np.testing.assert_array_equal(generate(model, Sampler(0))(), generate(model, "greedy")())
 
 
 def test_only_a_model_can_be_patched():

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from support import exhaustive
 from tunix.common import configs
+from tunix.generate import sampler
 from tunix.models.gemma import model as gemma
 from tunix.models.gemma3 import model as gemma3
 from tunix.models.llama3 import model as llama3
@@ -22,6 +23,7 @@ from tunix.rl.rollout import base_rollout, vanilla_rollout
 from tunix.sft import peft_trainer, utils
 from tunix.sft.dpo import dpo_trainer
 
+import jax_ops
 from jax_ops.compat import tunix as adapter
 
 CLASSES, PAD, END = 96, 0, 2
@@ -335,11 +337,48 @@ def test_a_head_that_cannot_be_fused_warns_once_and_runs_the_stock_code(fallback
     assert "relu" in message and "test_tunix.py" in message
 
 
+@pytest.mark.parametrize("shape", [(2, 2), exhaustive((1, 1))], ids=str)
+def test_the_sampler_draws_with_jax_ops(shape, monkeypatch):
+    calls, sample, mesh = [], jax_ops.sample, mesh_of(shape)
+    monkeypatch.setattr(jax_ops, "sample", lambda *xs, **o: calls.append(o) or sample(*xs, **o))
+    tokenizer = types.SimpleNamespace(
+        encode=lambda text, **_: [int(word) for word in text.split()],
+        decode=str,
+        bos_id=lambda: 1,
+        eos_id=lambda: END,
+        pad_id=lambda: PAD,
+    )
+    cache = sampler.CacheConfig(cache_size=16, num_layers=1, num_kv_heads=2, head_dim=8)
+    generate = sampler.Sampler(build("gemma2", mesh), tokenizer, cache)
+    adapter.patch()
+    options = {"temperature": 0.7, "top_k": 3, "top_p": 0.99, "forbidden_tokens": [PAD, END]}
+    with mesh:
+        out = generate(["5 6", "7 8 9"] * 2, 6, return_logits=True, return_logprobs=True, **options)
+    logits, tokens = np.stack(out.logits), np.stack(out.tokens)[..., None]
+    logits[..., [PAD, END]] = -np.inf
+    ranks = (logits > np.take_along_axis(logits, tokens, -1)).sum(-1)
+    assert calls and set(ranks.ravel().tolist()) == {0, 1, 2}
+    expected = np.take_along_axis(jax.nn.log_softmax(logits / 0.7), tokens, -1)[..., 0]
+    np.testing.assert_allclose(np.stack(out.logprobs), expected, 1e-4)
+
+
+def test_the_sampler_keeps_greedy_ties_and_valid_tokens():
+    adapter.patch()
+    logits, key = jnp.zeros((9, 1, 5)).at[0].set(np.nan), jax.random.key(0)
+    assert not sampler.sample_top_p(logits[1:], key, 1.0, 1.0, 1)[0].any()
+    tokens, log_probs = sampler.sample_top_p(logits, key, 1.0, 1.5, 0, return_logprobs=True)
+    assert tokens[0] == 0 and tokens.any() and np.isnan(log_probs).tolist() == [True] + [False] * 8
+
+
 def test_patch_and_unpatch_reach_trainers_that_exist():
     model, own_loss = build("qwen3", mesh_of((1, 1))), lambda model, **_: 0.0
-    originals = [
-        dict(vars(x)) for x in (peft_trainer, peft_trainer.PeftTrainer, dpo_trainer, common)
-    ]
+
+    def attributes():
+        """A module gains `__warningregistry__` at its first warning."""
+        owners = peft_trainer, peft_trainer.PeftTrainer, dpo_trainer, common, sampler
+        return [dict(vars(x), __warningregistry__=None) for x in owners]
+
+    originals = attributes()
     stock, before, custom = (
         peft_trainer._default_loss_fn,
         fine_tuner(model),
@@ -352,9 +391,7 @@ def test_patch_and_unpatch_reach_trainers_that_exist():
     assert custom.loss_fn is own_loss
     adapter.unpatch()
     assert before.loss_fn is after.loss_fn is after.eval_loss_fn is stock
-    assert originals == [
-        dict(vars(x)) for x in (peft_trainer, peft_trainer.PeftTrainer, dpo_trainer, common)
-    ]
+    assert originals == attributes()
 
 
 def test_another_release_is_refused(monkeypatch):

@@ -96,7 +96,12 @@ def test_forward_mode(case):
 
 
 @pytest.mark.parametrize(
-    "case", [parameter(c, is_exhaustive=c.name in SECOND_ORDER_ELSEWHERE) for c in CASES]
+    "case",
+    [
+        parameter(c, is_exhaustive=c.name in SECOND_ORDER_ELSEWHERE)
+        for c in CASES
+        if not c.has_constant_results
+    ],
 )
 def test_second_order(case, x64):
     args = case.draw("float64", b=2, s=4, k=5)

@@ -32,6 +32,20 @@ struct ThreadGroup {
   }
   void sync() const {}
   void* scratch() const { return nullptr; }
+  static constexpr int cluster_size() { return 1; }
+  static constexpr int cluster_rank() { return 0; }
+  template <class State, class... Context>
+  State cluster_reduce(State state, const Context&...) const {
+    return state;
+  }
+  template <class T, class Merge>
+  void cluster_merge(T*, int, Merge) const {}
+  uint32_t sum_before(uint32_t) const { return 0; }
+  template <class Integer>
+  static Integer atomic_add(Integer* address, NonDeduced<Integer> x) {
+    return (*address += x) - x;
+  }
+  static void atomic_max(int32_t* address, int32_t x) { *address = larger(*address, x); }
 };
 using Block = ThreadGroup;
 
@@ -48,6 +62,10 @@ Plan plan_thread_groups(const Work& work, Arrays&... arrays) {
 
 inline Plan plan_blocks(int64_t tasks, int64_t /*threads*/, int64_t /*scratch_bytes*/) {
   return {{tasks}, kElementsPerJob};
+}
+
+inline Plan plan_clusters(int64_t rows, int64_t width, int /*scratch_bytes*/) {
+  return {{rows}, width};
 }
 
 // Returns how many thread groups run at once. Results must not depend on the number of cores, so

@@ -37,6 +37,10 @@ inline BlockPlan plan_blocks(int64_t tasks, int64_t threads, int64_t scratch_byt
   return {plan_block(current_device(), tasks, threads, scratch_bytes)};
 }
 
+inline BlockPlan plan_clusters(int64_t rows, int64_t width, int scratch_bytes) {
+  return {plan_cluster(current_device(), rows, width, scratch_bytes)};
+}
+
 template <int Registers, class Threads, class Op>
 __global__ void __launch_bounds__(Threads::kThreads, 65536 / Threads::kThreads / Registers)
     run_tasks(const __grid_constant__ Plan plan, const __grid_constant__ Op op) {

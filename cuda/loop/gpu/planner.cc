@@ -127,6 +127,27 @@ Plan plan_block(const Device& device, int64_t tasks, int64_t threads, int64_t sc
   return plan;
 }
 
+Plan plan_cluster(const Device& device, int64_t rows, int64_t width, int scratch_bytes) {
+  if (scratch_bytes > device.shared_bytes) throw std::invalid_argument("the scratch is too large");
+  // A cluster lies within one GPC, so those of more than two blocks leave some multiprocessors out.
+  const auto fits = [&](int size) {
+    const int usable = size == 2 ? device.multiprocessors : device.multiprocessors * 7 / 8;
+    return size <= device.max_cluster_size && rows * size <= usable && width >= size * 8192;
+  };
+  int cluster_size = 1;
+  while (fits(2 * cluster_size)) cluster_size *= 2;
+  // The L1 cache gets what the blocks leave of the shared memory, and needs about a fifth of it.
+  const int fitting = device.shared_bytes * 4 / 5 / (scratch_bytes + kSharedOverhead);
+  const int64_t resident = std::min<int64_t>(ceil_div(rows, device.multiprocessors), fitting);
+  // Every thread takes part in every reduction, so each should have at least 32 elements.
+  const int64_t threads =
+      std::min(round_down_group_size(kMaxBlockSize / std::clamp<int64_t>(resident, 1, kWarpSize)),
+               ceil_div(width, 32));
+  Plan plan = plan_block(device, rows * cluster_size, threads, scratch_bytes);
+  plan.cluster_size = cluster_size;
+  return plan;
+}
+
 int tile_rows(int row_bytes) {
   return kWarpSize * std::max(kTileBytes / (kWarpSize * row_bytes), 1);
 }

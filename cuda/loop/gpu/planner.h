@@ -47,6 +47,10 @@ Plan plan_packs(const Device& device, const Work& work, int64_t packs, int input
 // Plans one block per task, with `scratch_bytes` of shared memory if that fits, and else with none.
 Plan plan_block(const Device& device, int64_t tasks, int64_t threads, int64_t scratch_bytes);
 
+// Plans a cluster of blocks for each row of `width` elements, such that the rows fill the GPU. Each
+// block is a task. A cluster has more than one only if multiprocessors would otherwise be idle.
+Plan plan_cluster(const Device& device, int64_t rows, int64_t width, int scratch_bytes);
+
 // Returns the number of rows in a tile, if each row takes `row_bytes` of shared memory.
 int tile_rows(int row_bytes);
 

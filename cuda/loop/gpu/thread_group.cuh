@@ -47,6 +47,17 @@ struct WarpReducer {
   }
 };
 
+// From sm_80 on, a whole warp reduces 32-bit integers in one instruction.
+struct FullWarpReducer : WarpReducer<kWarpSize> {
+#if __CUDA_ARCH__ >= 800
+  using WarpReducer::max;
+  using WarpReducer::sum;
+  INLINE uint32_t sum(uint32_t x) const { return __reduce_add_sync(~0u, x); }
+  INLINE uint32_t max(uint32_t x) const { return __reduce_max_sync(~0u, x); }
+  INLINE int32_t max(int32_t x) const { return __reduce_max_sync(~0u, x); }
+#endif
+};
+
 INLINE char* dynamic_shared() {
   // With this alignment a warp's packs fill whole 128-byte lines of shared memory, whatever static
   // storage comes before them.
@@ -58,7 +69,7 @@ struct Block {
   static constexpr int kThreads = kMaxBlockSize;
   const Plan& plan;
   const int size = plan.group_size, thread_rank = threadIdx.x;
-  const int64_t task = blockIdx.x;
+  const int64_t task = blockIdx.x;  // The blocks of a cluster have consecutive tasks.
 
   INLINE explicit Block(const Plan& plan) : plan(plan) {}
 
@@ -66,6 +77,120 @@ struct Block {
   INLINE void sync() const { __syncthreads(); }
   // Returns the block's scratch in shared memory, or null if it did not fit.
   INLINE void* scratch() const { return plan.shared_bytes ? dynamic_shared() : nullptr; }
+
+  template <class State, class... Context>
+  INLINE State reduce(const State& state, const Context&... context) const {
+    return reduce_over(1, state, context...);
+  }
+  template <class State, class... Context>
+  INLINE State cluster_reduce(const State& state, const Context&... context) const {
+    return reduce_over(cluster_size(), state, context...);
+  }
+
+  INLINE uint32_t sum_before(uint32_t x) const {
+    __shared__ uint32_t by_warp[kWarpSize];
+    const int lane_id = thread_rank % kWarpSize, warp = thread_rank / kWarpSize;
+    uint32_t inclusive = x;
+    UNROLL for (int step = 1; step < kWarpSize; step *= 2) {
+      const uint32_t earlier = __shfl_up_sync(~0u, inclusive, step);
+      if (lane_id >= step) inclusive += earlier;
+    }
+    sync();  // Every thread has read the previous sums.
+    if (lane_id == kWarpSize - 1) by_warp[warp] = inclusive;
+    sync();
+    return FullWarpReducer().sum(lane_id < warp ? by_warp[lane_id] : 0) + inclusive - x;
+  }
+
+  template <class Integer>
+  static INLINE Integer atomic_add(Integer* address, NonDeduced<Integer> x) {
+    return atomicAdd(address, x);
+  }
+  static INLINE void atomic_max(int32_t* address, int32_t x) { atomicMax(address, x); }
+
+#if __CUDA_ARCH__ >= 900
+  INLINE int cluster_size() const { return plan.cluster_size; }
+#else
+  static INLINE constexpr int cluster_size() { return 1; }
+#endif
+  INLINE int cluster_rank() const { return blockIdx.x & (cluster_size() - 1); }
+
+  template <class T, class Merge>
+  INLINE void cluster_merge(T* array, int count, Merge merge) const {
+    if (cluster_size() == 1) return sync();
+#if __CUDA_ARCH__ >= 900
+    // Each block merges every cluster_size()-th run of entries, and then copies the other runs.
+    struct alignas(16) Four : Vec<T, 4> {};
+    Four* const fours = reinterpret_cast<Four*>(array);
+    const auto owner = [&](int i) { return i / kWarpSize & (cluster_size() - 1); };
+    cluster_sync();
+    NO_UNROLL for (int i = thread_rank; i < count / 4; i += size) {
+      if (owner(i) != cluster_rank()) continue;
+      Four merged = fours[i];
+      UNROLL for (int step = 1; step < kMaxClusterSize; ++step) {
+        if (step >= cluster_size()) continue;
+        const Four other = *in_block(fours + i, cluster_rank() ^ step);
+        UNROLL for (int j = 0; j < 4; ++j) merged.reg[j] = merge(merged[j], other[j]);
+      }
+      fours[i] = merged;
+    }
+    cluster_sync();
+    NO_UNROLL for (int i = thread_rank; i < count / 4; i += size) {
+      if (owner(i) != cluster_rank()) fours[i] = *in_block(fours + i, owner(i));
+    }
+    cluster_sync();
+#endif
+  }
+
+ private:
+  // The first warp merges the warps' states, and then those of the cluster's first `blocks` blocks.
+  template <class State, class... Context>
+  INLINE State reduce_over(int blocks, State state, const Context&... context) const {
+    require_reducible<State>();
+    state.combine(FullWarpReducer(), context...);
+    if (size == kWarpSize && blocks == 1) return sync(), state;
+    __shared__ __align__(16) char storage[(kWarpSize + 2) * sizeof(State)];
+    State *by_warp = reinterpret_cast<State*>(storage), *of_block = by_warp + kWarpSize,
+          *result = of_block + 1;
+    if (thread_rank % kWarpSize == 0) by_warp[thread_rank / kWarpSize] = state;
+    sync();
+    if (thread_rank < kWarpSize) {
+      state = thread_rank < size / kWarpSize ? by_warp[thread_rank] : State();
+      state.combine(FullWarpReducer(), context...);
+      if (thread_rank == 0) *(blocks == 1 ? result : of_block) = state;
+    }
+#if __CUDA_ARCH__ >= 900
+    if (blocks > 1) {
+      cluster_sync();
+      if (thread_rank < kWarpSize) {
+        state = thread_rank < blocks ? *in_block(of_block, thread_rank) : State();
+        state.combine(FullWarpReducer(), context...);
+        if (thread_rank == 0) *result = state;
+      }
+      cluster_sync();  // No block may overwrite its state, or exit, while another reads it.
+      return *result;
+    }
+#endif
+    return sync(), *result;
+  }
+
+#if __CUDA_ARCH__ >= 900
+  // Makes each block's writes to its own shared memory visible to the cluster.
+  static INLINE void cluster_sync() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    // The barrier's own fence would wait for all of the GPU's memory.
+    __syncthreads();
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    __cluster_barrier_arrive_relaxed();
+#else
+    __cluster_barrier_arrive();
+#endif
+    __cluster_barrier_wait();
+  }
+  template <class T>
+  static INLINE T* in_block(T* address, int rank) {
+    return static_cast<T*>(__cluster_map_shared_rank(address, rank));
+  }
+#endif
 };
 
 class ThreadGroup {

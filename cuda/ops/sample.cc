@@ -1,0 +1,112 @@
+// Draws one class of each row. sampling/draw.h has the math.
+#include "sampling/kernel.h"
+#include "sampling/narrow_row.h"
+#include "sampling/wide_row.h"
+
+namespace jax_ops {
+namespace {
+
+// The buffers of a call. Each result has one or more columns, and those after the first get the
+// draw from an empty shard of the classes.
+struct SampleKernel : SelectionKernel {
+  AnyLogits logits{call.operand("logits")};
+  // The key's words are along its last dimension, and may be followed by copies for other shards.
+  const uint32_t* key = data_of<uint32_t>(call.operand("key"));
+  IndexMap key_of_row = row_starts("key");
+  int key_words = call.integer("key_words");
+  PerRow<uint32_t> row_number = operand("row_number");
+  // The scores are multiplied by `scale` even in a greedy row.
+  PerRow<float> temperature = operand("temperature"), scale = operand("scale");
+  PerRow<int32_t> top_k = operand("top_k");
+  PerRow<float> top_p = operand("top_p"), min_p = operand("min_p"), floor = operand("floor");
+  float softcap = call.real("softcap");
+  bool with_aux = !call.lacks("log_probs");
+  RecordResults<Draw, float> out{call, main.size()};
+
+  SampleKernel(const Call& call) : SelectionKernel(call) {
+    call.operand("key").require(key_words <= call.operand("key").dim_from_end(1),
+                                "has too few words");
+  }
+};
+
+// One row's operands. Each is read where it is needed, so that it holds no register before then.
+struct Task {
+  const SampleKernel& op;
+  int64_t row;
+
+  INLINE Options options() const {
+    constexpr float kTiny = kSmallestNormal<float>;
+    const float temperature = op.temperature[row], scale = op.scale[row];
+    const float top_p = op.top_p[row], min_p = op.min_p[row];
+    const int top_k = op.top_k[row];
+    const bool is_greedy = temperature < kTiny;
+    const bool is_valid = temperature >= 0 && temperature < kInfinity<float> && scale > 0 &&
+                          top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
+    const float inverse = clamp(is_greedy ? scale : scale / temperature, kTiny, 1 / kTiny);
+    return {op.softcap, inverse, top_p, min_p, top_k, is_greedy, is_valid};
+  }
+  INLINE RaceNoise noise() const {
+    const uint32_t* given = op.key + op.key_of_row.run_at(row).start;
+    uint32_t words[4];
+    UNROLL for (int i = 0; i < 4; ++i) words[i] = i < op.key_words ? given[i] : 0;
+    return {KeySchedule(words), op.row_number[row]};
+  }
+  // No logit below this is kept. A call that has a floor has no other limit.
+  INLINE float floor() const { return op.floor[row]; }
+  INLINE int first_class() const { return op.first_class(row); }
+  INLINE bool with_aux() const { return op.with_aux; }
+
+  INLINE bool has_winner(const Draw& draw, const Statistics& statistics) const {
+    return draw.is_valid() && statistics.max_logit >= larger(floor(), kLowest<float>);
+  }
+  INLINE void write(const Draw& draw) const {
+    const Draw empty = Draw::of({}, {0, 1, 1, 0, 0, false, /*is_valid=*/true});
+    NO_UNROLL for (int i = 0; i < op.columns; ++i)
+        op.out.set(row * op.columns + i, i ? empty : draw);
+  }
+};
+
+struct SampleNarrowRows : SampleKernel {
+  INLINE void operator()(const Block& block, int64_t index) const {
+    for_each_narrow_row(block, index, logits, [&](int64_t row, float* x) LONG_LAMBDA {
+      const Task task{*this, row};
+      const Options options = task.options();
+      const NarrowRowSampler sampler(x, width(row));
+      const Statistics statistics = sampler.first_pass(options, with_aux);
+      Draw draw = Draw::of(statistics, options);
+      if (task.has_winner(draw, statistics))
+        sampler.run(task, {options, statistics.max_logit}, statistics.softmax.sum_exp(), draw);
+      task.write(draw);
+    });
+  }
+};
+
+struct SampleWideRows : SampleKernel {
+  INLINE void operator()(const Block& block, int64_t index) const {
+    with_scratch(block, [&](int32_t* scratch) LONG_LAMBDA {
+      const Task task{*this, row_of(block, index)};
+      const Options options = task.options();
+      SampledRow row(block, shape, scratch, logits, begin(task.row), width(task.row));
+      const Statistics statistics = first_pass(row, options, with_aux);
+      Draw draw = Draw::of(statistics, options);
+      if (task.has_winner(draw, statistics)) {
+        const Weights weights(options, statistics.max_logit);
+        WideRowSampler(row, row.maxima + shape.segments, weights).run(task, statistics, draw);
+      }
+      if (block.thread_rank == 0 && block.cluster_rank() == 0) task.write(draw);
+    });
+  }
+};
+
+void sample(const Call& call) {
+  const SampleKernel op(call);
+  if (op.has_narrow_rows()) return launch(call, op.plan_narrow_rows(), SampleNarrowRows{op});
+  launch(call, op.plan(op.shape.segments + op.shape.capacity), SampleWideRows{op});
+}
+
+const Target target(
+    "sample", "logits first_class classes key row_number temperature scale top_k top_p min_p floor",
+    "ids | log_probs truncated_log_probs | gap max sum_exp_minus_one kept_weight log_rate", sample);
+
+}  // namespace
+}  // namespace jax_ops

@@ -1,0 +1,1 @@
+"""Top k and sampling: their operators, their thresholds on shards, and their lazy logits."""

@@ -1,0 +1,197 @@
+"""Draws one class of each row. cuda/ops/sample.cc has the kernel.
+
+With whole rows, the kernel does everything. With split classes, threshold.py finds the lowest kept
+logit, the kernel draws a winner in each shard, and the winner that arrives first is the row's.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._core import (
+    Layout,
+    Lowering,
+    Named,
+    Operator,
+    Record,
+    Static,
+    avals,
+    guards,
+    map_instances,
+)
+from jax_ops._random.race import exponential_variates
+from jax_ops._sampling.classes import Classes, gathered, per_row
+from jax_ops._sampling.settings import Settings
+from jax_ops._sampling.threshold import lowest_kept
+
+# Up to this many row numbers are a constant of the program, which saves launching a kernel.
+_MAX_CONSTANT_ROWS = 4096
+_AUX = "log_probs", "truncated_log_probs"
+
+
+class Winner(NamedTuple):
+    """The draw from some of a row's classes. Their weights are relative to their own `max`."""
+
+    ids: Array
+    gap: Array  # This is -log(weight) of the winner.
+    max: Array  # This is the largest score.
+    sum_exp_minus_one: Array  # This is NaN in an invalid row.
+    kept_weight: Array
+    log_rate: Array  # This is the winner's log(weight / variate), or in a greedy row its logit.
+
+
+class Rows(Record):
+    """The logits, and what else a draw takes."""
+
+    logits: Array
+    classes: Classes
+    key: Array
+    numbers: Array  # These number the rows for Philox.
+    settings: Settings
+
+    def drawn(self, with_aux: bool, axis_name: Hashable | None, is_split: bool = False) -> Named:
+        """Returns "ids", and with `with_aux` the fields of SampleAux."""
+        if axis_name is None:
+            return _Draw(self, with_aux, is_split).bind()
+        shards = jax.tree.map(lambda x: gathered(x[..., None], axis_name), self.winner(axis_name))
+        return _results(_merged(shards, self.settings), with_aux)
+
+    def winner(self, axis_name: Hashable | None = None) -> Winner:
+        """Returns the draw from this device's classes, with the threshold of all devices'."""
+        floor = None
+        if self.settings.truncates:
+            floor = lowest_kept(self.logits, self.classes, self.settings, axis_name)
+        return _DrawFromShards(self.replace(settings=self.settings.untruncated()), floor).bind()
+
+    def call_kernel(self, layout: Layout, floor: Array | None, names: tuple[str, ...]) -> Named:
+        """Returns the results `names`, with one column for each piece of the classes."""
+        pieces = layout.pieces[-1]
+        arrays = self.settings.operands() | {"row_number": self.numbers}
+        arrays["floor"] = cast(Array, np.float32(-np.inf)) if floor is None else floor
+        operands = {name: per_row(layout, x) for name, x in arrays.items()}
+        operands |= self.classes.operands(layout) | {"logits": self.logits}
+        operands["key"] = jnp.tile(self.key, (1,) * layout.vmaps + (pieces,))
+        shape = *layout.shape[:-1], pieces
+        results = {name: (shape, np.int32 if name == "ids" else np.float32) for name in names}
+        attributes = {"softcap": self.settings.softcap, "key_words": self.key.shape[-1]}
+        return layout._replace(origin_strides=(1,)).call("sample", operands, results, **attributes)
+
+
+def row_numbers(shape: avals.Shape) -> Array:
+    size = math.prod(shape)
+    is_small = isinstance(size, int) and size <= _MAX_CONSTANT_ROWS
+    return cast(Array, (np if is_small else jnp).arange(size, dtype=np.uint32).reshape(shape))
+
+
+class _Draw(Operator[Named]):
+    rows: Rows
+    with_aux: Static[bool]
+    is_split: Static[bool]  # The caller knows that Auto axes split the classes.
+
+    def formula(self) -> Named:
+        return _results(self.rows.winner(), self.with_aux)
+
+    def results(self) -> Named:
+        log_probs = avals.arithmetic_like(self.rows.logits, avals.ROWS)
+        return {"ids": avals.like(log_probs, np.int32)} | dict.fromkeys(self._aux_names, log_probs)
+
+    def lower(self, lowering: Lowering) -> Named | None:
+        layout = lowering.layout()
+        # Whether Auto axes split the classes is not known here. A draw from shards costs little
+        # even if they do not, but a search for the threshold across shards would.
+        may_be_split = layout.pieces[-1] > 1 and not self.rows.settings.truncates
+        is_split = self.is_split or layout.pieces[-1] > layout.auto_pieces[-1]
+        if is_split or may_be_split or self.rows.logits.dtype == np.float64:
+            return None
+        out = self.rows.call_kernel(lowering.layout(whole=1), None, ("ids", *self._aux_names))
+        return {name: x[..., 0] for name, x in out.items()}
+
+    @property
+    def _aux_names(self) -> tuple[str, ...]:
+        return _AUX if self.with_aux else ()
+
+
+class _DrawFromShards(Operator[Winner]):
+    rows: Rows  # Its settings do not truncate.
+    floor: Array | None  # No logit below this is kept.
+
+    def formula(self) -> Winner:
+        rows, settings = self.rows, self.rows.settings
+        logits = rows.classes.masked(rows.logits, -np.inf)
+        scores, ids = settings.scores(logits), rows.classes.ids(logits)
+        logits, zeros = logits.astype(scores.dtype), jnp.zeros_like(scores)
+        is_kept = ~guards.is_minus_infinity(logits)
+        if self.floor is not None:
+            is_kept &= logits >= self.floor[..., None]
+        variates = exponential_variates(
+            rows.key, rows.numbers[..., None], ids.astype(np.uint32), scores.dtype
+        )
+        log_rate = jnp.where(
+            _with_rank_of(settings.is_greedy(), logits), logits, -jnp.log(variates)
+        )
+        is_valid = _with_rank_of(settings.is_valid(), logits) & (
+            scores <= jnp.finfo(scores.dtype).max
+        )
+        # Each class is the winner of a shard that has only that class.
+        classes = Winner(
+            ids,
+            zeros,
+            scores,
+            guards.nan_unless(is_valid, 0, scores.dtype),
+            is_kept.astype(scores.dtype),
+            jnp.where(is_kept, log_rate, -np.inf),
+        )
+        return _merged(classes, settings)
+
+    def results(self) -> Winner:
+        per_row = avals.arithmetic_like(self.rows.logits, avals.ROWS)
+        return Winner(avals.like(per_row, np.int32), *[per_row] * 5)
+
+    def lower(self, lowering: Lowering) -> Winner | None:
+        if self.rows.logits.dtype == np.float64:
+            return None
+        out = self.rows.call_kernel(lowering.layout(), self.floor, (*_AUX, *Winner._fields))
+        shards = Winner(*(out[name] for name in Winner._fields))
+        return map_instances(_merged, lowering.vmaps, shards, self.rows.settings)
+
+
+def _with_rank_of(option: Array, x: Array) -> Array:
+    """Gives an option the rank of `x`, whose last dimension is not one of rows."""
+    return jnp.broadcast_to(option, x.shape[:-1])[..., None]
+
+
+def _merged(shards: Winner, settings: Settings) -> Winner:
+    """Merges the winners along their last dimension, which is in the order of the classes."""
+    row_max, places = (
+        shards.max.max(-1),
+        lax.broadcasted_iota(np.int32, shards.max.shape, shards.max.ndim - 1),
+    )
+    shifts = settings.gaps(shards.max, row_max)
+    scales, minus_one = jnp.exp(-shifts), shards.sum_exp_minus_one
+    has_max = places == lax.argmax(shards.max, places.ndim - 1, np.int32)[..., None]
+    log_rates = shards.log_rate - jnp.where(_with_rank_of(settings.is_greedy(), shifts), 0, shifts)
+    wins = places == lax.argmax(log_rates, places.ndim - 1, np.int32)[..., None]
+    return Winner(
+        jnp.where(wins, shards.ids, 0).sum(-1, dtype=np.int32),
+        jnp.where(wins, shards.gap + shifts, 0).sum(-1),
+        row_max,
+        jnp.where(has_max, minus_one, (1 + minus_one) * scales).sum(-1),
+        (shards.kept_weight * scales).sum(-1),
+        log_rates.max(-1),
+    )
+
+
+def _results(winner: Winner, with_aux: bool) -> Named:
+    is_valid = jnp.isfinite(winner.sum_exp_minus_one) & (winner.kept_weight > 0)
+    results = {"ids": jnp.where(is_valid, winner.ids, -1)}
+    if with_aux:
+        log_weight = guards.nan_unless(is_valid, 0, winner.gap.dtype) - winner.gap
+        log_sum = jnp.log1p(winner.sum_exp_minus_one)
+        results["log_probs"] = log_weight - log_sum
+        results["truncated_log_probs"] = log_weight - jnp.log(winner.kept_weight).clip(0, log_sum)
+    return results
