@@ -133,21 +133,47 @@ foreach(gpu ${wanted_gpus})
   endif()
 endforeach()
 
-# CMake assigns one language to each source file, so nvcc compiles each operator through a .cu stub
-# that includes it.
-set(stubs)
-foreach(source ${operators})
-  get_filename_component(stem "${source}" NAME_WE)
-  file(CONFIGURE OUTPUT "${stem}.cu" CONTENT "#include \"ops/${stem}.cc\"\n")
-  list(APPEND stubs "${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu")
-endforeach()
-
-add_backend(_cuda cuda/loop/gpu/device.cu cuda/loop/gpu/launch.cc cuda/loop/gpu/planner.cc ${stubs})
 set(architecture_list ${CMAKE_CUDA_ARCHITECTURES})
 foreach(architecture ${later_architectures})
   list(APPEND architecture_list ${architecture}-real)
   list(APPEND later_options --generate-code=arch=compute_90,code=sm_${architecture})
 endforeach()
+
+# Compiles sources that need nothing newer than compute_80, for the given architectures. The default
+# build makes all their machine code from that PTX, so that the slow front end runs only once.
+function(add_sm_80_objects name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  if(NOT JAX_OPS_CUDA_ARCHITECTURES)
+    list(TRANSFORM architectures REPLACE "^80-real$" 80)
+    list(REMOVE_ITEM architectures 90)
+    foreach(architecture 90 ${later_architectures})
+      target_compile_options(${name} PRIVATE --generate-code=arch=compute_80,code=sm_${architecture})
+    endforeach()
+  endif()
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_compile_definitions(${name} PRIVATE JAX_OPS_WITHOUT_CLUSTERS)
+  target_compile_options(${name} PRIVATE -Xfatbin=-compress-all)
+  target_include_directories(${name} PRIVATE cuda)
+  target_link_libraries(_cuda PRIVATE ${name})
+endfunction()
+
+# These operators launch no clusters.
+set(sm_80_operators ctc_align ctc_loss dropout dropout_add log_probs rnnt_loss scale sequence_scale
+                    short_losses sigmoid_cross_entropy sigmoid_focal_loss)
+# CMake assigns one language to each source file, so nvcc compiles each operator through a .cu stub
+# that includes it.
+foreach(source ${operators})
+  get_filename_component(stem "${source}" NAME_WE)
+  file(CONFIGURE OUTPUT "${stem}.cu" CONTENT "#include \"ops/${stem}.cc\"\n")
+  if(stem IN_LIST sm_80_operators)
+    list(APPEND sm_80_stubs "${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu")
+  else()
+    list(APPEND stubs "${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu")
+  endif()
+endforeach()
+
+add_backend(_cuda cuda/loop/gpu/device.cu cuda/loop/gpu/launch.cc cuda/loop/gpu/planner.cc ${stubs})
+add_sm_80_objects(sm_80_operators "${CMAKE_CUDA_ARCHITECTURES}" ${sm_80_stubs})
 string(REPLACE ";" " " architecture_list "${architecture_list}")
 target_compile_definitions(_cuda PRIVATE "JAX_OPS_CUDA_ARCHITECTURES=\"${architecture_list}\"")
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -1,4 +1,6 @@
 // Draws one class of each row. sampling/draw.h has the math.
+#include <new>
+
 #include "sampling/kernel.h"
 #include "sampling/narrow_row.h"
 #include "sampling/wide_row.h"
@@ -56,13 +58,24 @@ struct Task {
   INLINE int first_class() const { return op.first_class(row); }
   INLINE bool with_aux() const { return op.with_aux; }
 
-  INLINE bool has_winner(const Draw& draw, const Statistics& statistics) const {
-    return draw.is_valid() && statistics.max_logit >= larger(floor(), kLowest<float>);
+  INLINE bool has_winner(const Statistics& statistics, const Options& options) const {
+    return statistics.is_valid(options) && statistics.max_logit >= larger(floor(), kLowest<float>);
   }
-  INLINE void write(const Draw& draw) const {
-    const Draw empty = Draw::of({}, {0, 1, 1, 0, 0, false, /*is_valid=*/true});
+
+  // logit_at(column) returns one of the row's logits.
+  template <class LogitAt>
+  INLINE void write(const Weights& weights, const Statistics& statistics, const Outcome& outcome,
+                    LogitAt logit_at) const {
+    Draw draw;
+    draw.max = statistics.softmax.max;
+    draw.sum_exp_minus_one =
+        statistics.is_valid(weights.options) ? statistics.softmax.sum : kNaN<float>;
+    if (const int column = outcome.winner.column; column != INT32_MAX) {
+      draw.ids = first_class() + column;
+      if (with_aux()) draw.set_aux(weights, outcome, logit_at(column));
+    }
     NO_UNROLL for (int i = 0; i < op.columns; ++i)
-        op.out.set(row * op.columns + i, i ? empty : draw);
+        op.out.set(row * op.columns + i, i ? Draw() : draw);
   }
 };
 
@@ -73,27 +86,41 @@ struct SampleNarrowRows : SampleKernel {
       const Options options = task.options();
       const NarrowRowSampler sampler(x, width(row));
       const Statistics statistics = sampler.first_pass(options, with_aux);
-      Draw draw = Draw::of(statistics, options);
-      if (task.has_winner(draw, statistics))
-        sampler.run(task, {options, statistics.max_logit}, statistics.softmax.sum_exp(), draw);
-      task.write(draw);
+      const Weights weights(options, statistics.max_logit);
+      Outcome outcome;
+      if (task.has_winner(statistics, options))
+        outcome = sampler.run(task, weights, statistics.softmax.sum_exp());
+      task.write(weights, statistics, outcome, [&](int column) { return x[column]; });
     });
   }
 };
 
 struct SampleWideRows : SampleKernel {
+  // Every thread has the same values of these. In registers they would spill to local memory, and a
+  // copy for each thread would take as much of the L2 cache as the logits do.
+  struct RowState {
+    Weights weights;
+    Statistics statistics;
+  };
+  static_assert(sizeof(RowState) <= 4 * SegmentedShape::kHeaderWords - 8);
+
   INLINE void operator()(const Block& block, int64_t index) const {
     with_scratch(block, [&](int32_t* scratch) LONG_LAMBDA {
       const Task task{*this, row_of(block, index)};
-      const Options options = task.options();
       SampledRow row(block, shape, scratch, logits, begin(task.row), width(task.row));
+      auto& state = *reinterpret_cast<RowState*>(scratch + 2);
+      const Options options = task.options();
       const Statistics statistics = first_pass(row, options, with_aux);
-      Draw draw = Draw::of(statistics, options);
-      if (task.has_winner(draw, statistics)) {
-        const Weights weights(options, statistics.max_logit);
-        WideRowSampler(row, row.maxima + shape.segments, weights).run(task, statistics, draw);
-      }
-      if (block.thread_rank == 0 && block.cluster_rank() == 0) task.write(draw);
+      if (block.thread_rank == 0)
+        new (&state) RowState{{options, statistics.max_logit}, statistics};
+      block.sync();
+      Outcome outcome;
+      if (task.has_winner(state.statistics, state.weights.options))
+        outcome = WideRowSampler(row, row.maxima + shape.segments, state.weights)
+                      .run(task, state.statistics);
+      if (block.thread_rank == 0 && block.cluster_rank() == 0)
+        task.write(state.weights, state.statistics, outcome,
+                   [&](int column) { return row.at(column); });
     });
   }
 };

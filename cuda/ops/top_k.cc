@@ -48,7 +48,7 @@ INLINE Cutoff select_largest(const Histogram& histogram, Interval keys, int indi
   // negated indices.
   Interval current = keys;
   for (bool among_ties = false;;) {
-    current = histogram.narrowed(current, k, [&](auto add) {
+    current = histogram.narrowed(current, k, /*is_divided=*/false, [&](auto add) {
       for_each(keys, [&](int32_t key, int index) {
         if (!among_ties || key == keys.low) add(among_ties ? -index : key, [] { return 1u; });
       });
@@ -174,11 +174,12 @@ struct TopKOfWideRows : TopK<T> {
     for (bool is_exact = !sorts || (k >= row.segments() && row.width > capacity);;
          is_exact = true) {
       if (is_exact) {
-        cutoff = select_largest(row.histogram, {cutoff.key, kHighestKey}, row.width, k, 0,
-                                [&](const Interval& keys, auto f) { row.for_each_in(keys, f); });
+        cutoff = select_largest(
+            row.histogram, {cutoff.key, kHighestKey}, row.width, k, 0,
+            [&](const Interval& keys, auto f) { row.for_each_in(keys, /*divides=*/false, f); });
       }
       candidates.fill([&](auto append) {
-        row.for_each_in({cutoff.key, kHighestKey}, [&](int32_t key, int column) {
+        row.for_each_in({cutoff.key, kHighestKey}, /*divides=*/false, [&](int32_t key, int column) {
           if (!cutoff.keeps(key, column)) return;
           const int place = append(int64_t(uint64_t(key) << 32 | uint32_t(~column)));
           if (!sorts) write(index, place, key, first_class + column);

@@ -25,7 +25,17 @@ struct Options {
   }
   template <class V>
   INLINE V scores(const V& logits) const {
-    return softcap != 0 ? SoftCap<V>(logits, softcap, reciprocal(softcap)).value : logits;
+    if (softcap == 0) return logits;
+    if constexpr (kOnGpu && V::kSize > 4) {
+      // Capping one half after the other takes far fewer registers.
+      struct Halves {
+        Vec<float, V::kSize / 2> low, high;
+      };
+      const auto x = bit_cast<Halves>(logits);
+      return bit_cast<V>(Halves{scores(x.low), scores(x.high)});
+    } else {
+      return SoftCap<V>(logits, softcap, reciprocal(softcap)).value;
+    }
   }
 };
 
@@ -33,6 +43,11 @@ struct Options {
 struct Statistics {
   OnlineSoftmax<float, /*kMinusOne=*/true> softmax;
   float max_logit = -kInfinity<float>, minus_min_logit = -kInfinity<float>;
+
+  INLINE bool is_valid(const Options& options) const {
+    const bool is_finite = max_logit < kInfinity<float> || options.softcap != 0;
+    return options.is_valid && is_finite && softmax.sum < kInfinity<float>;
+  }
 
   // Returns the largest of the logits.
   template <class V>
@@ -67,7 +82,7 @@ struct Statistics {
 
 // Computes weight = exp((score - max) / temperature).
 struct Weights {
-  const Options& options;
+  Options options;
   float max_logit, max_score;
 
   INLINE Weights(const Options& options, float max_logit)
@@ -130,34 +145,31 @@ INLINE Leader::Classes entrants(int start, int width, LogitAt logit_at) {
   });
 }
 
-// The results. Those from `gap` on let the caller merge the draws from shards of the classes.
+struct Outcome {
+  Leader winner;
+  float kept_weight = 0;  // This is 0 if every class is kept, or if the call has no use for it.
+};
+
+// The results, which start as those of a row without classes. Those from `gap` on let the caller
+// merge the draws from shards of the classes.
 struct Draw {
   int32_t ids = -1;
   float log_probs = kNaN<float>, truncated_log_probs = kNaN<float>;
   float gap = 0;  // This is -log(weight) of the drawn class.
-  float max, sum_exp_minus_one, kept_weight = 0;
+  float max = -kInfinity<float>, sum_exp_minus_one = 0, kept_weight = 0;
   // This is the winner's log(weight / E), or in a greedy row its logit.
   float log_rate = -kInfinity<float>;
   FIELDS(ids, log_probs, truncated_log_probs, gap, max, sum_exp_minus_one, kept_weight, log_rate)
 
-  // Returns the draw of a row that has no winner yet.
-  static INLINE Draw of(const Statistics& statistics, const Options& options) {
-    Draw draw;
-    draw.max = statistics.softmax.max;
-    const bool is_finite = statistics.max_logit < kInfinity<float> || options.softcap != 0;
-    draw.sum_exp_minus_one = options.is_valid && is_finite ? statistics.softmax.sum : kNaN<float>;
-    return draw;
-  }
-  INLINE bool is_valid() const { return sum_exp_minus_one < kInfinity<float>; }
-
-  // Sets the results other than `ids`. A `kept` weight of 0 means that every class is kept.
-  INLINE void set_aux(const Weights& weights, const Leader& winner, float logit, float kept) {
+  // Sets the remaining results, once `max` and `sum_exp_minus_one` are set. The winner has `logit`.
+  INLINE void set_aux(const Weights& weights, const Outcome& outcome, float logit) {
+    const float kept = outcome.kept_weight;
     const float log_sum = ::log1pf(sum_exp_minus_one);
     gap = -weights.shifted(OneRegister(logit))[0] * weights.options.inverse_temperature;
     kept_weight = kept > 0 ? kept : 1 + sum_exp_minus_one;
     log_probs = -gap - log_sum;
     truncated_log_probs = -gap - (kept > 0 ? clamp(::logf(kept), 0, log_sum) : log_sum);
-    log_rate = weights.options.is_greedy ? logit : ::logf(winner.rate);
+    log_rate = weights.options.is_greedy ? logit : ::logf(outcome.winner.rate);
   }
 };
 

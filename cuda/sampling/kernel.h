@@ -56,7 +56,7 @@ struct SelectionKernel : Functor {
   // Plans a cluster for each row. A block's scratch has `words` words from the start of the maxima
   // on.
   auto plan(int words) const {
-    return plan_clusters(rows, shape.width, 4 * (shape.kCounterWords + 2 * shape.capacity + words));
+    return plan_clusters(rows, shape.width, 4 * (shape.kHeaderWords + 2 * shape.capacity + words));
   }
   static INLINE int64_t row_of(const Block& block, int64_t task) {
     return task >> bit_width(block.cluster_size() - 1);

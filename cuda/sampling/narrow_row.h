@@ -24,7 +24,7 @@ class NarrowRowSampler {
 
   // Draws from a valid row.
   template <class Task>
-  INLINE void run(const Task& task, const Weights& weights, float sum_exp, Draw& draw) const {
+  INLINE Outcome run(const Task& task, const Weights& weights, float sum_exp) const {
     const Options& options = weights.options;
     const float floor = larger(task.floor(), kLowest<float>);
     float threshold = floor;
@@ -52,11 +52,8 @@ class NarrowRowSampler {
                      noise.variates(first, least));
       }
     }
-    draw.ids = task.first_class() + leader.column;
-    if (!task.with_aux()) return;
-    const bool is_truncated = threshold > kLowest<float> || options.min_p > 0;
-    draw.set_aux(weights, leader, x_[leader.column],
-                 is_truncated ? kept_weight(weights, threshold, options.min_p) : 0);
+    const bool needs_weight = task.with_aux() && (threshold > kLowest<float> || options.min_p > 0);
+    return {leader, needs_weight ? kept_weight(weights, threshold, options.min_p) : 0};
   }
 
  private:

@@ -56,16 +56,19 @@ struct Histogram {
   };
 
   INLINE void clear() const {
-    for (int bin = block.thread_rank; bin < bins; bin += block.size) weights[bin] = 0;
+    NO_UNROLL for (int bin = not_hoisted(block.thread_rank); bin < bins; bin += block.size)
+        weights[bin] = 0;
     block.sync();
   }
   INLINE void add(int bin, uint32_t weight) const { block.atomic_add(weights + bin, weight); }
 
   // Finds the bin in which the sum from the highest bin down reaches `wanted`. The sum starts at
   // `weight_above`. If it never gets there, the result is the lowest bin that has any weight.
-  INLINE Crossing find(uint32_t wanted, uint32_t weight_above) const {
-    block.sync();
-    const int share = (bins + block.size - 1) / block.size;
+  // `is_divided` says that each block of the cluster has added only its share of the elements.
+  INLINE Crossing find(uint32_t wanted, uint32_t weight_above, bool is_divided) const {
+    is_divided ? block.cluster_merge(weights, bins, [](uint32_t a, uint32_t b) { return a + b; })
+               : block.sync();
+    const int share = uint32_t(not_hoisted(bins) + block.size - 1) / block.size;
     const int first = block.thread_rank * share + 1, last = smaller(first + share - 1, bins);
     uint32_t total = 0;
     if constexpr (kOnGpu) {
@@ -82,16 +85,18 @@ struct Histogram {
   }
 
   // Runs one round. for_each(add) must call add(key, weigh) for every element in the interval,
-  // where weigh() returns the element's weight. It may do so for other elements too.
+  // where weigh() returns the element's weight. It may do so for other elements too. `is_divided`
+  // is as in `find`.
   template <class ForEach>
-  INLINE Interval narrowed(const Interval& interval, uint32_t wanted, ForEach for_each) const {
+  INLINE Interval narrowed(const Interval& interval, uint32_t wanted, bool is_divided,
+                           ForEach for_each) const {
     const uint32_t low = interval.low, span = interval.high - low;
     const int shift = larger(bit_width(span) - bit_width(bins - 1), 0);
     clear();
     for_each([&](int32_t key, auto weigh) {
       if (key - low <= span) add((key - low) >> shift, weigh());
     });
-    const Crossing crossing = find(wanted, interval.weight_above);
+    const Crossing crossing = find(wanted, interval.weight_above, is_divided);
     if (crossing.depth == 0)
       return {interval.low, interval.low, interval.weight_above, interval.weight_above};
     const uint32_t start = (bins - crossing.depth) << shift;

@@ -15,10 +15,10 @@ namespace jax_ops {
 // The sizes of a row's arrays in the scratch. They depend only on the width of the buffer.
 struct SegmentedShape {
   static constexpr int kMaxSegments = 8192, kMaxCapacity = 2048;
-  // The scratch starts with the lists' counter, which is padded to 16 bytes.
-  static constexpr int kCounterWords = 4;
+  // The scratch starts with the lists' counter. The header's other words are the kernel's.
+  static constexpr int kHeaderWords = 16;
   // This fits the shared memory of every GPU. It allows for a second list.
-  static constexpr int kMaxScratchWords = kMaxSegments + 3 * kMaxCapacity + kCounterWords;
+  static constexpr int kMaxScratchWords = kMaxSegments + 3 * kMaxCapacity + kHeaderWords;
   int64_t width;
   int segment_shift = 5;  // A segment has 2^segment_shift columns.
   int segments;           // This is rounded up to a multiple of 4.
@@ -65,14 +65,13 @@ class SegmentedRow {
       : order(logits),
         block(block),
         width(width),
-        histogram{block, reinterpret_cast<uint32_t*>(scratch + shape.kCounterWords),
-                  shape.capacity},
-        maxima(scratch + shape.kCounterWords + 2 * shape.capacity),
+        histogram{block, reinterpret_cast<uint32_t*>(scratch + shape.kHeaderWords), shape.capacity},
+        maxima(scratch + shape.kHeaderWords + 2 * shape.capacity),
         logits_(logits),
         bytes_(static_cast<const char*>(logits.data) + begin * logits.element_bytes),
         misalignment_(kOnGpu ? begin % N : 0),
         shift_(shape.segment_shift),
-        listed_{block, scratch, scratch + shape.kCounterWords + shape.capacity, shape.capacity} {
+        listed_{block, scratch, scratch + shape.kHeaderWords + shape.capacity, shape.capacity} {
 #ifdef __CUDACC__
     asm("" : "+l"(bytes_));  // This keeps the compiler from recomputing the address for every pack.
     __builtin_assume(__isGlobal(bytes_));
@@ -104,7 +103,7 @@ class SegmentedRow {
   template <class F>
   INLINE void find_maxima(F f) const {
     const int count = (segments() + 3) & -4;
-    for (int i = block.thread_rank; i < count; i += block.size) maxima[i] = INT32_MIN;
+    NO_UNROLL for (int i = block.thread_rank; i < count; i += block.size) maxima[i] = INT32_MIN;
     block.sync();
     for_each_pack(/*divides=*/true, [&](const Pack& pack, const V& x) INLINE_LAMBDA {
       block.atomic_max(maxima + segment_of(pack.start), f(pack, x));
@@ -136,11 +135,12 @@ class SegmentedRow {
   // differ in order.
   template <class F>
   INLINE void for_each_pack(bool divides, F f) const {
-    const int pack_shift = shift_ - bit_width(N - 1);
+    const int width = not_hoisted(this->width), pack_shift = not_hoisted(shift_) - bit_width(N - 1);
     const int packs =
         is_restricted() ? listed_.size << pack_shift : (width + misalignment_ + N - 1) / N;
-    const int rank = block.thread_rank + (divides ? block.cluster_rank() * block.size : 0);
-    const int threads = block.size * (divides ? block.cluster_size() : 1);
+    const int rank =
+        not_hoisted(block.thread_rank) + (divides ? block.cluster_rank() * block.size : 0);
+    const int threads = not_hoisted(block.size) * (divides ? block.cluster_size() : 1);
     const uint32_t full_pack_limit = larger(width - N + 1, 0);
     // An unrestricted pass asks the L2 cache for what it will read a few iterations later.
     const int bytes_ahead = kPrefetchBytes * threads;
@@ -172,9 +172,9 @@ class SegmentedRow {
 
   // Calls f(key, column) for each of this thread's elements whose key is in the interval.
   template <class F>
-  INLINE void for_each_in(const Interval& interval, F f) const {
+  INLINE void for_each_in(const Interval& interval, bool divides, F f) const {
     const auto low = order.value(interval.low), high = order.value(interval.high);
-    for_each_pack(/*divides=*/false, [&](const Pack& pack, const V& floats) INLINE_LAMBDA {
+    for_each_pack(divides, [&](const Pack& pack, const V& floats) INLINE_LAMBDA {
       const auto x = order.comparable(floats);
       for_each_lane(lane_bits(x >= low && high >= x) & low_bits(pack.count()), [&](int lane) {
         // Indexing x by a variable would move it out of the GPU's registers.

@@ -87,11 +87,10 @@ class WideRowSampler {
         options_(weights.options) {}
 
   template <class Task>
-  INLINE void run(const Task& task, const Statistics& statistics, Draw& draw) {
-    const float sum_exp = statistics.softmax.sum_exp(), floor = task.floor();
+  INLINE Outcome run(const Task& task, const Statistics& statistics) {
+    const float floor = task.floor();
     const float min_logit = larger(-statistics.minus_min_logit, kLowest<float>);
-    const int32_t max_key = order_.key(weights_.max_logit);
-    threshold_ = {order_.key(larger(floor, min_logit)), max_key};
+    threshold_ = {order_.key(larger(floor, min_logit)), order_.key(weights_.max_logit)};
     const bool with_aux = task.with_aux();
     const bool needs_threshold = with_aux || !options_.is_greedy;
     const bool has_top_k = needs_threshold && options_.has_top_k(row_.width);
@@ -103,16 +102,16 @@ class WideRowSampler {
       wanted_ = options_.top_k;
       bound_by_maxima();
       settle();
-      threshold_ = {threshold_.low, max_key};
+      threshold_ = {threshold_.low, order_.key(weights_.max_logit)};
     }
-    if (has_top_p) bound_top_p(has_top_k ? kept_weight(0) : sum_exp);
+    if (has_top_p) bound_top_p(has_top_k ? kept_weight(0) : statistics.softmax.sum_exp());
     if (!has_top_p) threshold_.high = threshold_.low;
 
     Leader leader;
     for (bool is_exact = with_aux || options_.is_greedy;; is_exact = true) {
       if (is_exact) settle();
       if (options_.is_greedy) break;
-      leader = race(task.noise(), task.first_class());
+      leader = race(task.noise(), not_hoisted(task.first_class()));
       if (is_exact || threshold_.is_settled(wanted_) ||
           order_.key(row_.at(leader.column)) > threshold_.high)
         break;
@@ -129,10 +128,7 @@ class WideRowSampler {
       kept =
           is_known ? threshold_.weight_from_low / units_per_weight_ : kept_weight(options_.min_p);
     }
-    if (options_.is_greedy) leader = first_largest();
-
-    draw.ids = task.first_class() + leader.column;
-    if (with_aux) draw.set_aux(weights_, leader, row_.at(leader.column), kept);
+    return {options_.is_greedy ? first_largest() : leader, kept};
   }
 
  private:
@@ -141,6 +137,7 @@ class WideRowSampler {
     return weights_.kept(logits, order_.value(threshold_.low), options_.min_p);
   }
 
+  // Returns whether the blocks of the cluster divide a pass between them.
   INLINE bool divides() const { return !row_.is_restricted(); }
 
   // Adds up the kept weights. The packs come in no fixed order, so their sums are integers.
@@ -167,13 +164,14 @@ class WideRowSampler {
   }
 
   // Runs a round over an array of keys in the scratch, or over the row if that is null.
-  INLINE Interval narrowed(const Interval& interval, const int32_t* keys, int count) const {
-    return row_.histogram.narrowed(interval, wanted_, [&](auto add) {
+  INLINE Interval narrowed(const Interval& interval, const int32_t* keys, int count,
+                           bool is_divided) const {
+    return row_.histogram.narrowed(interval, wanted_, is_divided, [&](auto add) {
       if (keys) {
         NO_UNROLL for (int i = block_.thread_rank; i < count; i += block_.size)
             add(keys[i], [&] { return search_weight(keys[i], 0.5f); });
       } else {
-        row_.for_each_in(interval, [&](int32_t key, int column) {
+        row_.for_each_in(interval, is_divided, [&](int32_t key, int column) {
           add(key, [&] { return search_weight(key, dither(column)); });
         });
       }
@@ -184,7 +182,7 @@ class WideRowSampler {
   INLINE void bound_by_maxima() {
     Interval interval = threshold_;
     while (!interval.is_settled(wanted_, wanted_ / 4)) {
-      interval = narrowed(interval, row_.maxima, row_.segments());
+      interval = narrowed(interval, row_.maxima, row_.segments(), /*is_divided=*/false);
       if (interval.weight_from_low < wanted_) break;
       threshold_.low = interval.low;
     }
@@ -197,10 +195,11 @@ class WideRowSampler {
     while (!threshold_.is_settled(wanted_)) {
       if (!list_.is_complete()) {
         list_.fill([&](auto append) {
-          row_.for_each_in(threshold_, [&](int32_t key, int) { append(key); });
+          row_.for_each_in(threshold_, divides(), [&](int32_t key, int) { append(key); });
         });
       }
-      threshold_ = narrowed(threshold_, list_.is_complete() ? list_.entries : nullptr, list_.size);
+      threshold_ = narrowed(threshold_, list_.is_complete() ? list_.entries : nullptr, list_.size,
+                            divides());
     }
   }
 
@@ -250,10 +249,7 @@ class WideRowSampler {
       const V bins = select(x >= low, x * scale + offset, unused_bins);
       UNROLL for (int i = 0; i < V::kSize; ++i) histogram.add(bin_of(bins[i]), units[i]);
     });
-    if (divides())
-      block_.cluster_merge(histogram.weights, histogram.bins,
-                           [](uint32_t a, uint32_t b) { return a + b; });
-    const auto crossing = histogram.find(wanted_, 0);
+    const auto crossing = histogram.find(wanted_, 0, divides());
 
     // A logit on an edge belongs to whichever bin it is rounded to.
     const int bin = histogram.bins - crossing.depth;
@@ -270,11 +266,11 @@ class WideRowSampler {
   // exponential, with the kept weight as its rate.
   INLINE float first_deadline() const {
     if (units_per_weight_ != 0 && options_.min_p == 0)
-      return 6 / larger(wanted_ / units_per_weight_, 1.f);
+      return 6 / larger(not_hoisted(wanted_) / units_per_weight_, 1.f);
     // The maxima are kept classes too, and in most rows they are a small part of the kept weight.
     Total<float> maxima;
-    NO_UNROLL for (int first = block_.thread_rank * kLanes<float>; first < row_.segments();
-                   first += block_.size * kLanes<float>) {
+    NO_UNROLL for (int first = not_hoisted(block_.thread_rank) * kLanes<float>;
+                   first < row_.segments(); first += block_.size * kLanes<float>) {
       maxima.value += sum(kept_weights(OneRegister::generate([&](int i) {
         return first + i < row_.segments() ? order_.value(row_.maxima[first + i])
                                            : -kInfinity<float>;
@@ -288,7 +284,8 @@ class WideRowSampler {
   INLINE Leader race(const RaceNoise& noise, int first_class) {
     constexpr int kGroupSize = RaceNoise::kGroupSize, kCounters = RaceNoise::kCounters;
     constexpr int kClasses = RaceNoise::kClasses, kParts = kGroupSize / kClasses;
-    const int first_group = first_class / kGroupSize, lead = first_class % kGroupSize;
+    const int first_group = uint32_t(first_class) / kGroupSize,
+              lead = uint32_t(first_class) % kGroupSize;
     // This block of the cluster takes the groups from `begin` to `end`.
     const int groups = (lead + row_.width + kGroupSize - 1) / kGroupSize;
     const int share = (groups >> bit_width(block_.cluster_size() - 1)) + 1;
@@ -339,7 +336,8 @@ class WideRowSampler {
     const int32_t key = order_.key(weights_.max_logit);
     row_.restrict_to([&](int32_t maximum, int) { return maximum >= key; });
     Leader leader;
-    row_.for_each_in({key, key}, [&](int32_t, int column) { leader.offer(1, column); });
+    row_.for_each_in({key, key}, /*divides=*/false,
+                     [&](int32_t, int column) { leader.offer(1, column); });
     return block_.reduce(leader);
   }
 

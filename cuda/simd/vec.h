@@ -65,6 +65,16 @@ INLINE uint32_t pin_in_register(uint32_t x) {
   return x;
 }
 
+// Returns x. The GPU's compiler cannot hoist what is computed from the result out of a loop, which
+// in a long loop would fill the registers with values that are cheap to compute again.
+template <class Integer>
+INLINE Integer not_hoisted(Integer x) {
+#ifdef __CUDACC__
+  asm volatile("" : "+r"(x));
+#endif
+  return x;
+}
+
 // Bit i stands for lane i.
 using LaneBits = uint32_t;
 

@@ -61,6 +61,10 @@ template <int Registers = 64, class AnyPlan, class Op>
 void launch(const Call& call, const AnyPlan& plan, const Op& op) {
   static_assert(sizeof(Plan) + sizeof(Op) <= 4096, "too large for kernel parameters");
   static_assert(std::is_trivially_copyable_v<Op>, "a functor is copied to the GPU as bytes");
+#ifdef JAX_OPS_WITHOUT_CLUSTERS
+  if (plan.cluster_size > 1)
+    throw std::logic_error("CMakeLists.txt lists a kernel with clusters in sm_80_operators");
+#endif
   using Threads = std::conditional_t<std::is_same_v<AnyPlan, BlockPlan>, Block, ThreadGroup>;
   launch(call, plan, kRegistered<run_tasks<Registers, Threads, Op>>, &op);
 }

@@ -89,7 +89,8 @@ struct Block {
 
   INLINE uint32_t sum_before(uint32_t x) const {
     __shared__ uint32_t by_warp[kWarpSize];
-    const int lane_id = thread_rank % kWarpSize, warp = thread_rank / kWarpSize;
+    const uint32_t rank = not_hoisted(threadIdx.x), lane_id = rank % kWarpSize,
+                   warp = rank / kWarpSize;
     uint32_t inclusive = x;
     UNROLL for (int step = 1; step < kWarpSize; step *= 2) {
       const uint32_t earlier = __shfl_up_sync(~0u, inclusive, step);
@@ -151,20 +152,21 @@ struct Block {
     __shared__ __align__(16) char storage[(kWarpSize + 2) * sizeof(State)];
     State *by_warp = reinterpret_cast<State*>(storage), *of_block = by_warp + kWarpSize,
           *result = of_block + 1;
-    if (thread_rank % kWarpSize == 0) by_warp[thread_rank / kWarpSize] = state;
+    const uint32_t rank = not_hoisted(threadIdx.x);
+    if (rank % kWarpSize == 0) by_warp[rank / kWarpSize] = state;
     sync();
-    if (thread_rank < kWarpSize) {
-      state = thread_rank < size / kWarpSize ? by_warp[thread_rank] : State();
+    if (rank < kWarpSize) {
+      state = rank < size / kWarpSize ? by_warp[rank] : State();
       state.combine(FullWarpReducer(), context...);
-      if (thread_rank == 0) *(blocks == 1 ? result : of_block) = state;
+      if (rank == 0) *(blocks == 1 ? result : of_block) = state;
     }
 #if __CUDA_ARCH__ >= 900
     if (blocks > 1) {
       cluster_sync();
-      if (thread_rank < kWarpSize) {
-        state = thread_rank < blocks ? *in_block(of_block, thread_rank) : State();
+      if (rank < kWarpSize) {
+        state = rank < blocks ? *in_block(of_block, rank) : State();
         state.combine(FullWarpReducer(), context...);
-        if (thread_rank == 0) *result = state;
+        if (rank == 0) *result = state;
       }
       cluster_sync();  // No block may overwrite its state, or exit, while another reads it.
       return *result;
