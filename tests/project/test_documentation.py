@@ -44,6 +44,12 @@ def test_manual_examples(page):
     assert blocks
 
 
+def test_example_of_sampling():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sampling.md").read_text(), re.DOTALL)
+    exec(blocks[1], names := {})
+    assert names["ids"][2] == names["logits"][2].argmax() and np.isfinite(names["aux"]).all()
+
+
 def test_recipes(rng):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
     shapes = {"hidden": (4, 5, 3), "table": (9, 3), "old": (4, 5), "frozen": (4, 5)}

@@ -124,9 +124,10 @@ def decoded(decode, logits, lengths):
     return logits * (labels[..., None] > 0).astype(logits.dtype), labels, counts
 
 
-def sampled(sample, key, logits, temperature, top_p, **options):
+def sampled(sample, key, logits, temperature, left_out=None, **options):
     """Draws ids, and adds a differentiable result so that the transform tests apply."""
-    ids, aux = sample(key, logits, temperature=temperature, top_p=1 - top_p, **options)
+    options |= {} if left_out is None else {"top_p": 1 - left_out}
+    ids, aux = sample(key, logits, temperature=temperature, **options)
     return logits * (ids[..., None] % 2).astype(logits.dtype), ids, *aux
 
 
@@ -534,10 +535,10 @@ EVERY_CASE = [
             name,
             partial(sampled, partial(jax_ops.sample, return_aux=True), **options),
             partial(sampled, ref.sample, **options),
-            (KEY, X, BY_ROW, FRACTION),
+            (KEY, X, BY_ROW, *[FRACTION] * bool(options)),
             ("sample",),
             ("sample",),
-            splits="bs",
+            splits="bs" if options else "bsk",
             has_constant_results=True,
             is_wrapper=name != "sample",
             terms=0.1,
@@ -546,6 +547,7 @@ EVERY_CASE = [
         for name, options, sizes in [
             ("sample", {"top_k": 9}, ()),
             ("sample_wide", {"min_p": 0.01, "softcap": 5.0}, (("k", 140),)),
+            ("sample_unlimited", {}, ()),
         ]
     ),
     Case(
