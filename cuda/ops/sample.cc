@@ -8,8 +8,9 @@
 namespace jax_ops {
 namespace {
 
-// The buffers of a call. Each result has one or more columns, and those after the first get the
-// draw from an empty shard of the classes.
+// The buffers of a call. Each result has a column for each piece of the classes (see
+// jax_ops/_core/layout.py) that this device holds. The first gets the draw from all of those
+// pieces, and the others get the draw from no classes.
 struct SampleKernel : SelectionKernel {
   AnyLogits logits{call.operand("logits")};
   // The key's words are along its last dimension, and may be followed by copies for other shards.

@@ -83,7 +83,8 @@ INLINE void sort_descending(const Block& block, int64_t* entries, int count) {
 #endif
 }
 
-// The results may have more than k columns. Those that no element fills get the lowest key.
+// The results have k columns for each piece of the classes (see jax_ops/_core/layout.py) that this
+// device holds. Only the first k are used. Columns that no element fills get the lowest key.
 template <class T>
 struct TopK : SelectionKernel {
   using Order = TotalOrder<T>;

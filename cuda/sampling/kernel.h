@@ -34,8 +34,8 @@ struct PerRow {
 };
 
 // The base of the kernels of top k and of sampling. The logits broadcast to the rows of the result
-// "ids". They may be a shard of the classes, and from the operand "classes" on they are
-// padding.
+// "ids". They may be a shard of the classes, whose column 0 is then the class "first_class" plus
+// the origin. The operand "classes" is the number of real classes. Any later columns are padding.
 struct SelectionKernel : Functor {
   SegmentedShape shape{call.operand("logits")};
   // These are the sizes of the results.

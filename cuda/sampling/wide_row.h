@@ -57,7 +57,7 @@ INLINE Statistics first_pass(const SampledRow& row, const Options& options, bool
   const bool with_sum = options.needs_sum(row.width, with_aux);
   Statistics statistics;
   row.find_maxima([&](const auto& pack, const auto& x) INLINE_LAMBDA {
-    // The least logit narrows the search for top p, and spares it a row of equal logits.
+    // The least logit bounds the threshold of top p. In a row of equal logits it is that threshold.
     if (with_sum && pack.is_full) {
       statistics.minus_min_logit = larger(statistics.minus_min_logit, largest(-x));
     } else if (with_sum) {
@@ -104,7 +104,12 @@ class WideRowSampler {
       settle();
       threshold_ = {threshold_.low, order_.key(weights_.max_logit)};
     }
-    if (has_top_p) bound_top_p(has_top_k ? kept_weight(0) : statistics.softmax.sum_exp());
+    if (has_top_p) {
+      // The soft cap's rounding can give a smaller logit the largest score. The softmax's sum then
+      // has other terms than Weights gives, which at a tiny temperature differ greatly.
+      const bool needs_new_sum = has_top_k || statistics.softmax.max != weights_.max_score;
+      bound_top_p(needs_new_sum ? kept_weight(0) : statistics.softmax.sum_exp());
+    }
     if (!has_top_p) threshold_.high = threshold_.low;
 
     Leader leader;
@@ -216,7 +221,8 @@ class WideRowSampler {
       cutoff = tanh > -1 ? cap * ::atanhf(tanh) : kLowest<float>;
     }
     threshold_.low = clamp(order_.key(cutoff), threshold_.low, threshold_.high);
-    // If even the best class is improbable, the maxima alone will hardly reach top p.
+    // The best class has probability 1 / total. If that is small, the probabilities of the
+    // segments' maxima seldom add up to top_p, and so give no bound.
     if (!row_.is_restricted() && total < 64) bound_by_maxima();
     narrow_by_value();
   }
@@ -250,6 +256,7 @@ class WideRowSampler {
       UNROLL for (int i = 0; i < V::kSize; ++i) histogram.add(bin_of(bins[i]), units[i]);
     });
     const auto crossing = histogram.find(wanted_, 0, divides());
+    if (crossing.depth == 0) return;
 
     // A logit on an edge belongs to whichever bin it is rounded to.
     const int bin = histogram.bins - crossing.depth;

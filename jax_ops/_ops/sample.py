@@ -116,7 +116,7 @@ def _sample(
 ) -> Named:
     source, settings = lax.stop_gradient((source, settings))
     classes = Classes.of(count, source.logits_type()[1], axis_name)
-    # The first array stands in for the logits of a head, until a chunk has computed them.
+    # A head has no logits yet. Its `hidden` fills that field until `draw` below replaces it.
     rows = Rows(jax.tree.leaves(source)[0], classes, key, row_numbers(source.rows.shape), settings)
     if not isinstance(source, Head):
         return rows.drawn(with_aux, axis_name)

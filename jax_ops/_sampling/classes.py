@@ -3,11 +3,12 @@
 from collections.abc import Hashable
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._core import Layout, Named, Record, Static
+from jax_ops._core import Layout, Named, Record, Static, avals
 
 NO_CLASS = np.iinfo(np.int32).max
 
@@ -49,4 +50,7 @@ def per_row(layout: Layout, x: Array) -> Array:
 
 def gathered(x: Array, axis_name: Hashable) -> Array:
     """Concatenates the devices' `x` along the last dimension, in the order of their classes."""
-    return lax.all_gather(x, axis_name, axis=x.ndim - 1, tiled=True, to="invarying")
+    # The invariant form has the right transpose only where shard_map tracks what varies.
+    is_tracked = jax.typeof(x).manual_axis_type.varying.issuperset(avals.axes_in(axis_name))
+    to = "invarying" if is_tracked else "varying"
+    return lax.all_gather(x, axis_name, axis=x.ndim - 1, tiled=True, to=to)

@@ -56,10 +56,16 @@ class Rows(Record):
 
     def drawn(self, with_aux: bool, axis_name: Hashable | None, is_split: bool = False) -> Named:
         """Returns "ids", and with `with_aux` the fields of SampleAux."""
+        op = _Draw(self, with_aux, is_split)
         if axis_name is None:
-            return _Draw(self, with_aux, is_split).bind()
-        shards = jax.tree.map(lambda x: gathered(x[..., None], axis_name), self.winner(axis_name))
-        return _results(_merged(shards, self.settings), with_aux)
+            return op.bind()
+
+        # An operator cannot hold collectives, so these stay outside of one.
+        def across_shards(rows: Rows) -> Named:
+            shards = (gathered(x[..., None], axis_name) for x in rows.winner(axis_name))
+            return _results(_merged(Winner(*shards), rows.settings), with_aux)
+
+        return avals.with_auto_axes(across_shards, self, jax.tree.map(jax.typeof, op).results())
 
     def winner(self, axis_name: Hashable | None = None) -> Winner:
         """Returns the draw from this device's classes, with the threshold of all devices'."""
@@ -131,12 +137,11 @@ class _DrawFromShards(Operator[Winner]):
         variates = exponential_variates(
             rows.key, rows.numbers[..., None], ids.astype(np.uint32), scores.dtype
         )
-        log_rate = jnp.where(
-            _with_rank_of(settings.is_greedy(), logits), logits, -jnp.log(variates)
+        is_greedy, is_valid = (
+            _with_rank_of(x, logits) for x in (settings.is_greedy(), settings.is_valid())
         )
-        is_valid = _with_rank_of(settings.is_valid(), logits) & (
-            scores <= jnp.finfo(scores.dtype).max
-        )
+        log_rate = jnp.where(is_greedy, logits, -jnp.log(variates))
+        is_valid &= scores <= jnp.finfo(scores.dtype).max
         # Each class is the winner of a shard that has only that class.
         classes = Winner(
             ids,
@@ -149,8 +154,8 @@ class _DrawFromShards(Operator[Winner]):
         return _merged(classes, settings)
 
     def results(self) -> Winner:
-        per_row = avals.arithmetic_like(self.rows.logits, avals.ROWS)
-        return Winner(avals.like(per_row, np.int32), *[per_row] * 5)
+        floats = avals.arithmetic_like(self.rows.logits, avals.ROWS)
+        return Winner(avals.like(floats, np.int32), *[floats] * 5)
 
     def lower(self, lowering: Lowering) -> Winner | None:
         if self.rows.logits.dtype == np.float64:
@@ -167,15 +172,13 @@ def _with_rank_of(option: Array, x: Array) -> Array:
 
 def _merged(shards: Winner, settings: Settings) -> Winner:
     """Merges the winners along their last dimension, which is in the order of the classes."""
-    row_max, places = (
-        shards.max.max(-1),
-        lax.broadcasted_iota(np.int32, shards.max.shape, shards.max.ndim - 1),
-    )
+    row_max, axis = shards.max.max(-1), shards.max.ndim - 1
+    places = lax.broadcasted_iota(np.int32, shards.max.shape, axis)
     shifts = settings.gaps(shards.max, row_max)
     scales, minus_one = jnp.exp(-shifts), shards.sum_exp_minus_one
-    has_max = places == lax.argmax(shards.max, places.ndim - 1, np.int32)[..., None]
+    has_max = places == lax.argmax(shards.max, axis, np.int32)[..., None]
     log_rates = shards.log_rate - jnp.where(_with_rank_of(settings.is_greedy(), shifts), 0, shifts)
-    wins = places == lax.argmax(log_rates, places.ndim - 1, np.int32)[..., None]
+    wins = places == lax.argmax(log_rates, axis, np.int32)[..., None]
     return Winner(
         jnp.where(wins, shards.ids, 0).sum(-1, dtype=np.int32),
         jnp.where(wins, shards.gap + shifts, 0).sum(-1),

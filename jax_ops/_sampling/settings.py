@@ -37,7 +37,8 @@ class Settings(Record):
             for name, value in given.items()
         }
         known_top_k, top_k = None, arrays["top_k"]
-        if isinstance(top_k, np.ndarray) and top_k.ndim == 0 and isinstance(classes, int):
+        is_known = isinstance(top_k, np.ndarray | np.generic) and top_k.ndim == 0
+        if is_known and isinstance(classes, int):
             known_top_k = int(top_k) if 0 < top_k < classes else None
             arrays["top_k"] = known_top_k and top_k
         for name, x in arrays.items():

@@ -80,8 +80,7 @@ def _search(keys: Array, weights: Array, wanted: Array, add: Callable[[Array], A
         return prefix | (sums >= wanted[None]).sum(0, dtype=keys.dtype) << shift, None
 
     shifts = np.arange(0, 8 * keys.dtype.itemsize, _DIGIT_BITS, dtype=keys.dtype)[::-1]
-    # Under shard_map, the carry must start out varying over the axes that the sums vary over.
-    start, *_ = avals.match_varying_axes(
-        jnp.zeros(wanted.shape, keys.dtype), wanted, add(keys.astype(weights.dtype) * weights)
-    )
+    # The carry must start with the sharding and the varying axes that a comparison has.
+    comparison = add(jnp.where(keys > 0, weights, 0)) >= wanted
+    start, _ = avals.match_varying_axes(jnp.zeros_like(comparison, keys.dtype), comparison)
     return lax.scan(with_next_digit, start, jnp.asarray(shifts))[0]

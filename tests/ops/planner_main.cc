@@ -15,8 +15,10 @@ int main() {
          work.prefetch_depth >> scratch_bytes) {
     device.shared_bytes -= kSharedOverhead;
     work.column_sums = sum_buffers > 0;
-    const Plan plan = scratch_bytes ? plan_block(device, work.tasks, packs, scratch_bytes)
-                                    : plan_packs(device, work, packs, input_buffers, sum_buffers);
+    // A row that is revisited and has scratch gets a cluster, and `packs` is then its width.
+    const Plan plan = !scratch_bytes   ? plan_packs(device, work, packs, input_buffers, sum_buffers)
+                      : work.revisited ? plan_cluster(device, work.tasks, packs, scratch_bytes)
+                                       : plan_block(device, work.tasks, packs, scratch_bytes);
     std::cout << plan.group_size << ' ' << plan.block_size << ' ' << plan.cluster_size << ' '
               << plan.resident << ' ' << plan.allows_fast_path << ' ' << plan.stage_bytes << ' '
               << plan.sums_offset << ' ' << plan.shared_bytes << '\n';

@@ -127,3 +127,33 @@ def test_a_block_has_scratch_only_if_it_fits(device, plan):
     for n, p in zip(positions, plan(device, *problems), strict=True):
         assert p.size == p.block == min(-(-n // 32) * 32, 1024)
         assert p.shared_bytes == (32 * n if 32 * n <= device.shared_bytes - 3072 else 0)
+
+
+@every_device
+def test_every_plan_for_sampling_can_be_launched(device, plan):
+    sizes = itertools.product([1, 7, 64, 140, 10**6], [2, 129, 16385, 70001, 2**30], [400, 57408])
+    problems = [
+        Problem(rows, width, revisited=1, scratch=scratch) for rows, width, scratch in sizes
+    ]
+    for problem, p in zip(problems, plan(device, *problems), strict=True):
+        assert p.size == p.block and p.block % 32 == 0 and 32 <= p.block <= 1024
+        assert p.cluster in (1, 2, 4, 8) and p.cluster <= device.max_cluster
+        assert p.cluster == 1 or problem.tasks * p.cluster <= device.multiprocessors
+        assert p.shared_bytes == problem.scratch
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "threads", "blocks"),
+    [
+        (7, 16385, 544, 2),
+        (14, 40000, 1024, 4),
+        (7, 70001, 1024, 8),
+        (126, 70001, 1024, 1),
+        (700, 9001, 160, 1),
+    ],
+)
+def test_the_shapes_in_the_sampling_tests_reach_each_size_of_cluster(
+    rows, width, threads, blocks, plan
+):
+    [p] = plan(DEVICES["sm_90"], Problem(rows, width, revisited=1, scratch=20000))
+    assert (p.block, p.cluster) == (threads, blocks)

@@ -178,6 +178,16 @@ def test_extreme_logits_and_temperatures(width):
     assert_close(aux.truncated_log_probs, np.log([1, 1, 0.5, 1]))
 
 
+def test_a_tiny_temperature_where_the_soft_cap_rounds_out_of_order():
+    """Each row has two neighboring floats. In a few rows the smaller gets the larger score."""
+    best = np.linspace(15, 16, 5000, dtype=np.float32)
+    best[0] = 15.709309577941895
+    x = np.zeros((len(best), 256), np.float32)
+    x[:, 0], x[:, 100] = best, np.nextafter(best, np.float32(99))
+    ids = jax_ops.sample(KEY, x, temperature=1e-8, top_p=0.9, softcap=30.0)
+    assert set(ids.tolist()) == {0, 100}
+
+
 def test_a_generation_loop_compiles_once_for_all_requests(rng):
     table = jnp.asarray(normal(rng, (300, 300), scale=3))
 

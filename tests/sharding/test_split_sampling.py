@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
-from support import assert_close, assert_same_bits, exhaustive, normal
+from support import assert_close, assert_same_bits, custom_calls, exhaustive, normal, with_gradients
 from support.sampling import every_kind
 from support.sharded import largest_transfer
 
@@ -81,6 +81,7 @@ def test_sample_with_split_classes(how, name, dtype, rng):
     f, x = partial(jax_ops.sample, KEY, return_aux=True, **SETTINGS[name]), logits_for(rng, dtype)
     got, text = run_split(f, x, how, P(None, "x"))
     assert_close(got, f(x), terms=1)
+    assert ("top_k" in custom_calls(text)) == (name == "known top k")
     per_row = {
         "temperature": 4 * 6,
         "known top k": 4 * 40,
@@ -123,3 +124,38 @@ def test_lazy_logits(how, rows, classes, rng):
     assert largest_transfer(text, ANY_COLLECTIVE) <= (
         8 * WIDTH if gathers_chunks else ROWS * 24 * (rows is None)
     )
+
+
+@pytest.mark.parametrize("check_vma", [False, exhaustive(True)])
+def test_gradient_of_top_k_with_axis_name(check_vma, rng):
+    x, mesh = normal(rng, (3, 40)), Mesh(jax.devices("cpu"), ("x",))
+    top_k = partial(jax_ops.top_k, k=5, axis_name="x")
+    split = jax.shard_map(
+        top_k, mesh=mesh, in_specs=P(None, "x"), out_specs=P(), check_vma=check_vma
+    )
+    assert_close(*(jax.jit(with_gradients(f))(x) for f in (split, partial(jax.lax.top_k, k=5))))
+
+
+def test_axis_name_of_a_vmap(rng):
+    def f(x, **options):
+        return jax_ops.top_k(x, 3, **options), jax_ops.sample(KEY, x, top_k=9, **options)
+
+    x = normal(rng, (3, 4, 50))
+    got = jax.jit(jax.vmap(partial(f, axis_name="x"), 1, None, axis_name="x"))(x)
+    assert_close(got, f(x.reshape(3, 200)))
+
+
+def test_axis_name_beside_an_explicit_axis_of_rows(rng):
+    x, f = (
+        normal(rng, (4, 100)),
+        partial(jax_ops.sample, KEY, top_p=0.9, top_k=np.int32([0, 5, 9, 50])),
+    )
+    mesh = Mesh(
+        np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"), axis_types=(AxisType.Explicit,) * 2
+    )
+    with jax.set_mesh(mesh):
+        split = jax.shard_map(
+            partial(f, axis_name="y"), in_specs=P(None, "y"), out_specs=P(), axis_names={"y"}
+        )
+        got = jax.jit(split)(jax.device_put(x, P("x", "y")))
+    assert_close(got, f(x))
