@@ -85,8 +85,10 @@ def sample(
 
     >>> logits = jnp.log(jnp.array([[0.5, 0.3, 0.2]] * 2))
     >>> ids, aux = jax_ops.sample(jax.random.key(0), logits, top_p=[0.4, 0.6], return_aux=True)
-    >>> print(ids, jnp.exp(aux.log_probs).round(3), jnp.exp(aux.truncated_log_probs).round(3))
-    [0 0] [0.5 0.5] [1.    0.625]
+    >>> print(ids)  # The first row keeps one class, and the second row keeps two.
+    [0 1]
+    >>> print(f"{jnp.exp(aux.log_probs[1]):.3f} {jnp.exp(aux.truncated_log_probs[1]):.3f}")
+    0.300 0.375
     """
     words, x = key_data(key), consumers.checked("logits", logits)
     source, cap, count, scale = consumers.resolved(

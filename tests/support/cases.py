@@ -126,7 +126,9 @@ def decoded(decode, logits, lengths):
 
 def sampled(sample, key, logits, temperature, left_out=None, **options):
     """Draws ids, and adds a differentiable result so that the transform tests apply."""
-    options |= {} if left_out is None else {"top_p": 1 - left_out}
+    if left_out is not None:
+        # A difference in 16 bits would round, and keep other classes than the reference does.
+        options["top_p"] = 1 - left_out.astype(jnp.promote_types(left_out.dtype, jnp.float32))
     ids, aux = sample(key, logits, temperature=temperature, **options)
     return logits * (ids[..., None] % 2).astype(logits.dtype), ids, *aux
 
