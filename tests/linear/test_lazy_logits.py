@@ -95,6 +95,7 @@ def test_any_head_in_log_probs(rng):
     check_drawn([head], lambda ops, x: ops.log_probs(x, ids, **options))
 
 
+@pytest.mark.exhaustive
 @given(generators)
 def test_any_heads_in_distillation(rng):
     heads = [Head(rng, (2, 3), 18, allows_masks=False) for _ in range(2)]
@@ -107,6 +108,7 @@ def test_any_heads_in_distillation(rng):
     check_drawn(heads, lambda ops, x, y: ops.distillation_loss(x, y, **options), is_fused)
 
 
+@pytest.mark.exhaustive
 @given(generators)
 def test_any_head_in_the_transducer(rng):
     head, transcripts = Head(rng, (2, 3, 3), 18), draw_transcripts(rng, 2, 3, 2, 8)

@@ -139,8 +139,7 @@ def test_four_gpu_processes(layout):
 @pytest.mark.parametrize(
     "names",
     [
-        "softmax_mean log_probs ctc_align ctc_greedy_decode optax_ctc",
-        "rnnt linear_rnnt",
+        "softmax_mean log_probs ctc_align ctc_greedy_decode optax_ctc rnnt",
         exhaustive(""),
     ],
 )
