@@ -61,7 +61,9 @@ def check_sharded(case, mesh, layout):
     main = next(filter(is_float, placed))
     assert custom_calls(compiled.as_text()) or not case.targets
     assert largest_transfer(compiled.as_text()) <= transfer_limit(case, args, mesh)
-    if chooses_layout(case, mesh):
+    # A selection's gradient is a scatter into zeros, so on an Auto axis its consumer sets its
+    # layout. test_split_sampling.py checks that in a training step.
+    if chooses_layout(case, mesh) or (case.is_selection and layout.get("k") in mesh.auto_axes):
         return
     # The probe's cotangents are constants, which XLA leaves whole unless the input is involved.
     full_size = gradients[0] if case.is_loss or case.is_selection else jax.tree.leaves(outputs)[0]

@@ -136,6 +136,17 @@ def test_gradient_of_top_k_with_axis_name(check_vma, rng):
     assert_close(*(jax.jit(with_gradients(f))(x) for f in (split, partial(jax.lax.top_k, k=5))))
 
 
+def test_a_training_step_through_top_k_holds_no_whole_row(rng):
+    hidden, kernel = normal(rng, (ROWS, 16)), normal(rng, (16, WIDTH))
+
+    def step(kernel):
+        return kernel - jax.grad(lambda w: jnp.mean(jax_ops.top_k(hidden @ w, 3)[0]))(kernel)
+
+    got, text = run_split(step, kernel, "Auto", P(None, "x"))
+    assert_close(got, jax.jit(step)(kernel))
+    assert f",{WIDTH // 4}]" in text and f",{WIDTH}]" not in text
+
+
 def test_axis_name_of_a_vmap(rng):
     def f(x, **options):
         return jax_ops.top_k(x, 3, **options), jax_ops.sample(KEY, x, top_k=9, **options)
