@@ -58,8 +58,7 @@
 //
 //   block.cluster_reduce(state, context...)   Merges the states of all their threads.
 //   block.cluster_merge(array, count, f)      Sets each entry of an array in the scratch to f of
-//   all
-//                                             the blocks' entries. It is also a barrier. The
+//                                             all the blocks' entries. It is also a barrier. The
 //                                             array is 16-byte aligned, with a multiple of 4 words.
 #pragma once
 

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import Array, lax
 
 from jax_ops._core import ArrayLike, Named, avals, checks, records, standard_promotion
@@ -17,7 +16,7 @@ from jax_ops._loss.source import LogitsSource
 from jax_ops._random.keys import key_data
 from jax_ops._sampling import chunks
 from jax_ops._sampling.classes import Classes
-from jax_ops._sampling.draw import Rows, row_numbers
+from jax_ops._sampling.draw import Rows, result_types, row_numbers
 from jax_ops._sampling.settings import Settings
 
 
@@ -140,6 +139,4 @@ def _sample(
 
         return chunks.over_chunks(draw, head, per_row)
 
-    results = {"ids": avals.like(source.rows, np.int32)}
-    results |= dict.fromkeys(SampleAux._fields if with_aux else (), source.rows)
-    return avals.with_auto_axes(in_chunks, (source, rows), results)
+    return avals.with_auto_axes(in_chunks, (source, rows), result_types(source.rows, with_aux))

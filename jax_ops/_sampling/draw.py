@@ -94,6 +94,11 @@ def row_numbers(shape: avals.Shape) -> Array:
     return cast(Array, (np if is_small else jnp).arange(size, dtype=np.uint32).reshape(shape))
 
 
+def result_types(rows: avals.Aval, with_aux: bool) -> Named:
+    """Returns the types of what `Rows.drawn` gives. `rows` is the type of a log-probability."""
+    return {"ids": avals.like(rows, np.int32)} | dict.fromkeys(_AUX if with_aux else (), rows)
+
+
 class _Draw(Operator[Named]):
     rows: Rows
     with_aux: Static[bool]
@@ -103,8 +108,7 @@ class _Draw(Operator[Named]):
         return _results(self.rows.winner(), self.with_aux)
 
     def results(self) -> Named:
-        log_probs = avals.arithmetic_like(self.rows.logits, avals.ROWS)
-        return {"ids": avals.like(log_probs, np.int32)} | dict.fromkeys(self._aux_names, log_probs)
+        return result_types(avals.arithmetic_like(self.rows.logits, avals.ROWS), self.with_aux)
 
     def lower(self, lowering: Lowering) -> Named | None:
         layout = lowering.layout()
@@ -114,12 +118,9 @@ class _Draw(Operator[Named]):
         is_split = self.is_split or layout.pieces[-1] > layout.auto_pieces[-1]
         if is_split or may_be_split or self.rows.logits.dtype == np.float64:
             return None
-        out = self.rows.call_kernel(lowering.layout(whole=1), None, ("ids", *self._aux_names))
+        names = ("ids", *_AUX) if self.with_aux else ("ids",)
+        out = self.rows.call_kernel(lowering.layout(whole=1), None, names)
         return {name: x[..., 0] for name, x in out.items()}
-
-    @property
-    def _aux_names(self) -> tuple[str, ...]:
-        return _AUX if self.with_aux else ()
 
 
 class _DrawFromShards(Operator[Winner]):
