@@ -140,9 +140,10 @@ struct Broadcast {
     return values.template load<V>(run.start + pack.offset, pack.count);
   }
 
-  template <class V, class Pack>
+  // Loads any pack. A caller that knows the operand to be kByColumn saves registers by saying so.
+  template <class V, Variation kVariation = kArbitrary, class Pack>
   INLINE V load(const Pack& pack) const {
-    if (const int period = map.period()) {
+    if (const int period = map.period(); kVariation == kByColumn || period) {
       const int column = map.column_of(pack.index);
       // With short rows, some pack in a GPU warp often spans two rows, and the divergent warp would
       // execute both branches. So all packs take the branch that can span rows.

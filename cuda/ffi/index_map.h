@@ -32,6 +32,9 @@ struct StridedRun {
   int64_t start, step, length;
 };
 
+// Says how an operand varies along a row, from the simplest case to the most general one.
+enum Variation { kConstant, kByColumn, kArbitrary };
+
 class IndexMap {
  public:
   IndexMap() = default;
@@ -93,6 +96,9 @@ class IndexMap {
   // Returns whether each aligned block of `width` indices maps to a single offset.
   bool constant_over(int64_t width) const {
     return width <= 1 || (strides_[0] == 0 && sizes_[0].value % width == 0);
+  }
+  Variation variation_over(int64_t width) const {
+    return constant_over(width) ? kConstant : period_ ? kByColumn : kArbitrary;
   }
 
  private:

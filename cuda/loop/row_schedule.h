@@ -40,26 +40,32 @@ struct RowSchedule {
   template <class V, class... Arrays>
   INLINE void prefetch_first_row(const ThreadGroup& threads, int64_t task,
                                  const Arrays&... arrays) const {
-    const int64_t batch = tasks_per_batch.divide(task),
-                  task_in_batch = task - batch * tasks_per_batch.value;
-    if (task_in_batch < smaller(active_tasks, rows_per_batch))
-      Range<V>(threads, (batch * rows_per_batch + task_in_batch) * width, width)
-          .prefetch(arrays...);
+    if (const auto [first, end] = rows_of(task); first < end)
+      Range<V>(threads, first * width, width).prefetch(arrays...);
   }
   // Calls f(row) for each of the task's rows, while the next row of `arrays` is prefetched into L2.
   template <class V, class F, class... Arrays>
   INLINE void for_each_row(const ThreadGroup& threads, int64_t task, F f,
                            const Arrays&... arrays) const {
-    const int64_t batch = tasks_per_batch.divide(task),
-                  task_in_batch = task - batch * tasks_per_batch.value;
-    const int64_t end = task_in_batch < active_tasks ? (batch + 1) * rows_per_batch : 0;
-    NO_UNROLL for (int64_t row = batch * rows_per_batch + task_in_batch; row < end;
-                   row += active_tasks) {
+    const auto [first, end] = rows_of(task);
+    NO_UNROLL for (int64_t row = first; row < end; row += active_tasks) {
       if (sizeof...(arrays) > 0 && prefetches && row + active_tasks < end) {
         Range<V>(threads, (row + active_tasks) * width, width).prefetch(arrays...);
       }
       f(row);
     }
+  }
+
+ private:
+  // A task has every active_tasks-th row from `first` on, and none from `end` on.
+  struct TaskRows {
+    int64_t first, end;
+  };
+  INLINE TaskRows rows_of(int64_t task) const {
+    const int64_t batch = tasks_per_batch.divide(task),
+                  task_in_batch = task - batch * tasks_per_batch.value;
+    return {batch * rows_per_batch + task_in_batch,
+            task_in_batch < active_tasks ? (batch + 1) * rows_per_batch : 0};
   }
 };
 

@@ -31,6 +31,12 @@ class Rows {
   Rows& split(int packs_per_thread = 8) {
     return split_at(segment_length<V>(count * width, packs_per_thread));
   }
+  // Splits the rows for a call whose tasks usually return at once, so that starting them is the
+  // whole cost. There are only as many tasks as it takes to use a large GPU's memory bandwidth.
+  Rows& split_coarsely() {
+    constexpr int64_t kTasks = 256, kStep = 16384;
+    return split_at(ceil_div(count * width, kTasks * kStep) * kStep);
+  }
   Rows& split_at(int64_t length) {
     segments_per_row_ = Divisor(ceil_div(width, length));
     segment_length_ = std::min(width, length);

@@ -1,9 +1,9 @@
 // Completes the mean of an elementwise loss, from the partial sums of shared/element_loss.h. That
 // kernel multiplied the losses and their gradient by `factor`, an estimate of 1 / divisor. So
-//   correction = 1 / (factor * divisor),   mean = correction * loss,   rescaled = correction *
-//   gradient.
-// Unless a label is ignored, the correction is 1 and the gradient, which is in place, is not
-// touched.
+//   correction = 1 / (factor * divisor)
+//   mean = correction * loss
+//   rescaled = correction * gradient
+// Unless a label is ignored, the correction is 1, and the gradient stays in place untouched.
 #include "loop/rows.h"
 
 namespace jax_ops {
@@ -57,9 +57,7 @@ struct ElementMean : Functor {
   static void run(const Call& call) {
     ElementMean op{call};
     op.main.require(op.main.size() > 0, "is empty");
-    // There are only as many tasks as a rescaling needs to use a large GPU's memory bandwidth.
-    constexpr int64_t kStep = 16384;
-    op.rows.split_at(ceil_div(op.main.size(), 256 * kStep) * kStep);
+    op.rows.split_coarsely();
     Work work = op.rows.work();
     work.extra_items = 16 * op.count;  // Each partial sum gets a thread, as far as there are any.
     launch(call, plan_thread_groups<V>(work, op.gradient), op);

@@ -32,7 +32,7 @@ struct Sigmoid : ElementLoss<T> {
   using V = VecOf<T>;
   Broadcast<A> pos_weight = this->operand("pos_weight"), smoothing = this->operand("smoothing");
 
-  bool is_uniform = pos_weight.map.constant_over(Rows<V>(this->call, this->main).width);
+  Variation variation = pos_weight.map.variation_over(Rows<V>(this->call, this->main).width);
 
   template <class Values>
   struct Operands {
@@ -42,10 +42,10 @@ struct Sigmoid : ElementLoss<T> {
   INLINE Operands<A> row_operands(int64_t first) const {
     return {smoothing.template get<A>(first), pos_weight.template get<A>(first)};
   }
-  template <class Pack>
-  INLINE Operands<V> pack_operands(const Operands<A>& row, const Pack& pack, bool may_vary) const {
-    return {row.smoothing,
-            may_vary && !is_uniform ? pos_weight.template load<V>(pack) : V(row.pos_weight)};
+  template <Variation kVariation, class Pack>
+  INLINE Operands<V> pack_operands(const Operands<A>& row, const Pack& pack) const {
+    if (kVariation == kConstant || variation == kConstant) return {row.smoothing, row.pos_weight};
+    return {row.smoothing, pos_weight.template load<V, kVariation>(pack)};
   }
   INLINE Terms<V> terms(const Operands<V>& operands, const V& x, const V& label) const {
     return {x, (1 - operands.smoothing) * label + operands.smoothing / 2, operands.pos_weight};

@@ -145,15 +145,6 @@ struct Leader {
   }
 };
 
-// Returns the logits for Leader::enter, with -inf outside the row. logit_at(column) gives one.
-template <class LogitAt>
-INLINE Leader::Classes entrants(int start, int width, LogitAt logit_at) {
-  return Leader::Classes::generate([&](int lane) {
-    const int column = start + RaceNoise::class_in(lane);
-    return 0 <= column && column < width ? logit_at(column) : -kInfinity<float>;
-  });
-}
-
 struct Outcome {
   Leader winner;
   float kept_weight = 0;  // This is 0 if every class is kept, or if the call has no use for it.

@@ -327,8 +327,12 @@ class WideRowSampler {
                      part < (is_listed ? list_.size : end - begin) * kParts; part += block_.size) {
         const int group = is_listed ? list_.entries[part / kParts] : begin + part / kParts;
         const int start = group * kGroupSize + part % kParts * kClasses - lead;
-        const auto weights = kept_weights(
-            row_.with_elements([&](auto at) { return entrants(start, row_.width, at); }));
+        const auto weights = kept_weights(row_.with_elements([&](auto at) {
+          return Leader::Classes::generate([&](int lane) {
+            const int column = start + RaceNoise::class_in(lane);
+            return 0 <= column && column < row_.width ? at(column) : -kInfinity<float>;
+          });
+        }));
         if (largest(weights) > 0)
           leader.enter(start, weights,
                        noise.variates(first_class + start, noise.least_of(first_group + group)));

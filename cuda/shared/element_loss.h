@@ -3,8 +3,8 @@
 // these methods:
 //
 //   row_operands(first)           Returns the values of the loss's extra operands at a row's start.
-//   is_uniform                    Says whether they are constant along a row.
-//   pack_operands(row, pack, may_vary)     Returns their values for a pack.
+//   variation                     Says how they vary along a row.
+//   pack_operands<kVariation>(row, pack)   Returns their values for a pack.
 //   terms(operands, x, label)     Returns a struct with the pack's value() and gradient().
 //
 // The results are multiplied by the operand "factor". That is a normalizer, or the cotangent if
@@ -22,11 +22,11 @@ struct ElementLoss : Functor {
   using V = VecOf<T>;
   static constexpr int kRegisters = 80;  // A GPU thread may use this many registers.
 
-  bool is_uniform = true;
+  Variation variation = kConstant;
 
   INLINE int row_operands(int64_t) const { return 0; }
-  template <class Pack>
-  INLINE int pack_operands(int, const Pack&, bool) const {
+  template <Variation, class Pack>
+  INLINE int pack_operands(int, const Pack&) const {
     return 0;
   }
 };
@@ -36,11 +36,11 @@ struct ElementLoss : Functor {
 // compiled for kAtRunTime reads the choice from its member `requested`.
 enum Outputs { kLosses, kGradient, kSum, kSumAndGradient, kAtRunTime };
 
-template <class T, class Loss, Outputs kOutputs>
+// The weights and the loss's operands may vary along a row as kVariation says, or be constant.
+template <class T, class Loss, Outputs kOutputs, Variation kVariation>
 struct ElementKernel : Functor {
   using A = Arithmetic<T>;
   using V = typename Loss::V;
-  // A kernel that is compiled for its outputs takes only operands that are constant along a row.
   static constexpr bool kGeneral = kOutputs == kAtRunTime;
   Outputs requested;
   Rows<V> rows = requested & kSum ? Rows<V>(call, main).split_for(call.result("loss"))
@@ -51,7 +51,7 @@ struct ElementKernel : Functor {
   Broadcast<T, A, uint8_t> weights = operand("weights");
   Broadcast<A> factor = operand("factor");
   A ignored_label = call.real("ignored_label");  // This is NaN if no label is ignored.
-  bool weight_is_uniform = weights.map.constant_over(rows.width);
+  Variation weight_variation = weights.map.variation_over(rows.width);
   // With these two operands the gradient is multiplied by a mean's correction. Where that is 1, the
   // "earlier" gradient is right already, and is left in place.
   bool corrects = requested == kGradient && !call.lacks("correction");
@@ -71,7 +71,7 @@ struct ElementKernel : Functor {
 
   INLINE void operator()(ThreadGroup& threads, int64_t task) const {
     const Outputs outputs = kGeneral ? requested : kOutputs;
-    const bool weight_is_uniform = !kGeneral || this->weight_is_uniform;
+    const bool weight_is_uniform = kVariation == kConstant || weight_variation == kConstant;
     const Segment segment = rows.segment(task);
     const int64_t first = segment.row * rows.width;
     const A row_correction = kGeneral && corrects ? correction.template get<A>(first) : A(1);
@@ -83,9 +83,9 @@ struct ElementKernel : Functor {
     Sums<A, 3> sums;
     const auto step = [&](const auto& pack, const V& x, const V& label) LONG_LAMBDA {
       // The loads come first, so that the loss's math hides their latency.
-      const auto pack_values = loss.pack_operands(row_values, pack, kGeneral);
+      const auto pack_values = loss.template pack_operands<kVariation>(row_values, pack);
       V weight;
-      if (!weight_is_uniform) weight = weights.template load<V>(pack);
+      if (!weight_is_uniform) weight = weights.template load<V, kVariation>(pack);
       const auto terms = loss.terms(pack_values, x, label);
       const V value = outputs != kGradient ? terms.value() : x;
       const V derivative = outputs & kGradient ? terms.gradient() : x;
@@ -131,11 +131,14 @@ struct ElementKernel : Functor {
   static void run(const Call& call, Outputs requested) {
     call.operand("logits").require(call.operand("logits").size() > 0, "is empty");
     ElementKernel op{call, requested};
-    if (!kGeneral && !(op.weight_is_uniform && op.loss.is_uniform))
-      return ElementKernel<T, Loss, kAtRunTime>::run(call, requested);
+    if constexpr (kVariation != kArbitrary) {
+      constexpr auto kNext = Variation(kVariation + 1);
+      using Next = ElementKernel<T, Loss, kNext == kArbitrary ? kAtRunTime : kOutputs, kNext>;
+      if (std::max(op.weight_variation, op.loss.variation) > kVariation)
+        return Next::run(call, requested);
+    }
     constexpr int kRegisters = kGeneral && sizeof(T) != 4 ? 128 : Loss::kRegisters;
-    // Most of these calls return at once, and then starting the thread groups is the whole cost.
-    if (op.is_in_place) op.rows.split_at(ceil_div(op.main.size(), 256 * 16384) * 16384);
+    if (op.is_in_place) op.rows.split_coarsely();
     Work work = op.rows.work();
     work.threads_to_fill = 65536 / kRegisters / 256 * 256;  // An SM has 65536 registers.
     launch<kRegisters>(call, plan_thread_groups<V>(work, op.logits, op.labels), op);
@@ -147,12 +150,13 @@ template <template <class> class Loss>
 struct ElementTargets {
   template <Outputs kOutputs>
   struct Kernel {
-    // Only the GPU's 16-bit sums gain enough from a kernel per target to be worth the build time.
+    // Only the GPU's sums gain enough from a kernel per target to be worth the build time.
     template <class T>
     struct For {
       static void run(const Call& call) {
-        constexpr bool kSpecialized = kOnGpu && kIs16BitFloat<T> && kOutputs & kSum;
-        ElementKernel<T, Loss<T>, kSpecialized ? kOutputs : kAtRunTime>::run(call, kOutputs);
+        constexpr bool kSpecialized = kOnGpu && sizeof(T) <= 4 && kOutputs & kSum;
+        ElementKernel<T, Loss<T>, kSpecialized ? kOutputs : kAtRunTime,
+                      kSpecialized ? kConstant : kArbitrary>::run(call, kOutputs);
       }
     };
   };

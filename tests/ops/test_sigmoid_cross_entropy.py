@@ -75,6 +75,14 @@ def test_weights_for_each_class(classes, dtype, rng):
     targets = custom_calls(f.lower(x, labels).as_text())
     assert targets[:2] == ["sigmoid_sum_and_gradient", "element_mean"]
     assert_close(f(x, labels), want)
+    assert_close(jax.jit(partial(loss, **options))(x, labels), want[0])
+
+
+@pytest.mark.parametrize("name", ["weights", "pos_weight"])
+def test_one_option_by_class_beside_a_scalar(name, rng):
+    x, labels = normal(rng, (2000, 37), "bfloat16", 4), rng.random((2000, 37)) < 0.3
+    options = {"weights": 0.5, "pos_weight": 2.0, "reduction": "sum"} | {name: uniform(rng, 37)}
+    check(partial(loss, **options), partial(ref.sigmoid_cross_entropy, **options), x, labels)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

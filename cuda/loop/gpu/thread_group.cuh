@@ -6,6 +6,11 @@
 
 namespace jax_ops {
 
+// Returns the lanes of the aligned set of `width` threads that this thread is in.
+INLINE uint32_t member_mask_of(int width) {
+  return low_bits(width) << (threadIdx.x % kWarpSize & -width);
+}
+
 // Reduces over each aligned set of `width` threads in a warp, with shuffles. Every one of those
 // threads gets the result. A Width of 0 means that the width is known only at run time.
 template <int Width>
@@ -89,8 +94,7 @@ struct Block {
 
   template <class State, class... Context>
   INLINE State reduce_among(int threads, State state, const Context&... context) const {
-    const uint32_t members = low_bits(threads) << (threadIdx.x % kWarpSize & -threads);
-    if (threads > 1) state.combine(WarpReducer<0>{threads, members}, context...);
+    if (threads > 1) state.combine(WarpReducer<0>{threads, member_mask_of(threads)}, context...);
     return state;
   }
 
@@ -230,7 +234,7 @@ class ThreadGroup {
   INLINE State reduce(State state, const Context&... context) {
     require_reducible<State>();
     if (size < kWarpSize) {
-      if (size > 1) state.combine(WarpReducer<0>{size, member_mask()}, context...);
+      if (size > 1) state.combine(WarpReducer<0>{size, member_mask_of(size)}, context...);
       return sync(), state;
     }
     state.combine(WarpReducer<kWarpSize>(), context...);
@@ -270,10 +274,9 @@ class ThreadGroup {
   }
 
  private:
-  INLINE uint32_t member_mask() const {
-    return low_bits(size) << (threadIdx.x % kWarpSize - thread_rank);
+  INLINE void sync() const {
+    size <= kWarpSize ? __syncwarp(member_mask_of(size)) : __syncthreads();
   }
-  INLINE void sync() const { size <= kWarpSize ? __syncwarp(member_mask()) : __syncthreads(); }
 
   uint32_t round_ = ~0u;
 };
