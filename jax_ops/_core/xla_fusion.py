@@ -48,11 +48,6 @@ def is_chosen(lowering: Lowering, *, kernel_saves_work: bool = False) -> bool:
     return lowering.platform == "cuda" and not kernel_saves_work
 
 
-def is_possible() -> bool:
-    """Returns whether `is_chosen` is likely to be asked for a GPU. It only saves tracing time."""
-    return forced_choice == "fusion" if forced_choice else jax.default_backend() == "gpu"
-
-
 def is_cached(x: avals.Aval) -> bool:
     """Returns whether a second pass over `x` would find it in the cache."""
     return isinstance(x.size, int) and x.size * x.dtype.itemsize <= MAX_CACHED_BYTES

@@ -11,26 +11,22 @@ from jax import Array, lax
 from jax_ops._core import (
     Lowering,
     Named,
-    Operator,
     Record,
     avals,
     checks,
     guards,
     map_instances,
-    records,
     xla_fusion,
 )
-from jax_ops._core.layout import tuning_size
 from jax_ops._loss import masking, short_rows
 from jax_ops._loss.driver import Driver
-from jax_ops._loss.fused_rows import MAX_UNROLLED, FusedRows
+from jax_ops._loss.fused_rows import FusedRows
 from jax_ops._loss.logits import Logits
 from jax_ops._loss.row_loss import RowLoss
 
-# Beyond the first of these widths, the kernels' fixed cost for a row is small. Beyond the second,
-# XLA no longer keeps a row in registers.
-_MAX_NARROW_CLASSES, _MAX_FUSED_CLASSES = 256, 16384
-_MAX_CLASSES_WITH_ENTROPY = 16  # An entropy takes XLA two more reductions.
+# With more unrolled classes than this, a fusion that also sums over the rows is slower than the
+# kernel.
+_MAX_UNROLLED_CLASSES = 16
 
 
 class LossCall(Record):
@@ -49,11 +45,6 @@ class LossCall(Record):
         call = self.replace(driver=self.sharded_driver())
         if short_rows.fits(call):
             return short_rows.ShortRows(call, {}).bind()
-        may_fuse = (
-            xla_fusion.is_possible() and call.has_whole_rows() and call.loss.has_fused_value()
-        )
-        if may_fuse and call.is_as_fast_fused(call.logits):
-            return _FusedValue(call).bind()
         return call.run_general()
 
     def result_names(self) -> list[str]:
@@ -97,19 +88,20 @@ class LossCall(Record):
         dims = avals.ROWS if self.driver.reduction == "none" else avals.SCALAR
         return dict.fromkeys(self.result_names(), avals.arithmetic_like(self.logits, dims))
 
-    def is_as_fast_fused(self, logits: avals.Aval) -> bool:
-        """Returns whether the kernels would save no work on the value alone of these logits."""
-        classes = tuning_size(logits.shape[-1])
-        if classes > _MAX_NARROW_CLASSES:
-            return classes <= _MAX_FUSED_CLASSES and xla_fusion.is_cached(logits)
-        if len(self.result_names()) > 1 and classes > _MAX_CLASSES_WITH_ENTROPY:
-            return False
-        # XLA pads any other row to a power of two.
-        return classes <= MAX_UNROLLED or classes.bit_count() == 1
+    def _has_few_classes(self) -> bool:
+        return self.logits.shape[-1] <= _MAX_UNROLLED_CLASSES
+
+    def _has_fast_reductions(self) -> bool:
+        """Returns whether XLA's reductions over the classes beat both unrolling and the kernel.
+
+        They do with soft labels or a teacher, unless XLA must pad the rows to a power of two.
+        """
+        classes = self.logits.shape[-1]
+        return len(self.streams()) > 1 and classes >= 8 and classes.bit_count() == 1
 
     def lower_fused(self, lowering: Lowering) -> Named | None:
-        """Returns the results from XLA's fusion, or None if that is not the faster way."""
-        saves_work = not self.is_as_fast_fused(lowering.aval("call.driver.source.logits"))
+        """Returns the results for short rows from XLA's fusion, or None if the kernel is faster."""
+        saves_work = not (self._has_few_classes() or self._has_fast_reductions())
         if self.loss.has_fused_value() and xla_fusion.is_chosen(
             lowering, kernel_saves_work=saves_work
         ):
@@ -129,8 +121,12 @@ class LossCall(Record):
             label if driver.labels is None else checks.saturated(driver.labels),
             jnp.ones((), np.float32) if inverse is None else inverse,
             teacher,
+            is_unrolled=self._has_few_classes() and not self._has_fast_reductions(),
         )
         out = {name: x.reshape(label.shape) for name, x in self.loss.fused_value(rows).items()}
+        if not rows.is_unrolled:
+            # This keeps XLA from splitting the rows' fusion in favor of a later sum over the rows.
+            out = {name: lax.optimization_barrier(x) for name, x in out.items()}
         # A mean whose divisor is a count of rows can divide last, which saves reading the labels
         # in a pass before this one.
         divides_last = driver.reduction == "mean" and driver.weights is self.class_weights is None
@@ -145,23 +141,3 @@ class LossCall(Record):
         if divides_last:
             out["losses"] = guards.ratio_or_zero(out["losses"], (~skipped).sum(dtype=np.float32))
         return out
-
-
-class _FusedValue(Operator[Named]):
-    """A call whose value alone may be left to XLA. Its derivatives take the general path."""
-
-    call: LossCall
-    jvp_fields = ("call",)
-
-    def formula(self) -> Named:
-        return self.call.run_general()
-
-    def results(self) -> Named:
-        return self.call.result_types()
-
-    def lower(self, lowering: Lowering) -> Named | None:
-        return self.call.lower_fused(lowering)
-
-    def jvp(self, tangents: Named) -> tuple[Named, Named]:
-        # Unlike the default, this lets the general path see the Explicit axes.
-        return self.jvp_of(lambda xs: records.replace_leaves(self, xs).formula(), tangents)

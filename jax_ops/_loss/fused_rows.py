@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# Up to this many classes are separate arrays, so that a row's sums are elementwise operations.
-MAX_UNROLLED = 7
 _LOWEST = np.finfo(np.float32).min
 # This holds either one `[..., K]` array, or one `[...]` array for each class. An array with one
 # value per row broadcasts to the parts, so in the first form it has the shape `[..., 1]`.
@@ -34,10 +32,8 @@ class FusedRows(NamedTuple):
     labels: Array  # A label that is no class may have any value.
     inverse_temperature: Array
     teacher_logits: Array | None
-
-    @property
-    def is_unrolled(self) -> bool:
-        return self.logits.shape[-1] <= MAX_UNROLLED
+    # Unrolled classes are separate arrays, so that a row's sums are elementwise operations.
+    is_unrolled: bool
 
     def split(self, x: Array) -> Parts:
         """Returns the parts of an array that broadcasts to the logits."""

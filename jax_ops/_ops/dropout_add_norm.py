@@ -116,7 +116,7 @@ class _Norm(NamedTuple):
         return _Normed(normed, x, *lax.stop_gradient((mean.sum(-1), 1 / deviation.sum(-1))))
 
 
-def _is_faster_in_xla(lowering: Lowering, norm: _Norm, mask: MaskSpec) -> bool:
+def _has_short_rows_on_cpu(lowering: Lowering, norm: _Norm, mask: MaskSpec) -> bool:
     """Returns whether this is an RMS norm of many short rows on the CPU, without dropout.
 
     The kernel takes longer to start such a row than XLA takes to normalize it.
@@ -170,7 +170,7 @@ class _DropoutAddNorm(WithPullback[_Normed, _Normed]):
 
     def lower(self, lowering: Lowering) -> _Normed | None:
         add, (norm, epsilon) = self.add, self.norm
-        if _is_faster_in_xla(lowering, self.norm, add.mask):
+        if _has_short_rows_on_cpu(lowering, self.norm, add.mask):
             return None
         if self.has_backward and _is_fused(
             lowering, self.norm, add.mask, add.residual, lowering.aval("add.x")
@@ -256,7 +256,9 @@ class _NormBackward(Operator[Named]):
     def lower(self, lowering: Lowering) -> Named | None:
         layout, fields = lowering.layout(whole=1), vars(self)
         width = tuning_size(layout.shape[-1])
-        if _is_faster_in_xla(lowering, self.norm, self.mask) and (width < 128 or width % _CPU_PACK):
+        if _has_short_rows_on_cpu(lowering, self.norm, self.mask) and (
+            width < 128 or width % _CPU_PACK
+        ):
             return None
         if _is_fused(
             lowering,

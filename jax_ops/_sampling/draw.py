@@ -4,6 +4,7 @@ With whole rows, the kernel does everything. With split classes, threshold.py fi
 logit, the kernel draws a winner in each shard, and the winner that arrives first is the row's.
 """
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import NamedTuple, cast
@@ -23,13 +24,17 @@ from jax_ops._core import (
     avals,
     guards,
     map_instances,
+    xla_fusion,
 )
-from jax_ops._random.race import exponential_variates
+from jax_ops._core.layout import tuning_size
+from jax_ops._random.race import exponential_variates, unrolled_variates
 from jax_ops._sampling.classes import Classes, gathered, per_row
 from jax_ops._sampling.settings import Settings
 from jax_ops._sampling.threshold import lowest_kept
 
 _AUX = "log_probs", "truncated_log_probs"
+# Up to this many classes, a row's setup takes most of the kernel's instructions.
+_MAX_FUSED_CLASSES = 16
 
 
 class Winner(NamedTuple):
@@ -112,6 +117,26 @@ class _Draw(Operator[Named]):
     def formula(self) -> Named:
         return _results(self.rows.winner(), self.with_aux)
 
+    def fused(self, for_gpu: bool) -> Named:
+        """Draws from a few classes without a limit, in elementwise operations for XLA to fuse."""
+        rows, settings = self.rows, self.rows.settings
+        # Without the barrier, XLA could skip the rounding of logits that it computes itself.
+        logits = rows.classes.masked(lax.optimization_barrier(rows.logits), -np.inf)
+        columns = jnp.unstack(logits.astype(np.float32), axis=-1)
+        max_logit = functools.reduce(jnp.maximum, columns)
+        row_max = settings.scores(max_logit)
+        variates = unrolled_variates(rows.key, rows.row_numbers(), len(columns), for_gpu)
+        ids, best = jnp.full_like(row_max, -1, np.int32), jnp.full_like(row_max, -np.inf)
+        for i, (logit, variate) in enumerate(zip(columns, variates, strict=True)):
+            gap = settings.gaps(settings.scores(logit)[..., None], row_max)[..., 0]
+            if settings.softcap:
+                # Rounding in the soft cap must leave the largest logit the largest weight, 1.
+                gap = jnp.where(logit < max_logit, jnp.maximum(gap, 0), 0)
+            rate = jnp.where(settings.is_greedy(), logit, jnp.exp(-gap) / variate)
+            leads = rate > best
+            ids, best = jnp.where(leads, i, ids), jnp.where(leads, rate, best)
+        return {"ids": jnp.where(settings.is_valid() & jnp.isfinite(row_max), ids, -1)}
+
     def results(self) -> Named:
         return result_types(avals.arithmetic_like(self.rows.logits, avals.ROWS), self.with_aux)
 
@@ -123,6 +148,11 @@ class _Draw(Operator[Named]):
         is_split = self.is_split or layout.pieces[-1] > layout.auto_pieces[-1]
         if is_split or may_be_split or self.rows.logits.dtype == np.float64:
             return None
+        has_few_classes = tuning_size(layout.shape[-1]) <= _MAX_FUSED_CLASSES
+        is_plain = not (self.with_aux or self.rows.settings.truncates)
+        if has_few_classes and is_plain and xla_fusion.is_chosen(lowering):
+            fused = functools.partial(_Draw.fused, for_gpu=lowering.platform == "cuda")
+            return map_instances(fused, lowering.vmaps, self)
         names = ("ids", *_AUX) if self.with_aux else ("ids",)
         out = self.rows.call_kernel(lowering.layout(whole=1), None, names)
         return {name: x[..., 0] for name, x in out.items()}

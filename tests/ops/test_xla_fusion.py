@@ -18,6 +18,7 @@ from support import (
     with_gradients,
 )
 from support import references as ref
+from support.sampling import check_draws, every_kind
 
 import jax_ops
 from jax_ops._core import xla_fusion
@@ -63,29 +64,27 @@ RULE = [
     (partial(jax_ops.dropout, KEY), (8, 16, 32), ["dropout"]),
     (partial(jax_ops.dropout, KEY, broadcast_dims=[1]), (8, 16, 32), []),
     (partial(jax_ops.dropout, KEY, broadcast_dims=[0]), (2, 2**11, 2**10), ["dropout_mask"]),
-    (softmax, (2**16, 7), []),
-    (softmax, (2**16, 10), ["short_softmax"]),
-    (softmax, (2**16, 64), []),
-    (softmax, (2**16, 100), ["short_softmax"]),
+    (softmax, (2**16, 16), []),
+    (softmax, (2**16, 64), ["short_softmax"]),
     (lambda x: jax_ops.distillation_loss(x, -x), (2**16, 128), []),
-    (softmax, (2**20, 256), []),
+    (lambda x: jax_ops.distillation_loss(x, -x), (2**16, 100), ["short_distillation"]),
     (gradient(softmax), (2**16, 4), ["short_softmax"]),
-    (softmax, (512, 1000), []),
-    (jax.vmap(softmax), (64, 512, 1000), ["softmax_statistics"]),
-    (softmax, (2**15, 1000), ["softmax_statistics"]),
+    (softmax, (512, 1000), ["softmax_statistics"]),
     (gradient(softmax, reduction="mean"), (512, 1000), ["softmax_statistics_and_gradient"]),
+    (partial(jax_ops.sample, KEY), (512, 16), []),
+    (partial(jax_ops.sample, KEY), (512, 17), ["sample"]),
+    (partial(jax_ops.sample, KEY, top_p=0.9), (512, 16), ["sample"]),
     (sequences, (512, 16), ["sequence_spread"]),
     (sequences, (512, 1024), ["sequence_spread", "scale"]),
 ]
 
 
 @pytest.mark.jax_dependent
-def test_the_rule(monkeypatch):
+def test_the_rule():
     def targets(f, shape, dtype, platform):
         traced = jax.jit(f).trace(jax.ShapeDtypeStruct(shape, dtype))
         return custom_calls(traced.lower(lowering_platforms=(platform,)).as_text())
 
-    monkeypatch.setattr(xla_fusion, "is_possible", lambda: True)
     with xla_fusion.forced(None):
         got = [sorted(targets(f, shape, jnp.bfloat16, "cuda")) for f, shape, _ in RULE]
         assert got == [sorted(expected) for *_, expected in RULE]
@@ -106,7 +105,9 @@ def draw_rows(rng, classes, dtype):
     return normal(rng, (3, 7, classes), dtype, 3.0), labels.astype(np.int32)
 
 
-sizes = pytest.mark.parametrize(("classes", "dtype"), [(3, "bfloat16"), (300, "float32")])
+sizes = pytest.mark.parametrize(
+    ("classes", "dtype"), [(3, "bfloat16"), (13, "float16"), (64, "float32")]
+)
 
 
 @sizes
@@ -146,9 +147,10 @@ def test_distillation(divergence, classes, dtype, rng):
 
 
 @pytest.mark.parametrize("name", ["softmax_cross_entropy", "log_probs", "distillation_loss"])
-def test_edges_of_wide_rows_are_those_of_the_kernels(name, rng):
+@pytest.mark.parametrize("classes", [13, 64])
+def test_edges_of_longer_rows_are_those_of_the_kernels(name, classes, rng):
     """test_short_rows.py does the same for a few classes."""
-    x, labels = normal(rng, (9, 300)), np.int32([0, 0, 0, 0, 0, 0, -100, 300, 0])
+    x, labels = normal(rng, (9, classes)), np.int32([0, 0, 0, 0, 0, 0, -100, classes, 0])
     x[0, 0], x[1, 0], x[2], x[3, 7], x[4, 7], x[5, 1:] = 30, -np.inf, -np.inf, np.inf, np.nan, -1e38
     x[6] = np.nan
     args = (x, x[::-1], labels) if name == "distillation_loss" else (x, labels)
@@ -163,9 +165,9 @@ def test_edges_of_wide_rows_are_those_of_the_kernels(name, rng):
 @pytest.mark.gpu
 def test_the_value_sees_rounded_logits_as_the_gradient_does(rng):
     def f(hidden):
-        return jax_ops.log_probs(hidden @ kernel, np.arange(32))
+        return jax_ops.log_probs(hidden @ kernel, np.arange(32) % 16)
 
-    hidden, kernel = (normal(rng, shape, "bfloat16") for shape in ((32, 16), (16, 300)))
+    hidden, kernel = (normal(rng, shape, "bfloat16") for shape in ((32, 16), (16, 16)))
     assert_close(jax.jit(f)(hidden), jax.jit(lambda x: jax.vjp(f, x)[0])(hidden))
 
 
@@ -227,6 +229,34 @@ def test_rms_norm(dtype, rate, rng):
     args = normal(rng, (3, 5, 37), dtype), normal(rng, (3, 5, 37)), *normal(rng, (3, 37))
     assert not custom_calls(jax.jit(with_gradients(f)).lower(*args).as_text())
     check(f, lambda *xs: ref.dropout_add_norm(KEY, *xs, rate, "rms", (1,)), *args, terms=1)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "options"),
+    [(3, "bfloat16", {}), (10, "float32", {"softcap": 5.0, "num_classes": 9})],
+)
+def test_sample(width, dtype, options, rng):
+    """`check_draws` compares the fused ids with the kernel's, which come with `return_aux`."""
+    x = np.stack([every_kind(rng, width, dtype) for _ in range(8)])
+    options = options | {"temperature": np.float32([1, 0.7, 0, 1e30, 1e-30, 2, 1, 1])[:, None]}
+    f = jax.jit(partial(jax_ops.sample, **options))
+    assert not custom_calls(f.lower(KEY, x).as_text())
+    np.testing.assert_array_equal(f(KEY, x), check_draws(KEY, x, **options))
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_sample_of_bad_rows_under_vmap(softcap):
+    x = np.zeros((2, 10, 4), np.float32)
+    x[:, [0, 3], 1], x[:, [1, 4], 2], x[:, [2, 5]] = np.nan, np.inf, -np.inf
+    temperature = jnp.array([1, 1, 1, 0, 0, 0, -1, np.nan, np.inf, 1])
+    f = jax.jit(jax.vmap(partial(jax_ops.sample, temperature=temperature, softcap=softcap)))
+    keys = np.stack([KEY, KEY + 1])
+    assert not custom_calls(f.lower(keys, x).as_text())
+    ids = f(keys, x)
+    is_bad = np.isin(np.arange(10), [0, 2, 3, 5, 6, 7, 8, *([] if softcap else [1, 4])])
+    np.testing.assert_array_equal(ids == -1, [is_bad] * 2)
+    with xla_fusion.forced("kernel"):
+        np.testing.assert_array_equal(ids, f(keys, x))
 
 
 @pytest.mark.parametrize("words", [1, 2, 4])
