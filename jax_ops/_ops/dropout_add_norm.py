@@ -130,9 +130,11 @@ def _has_short_rows_on_cpu(lowering: Lowering, norm: _Norm, mask: MaskSpec) -> b
 def _is_fused(lowering: Lowering, norm: _Norm, mask: MaskSpec, total: Array, x: avals.Aval) -> bool:
     """Returns whether an RMS norm with a gradient and a float32 total is left to XLA.
 
-    The kernels save it no random numbers if the mask is shared, and no pass over a cached `x`.
+    If the mask is shared, the kernels save it no random numbers. They save one pass over an `x`
+    that is not cached, but that pays only if the mask has one entry for each row.
     """
-    saves_work = not (mask.broadcast_dims and xla_fusion.is_cached(x))
+    is_by_row = x.ndim - lowering.vmaps - 1 in mask.broadcast_dims
+    saves_work = not mask.broadcast_dims or (is_by_row and not xla_fusion.is_cached(x))
     has_fused_form = norm.name == "rms" and total.dtype == np.float32
     return has_fused_form and xla_fusion.is_chosen(lowering, kernel_saves_work=saves_work)
 

@@ -49,8 +49,8 @@ def sequences(x):
     return jax_ops.sequence_scale(x, [0, 5], [2.0])
 
 
-def rms_norm(x, rate=0.0):
-    return jax_ops.dropout_add_norm(KEY, x, x.astype(np.float32), rate, norm="rms")[0]
+def rms_norm(x, rate=0.0, **options):
+    return jax_ops.dropout_add_norm(KEY, x, x.astype(np.float32), rate, norm="rms", **options)[0]
 
 
 RULE = [
@@ -58,6 +58,12 @@ RULE = [
     (gradient(rms_norm), (512, 1024), []),
     (gradient(rms_norm), (2**15, 1024), ["dropout_add_norm", "dropout_add_norm_backward"]),
     (gradient(rms_norm, rate=0.1), (512, 1024), ["dropout_add_norm", "dropout_add_norm_backward"]),
+    (gradient(rms_norm, rate=0.1, broadcast_dims=[1]), (64, 512, 1024), []),
+    (
+        jax.vmap(gradient(rms_norm, rate=0.1, broadcast_dims=[1])),
+        (64, 512, 1024),
+        ["dropout_add_norm", "dropout_add_norm_backward"],
+    ),
     (sigmoid, (512, 80), []),
     (gradient(sigmoid), (512, 80), []),
     (gradient(sigmoid, reduction="mean"), (512, 80), ["sigmoid_sum_and_gradient", "element_mean"]),
