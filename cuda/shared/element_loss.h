@@ -21,6 +21,8 @@ struct ElementLoss : Functor {
   using Functor::Functor;
   using V = VecOf<T>;
   static constexpr int kRegisters = 80;  // A GPU thread may use this many registers.
+  // A loss with little math is worth more kernels: for float32, and for per-class operands.
+  static constexpr bool kHasLittleMath = false;
 
   Variation variation = kConstant;
 
@@ -132,7 +134,8 @@ struct ElementKernel : Functor {
     call.operand("logits").require(call.operand("logits").size() > 0, "is empty");
     ElementKernel op{call, requested};
     if constexpr (kVariation != kArbitrary) {
-      constexpr auto kNext = Variation(kVariation + 1);
+      constexpr auto kNext =
+          kVariation == kConstant && Loss::kHasLittleMath ? kByColumn : kArbitrary;
       using Next = ElementKernel<T, Loss, kNext == kArbitrary ? kAtRunTime : kOutputs, kNext>;
       if (std::max(op.weight_variation, op.loss.variation) > kVariation)
         return Next::run(call, requested);
@@ -154,7 +157,8 @@ struct ElementTargets {
     template <class T>
     struct For {
       static void run(const Call& call) {
-        constexpr bool kSpecialized = kOnGpu && sizeof(T) <= 4 && kOutputs & kSum;
+        constexpr bool kSpecialized =
+            kOnGpu && kOutputs & kSum && sizeof(T) <= (Loss<T>::kHasLittleMath ? 4 : 2);
         ElementKernel<T, Loss<T>, kSpecialized ? kOutputs : kAtRunTime,
                       kSpecialized ? kConstant : kArbitrary>::run(call, kOutputs);
       }
