@@ -40,18 +40,24 @@ template <bool kSets, class V, class F, class First, class... More>
 INLINE void visit_columns(int width, F& f, const First& first, const More&... more) {
   int column = 0;
 #ifdef __CUDACC__
-  NO_UNROLL for (; V::kSize == 1 && column + kColumnBatch <= width; column += kColumnBatch) {
-    [&](auto batch, const auto&... others) LONG_LAMBDA {
-      UNROLL for (int i = 0; i < kColumnBatch; ++i) {
-        if constexpr (kSets) {
-          batch.reg[i] = f(column + i, V(batch[i]), V(others[i])...)[0];
-        } else {
-          f(column + i, V(batch[i]), V(others[i])...);
+  // Inside the loop, a branch on the alignment would add a third to the instructions.
+  const auto visit_batches = [&](auto is_aligned) LONG_LAMBDA {
+    constexpr bool kAligned = decltype(is_aligned)::value;
+    NO_UNROLL for (; column + kColumnBatch <= width; column += kColumnBatch) {
+      [&](auto batch, const auto&... others) LONG_LAMBDA {
+        UNROLL for (int i = 0; i < kColumnBatch; ++i) {
+          if constexpr (kSets) {
+            batch.reg[i] = f(column + i, V(batch[i]), V(others[i])...)[0];
+          } else {
+            f(column + i, V(batch[i]), V(others[i])...);
+          }
         }
-      }
-      if (kSets) first.set_batch(column, batch);
-    }(first.get_batch(column), more.get_batch(column)...);
-  }
+        if (kSets) first.template set_batch<kAligned>(column, batch);
+      }(first.template get_batch<kAligned>(column), more.template get_batch<kAligned>(column)...);
+    }
+  };
+  if constexpr (V::kSize == 1)
+    width % kColumnBatch ? visit_batches(std::false_type()) : visit_batches(std::true_type());
 #endif
   NO_UNROLL for (; column < width; ++column) {
     if constexpr (kSets) {

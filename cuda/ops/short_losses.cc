@@ -10,8 +10,9 @@ namespace {
 // loss = mass * log_sum + weighted_drop / temperature + z_loss * logsumexp^2, where
 //   mass = sum_k class_mass_k,   weighted_drop = sum_k class_mass_k drop_k
 //   dx_k = softmax_scale * e_k - target_scale * class_mass_k
-template <bool kSoftLabels>
+template <bool kSoftLabels, class LogitTypes = AnyLogits>
 struct CrossEntropy : ShortLoss {
+  using Logits = LogitTypes;
   std::conditional_t<kSoftLabels, AnyLogits, Absent<float>> paired = operand("soft_labels");
   Broadcast<float> label_mass = operand("label_mass"), smoothing_mass = operand("smoothing_mass");
   float z_loss = call.real("z_loss");
@@ -109,6 +110,9 @@ struct CrossEntropy : ShortLoss {
 
 void run_cross_entropy(const Call& call) {
   if (call.operand("soft_labels").rank) return run_short<CrossEntropy<true>>(call, "soft_labels");
+  // On the GPU, a dtype that is known at compile time saves instructions and registers.
+  using ForBFloat = CrossEntropy<false, std::conditional_t<kOnGpu, Array<BFloat>, AnyLogits>>;
+  if (call.operand("logits").dtype == DType::kBF16) return run_short<ForBFloat>(call);
   run_short<CrossEntropy<false>>(call);
 }
 

@@ -20,6 +20,7 @@ using AnyLogits = Array<BFloat, float, Half>;
 // The base of a loss, with defaults that the loss may hide.
 struct ShortLoss : Functor {
   using Functor::Functor;
+  using Logits = AnyLogits;
   Absent<float> paired;  // A loss may read another array of the logits' shape.
 };
 
@@ -132,7 +133,7 @@ struct ShortSoftmax {
 // cut into tasks, and the result "sums" has one partial sum per task, even if no sum is wanted.
 template <class Loss, class V>
 struct ShortRowKernel : Functor {
-  using Logits = AnyLogits;
+  using Logits = typename Loss::Logits;
   using Paired = decltype(Loss::paired);
   // The attribute `values` says how the losses are returned. _Values in short_rows.py matches this.
   enum LossOutput { kNoLosses, kPerRow, kSummed };
@@ -274,8 +275,8 @@ struct ShortRowKernel : Functor {
     x.require(!op.gradient.data || op.gradient.dtype == x.dtype,
               "differs from its gradient's dtype");
     const int64_t tasks = op.groups * op.tasks_per_group.value;
-    launch</*Registers=*/V::kSize == 1 ? 80 : 128>(
-        call, plan_tiles<V>(tasks, op.shape, op.logits, op.loss.paired), op);
+    constexpr int kRegisters = V::kSize > 1 && std::is_same_v<Logits, AnyLogits> ? 128 : 80;
+    launch<kRegisters>(call, plan_tiles<V>(tasks, op.shape, op.logits, op.loss.paired), op);
   }
 };
 

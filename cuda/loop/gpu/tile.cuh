@@ -48,7 +48,6 @@ class Tile {
     const Source& source;
     uint32_t row;  // This is the shared-memory address of the first lane's row.
     int stride;
-    bool has_aligned_batches;
 
     INLINE V get(int column) const {
       return read([&](int) { return column; });
@@ -63,22 +62,27 @@ class Tile {
       write(x, [&](int lane) { return int(columns[lane]); });
     }
 
+    // The batches are aligned if the width is a multiple of kColumnBatch.
+    template <bool kAligned>
     INLINE Batch get_batch(int first) const {
       if (is_absent()) return 0.f;
       return source.visit([&](auto* type) {
         const auto* from = at(type, 0) + first;
         using Raw = RawPack<std::remove_pointer_t<decltype(type)>, kColumnBatch>;
-        return has_aligned_batches
-                   ? Raw::read(from, FullCount<kColumnBatch>()).template widen<float>()
-                   : Batch::generate([&](int i) { return convert<float>(from[i]); });
+        return kAligned ? Raw::read(from, FullCount<kColumnBatch>()).template widen<float>()
+                        : Batch::generate([&](int i) { return convert<float>(from[i]); });
       });
     }
+    template <bool kAligned>
     INLINE void set_batch(int first, const Batch& x) const {
       source.visit([&](auto* type) {
         auto* to = at(type, 0) + first;
-        if (has_aligned_batches) return jax_ops::store(to, FullCount<kColumnBatch>(), x);
-        UNROLL for (int i = 0; i < kColumnBatch; ++i) to[i] =
-            convert<std::remove_pointer_t<decltype(type)>>(x[i]);
+        if constexpr (kAligned) {
+          jax_ops::store(to, FullCount<kColumnBatch>(), x);
+        } else {
+          UNROLL for (int i = 0; i < kColumnBatch; ++i) to[i] =
+              convert<std::remove_pointer_t<decltype(type)>>(x[i]);
+        }
       });
     }
 
@@ -107,7 +111,7 @@ class Tile {
 
   INLINE Tile(const ThreadGroup& threads, const Source& source, TileShape shape, int64_t first,
               int count)
-      : source_(source), thread_rank_(threads.thread_rank), width_(shape.width) {
+      : source_(source), thread_rank_(threads.thread_rank) {
     row_bytes_ = shape.width * source.element_bytes;
     begin_ = first * row_bytes_, bytes_ = count * row_bytes_;
     // The tile has the same alignment modulo 16 bytes in shared memory as in the array.
@@ -126,8 +130,7 @@ class Tile {
 
   INLINE Lanes lanes(int row) const {
     const int stride = tile_stride(row_bytes_);
-    return {source_, uint32_t(__cvta_generic_to_shared(shared_)) + row * stride, stride,
-            width_ % kColumnBatch == 0};
+    return {source_, uint32_t(__cvta_generic_to_shared(shared_)) + row * stride, stride};
   }
 
   INLINE void store(const Source& out) const {
@@ -174,7 +177,7 @@ class Tile {
   }
 
   const Source& source_;
-  int thread_rank_, width_, row_bytes_, bytes_;
+  int thread_rank_, row_bytes_, bytes_;
   int64_t begin_;
   char* shared_;
 };
