@@ -28,6 +28,9 @@ _FULL_SPEED_ROWS = 8192
 # The masked rows of the last chunk still cost their matmuls, so XLA's routes aim at this many
 # chunks.
 _CHUNKS = 8
+# Up to this many features, a GPU takes as long to copy float32 logits into chunks and back as the
+# matmuls take that skipping masked rows could save.
+_MAX_NARROW_FEATURES = 512
 
 
 class Chunks(NamedTuple):
@@ -76,6 +79,8 @@ def for_xla(job: Job, platform: str) -> Chunks:
     rows, shared_rows = _xla_rows(job, platform), None
     if job.is_one_of_two_passes and _fits_at_once(job, bytes_per_row(job, with_dlogits=False)):
         shared_rows = _xla_rows(job.replace(gradient_dtypes=()), platform)
+        if platform == "cuda" and _copies_outweigh_matmuls(job):
+            rows = shared_rows = job.head.rows.size
     return Chunks(rows, shared_rows, rows < job.head.rows.size and _dlogits_are_small(job))
 
 
@@ -136,6 +141,16 @@ def sum_bytes(job: Job) -> int:
 def _fits_at_once(job: Job, row_bytes: int) -> bool:
     budget = 0 if job.head.is_transducer else _ALL_ROWS_BYTES
     return job.head.rows.size <= (job.head.chunk_size or budget // row_bytes)
+
+
+def _copies_outweigh_matmuls(job: Job) -> bool:
+    """Returns whether all the logits, once they are kept, are best left in one chunk.
+
+    Chunks would copy them in and out, and save no memory if dlogits can overwrite the logits.
+    """
+    head = job.head
+    is_narrow = head.hidden.shape[-1] <= _MAX_NARROW_FEATURES
+    return is_narrow and head.compute_dtype == np.float32 and head.chunk_size is None
 
 
 def _dlogits_are_small(job: Job) -> bool:

@@ -130,6 +130,9 @@ def test_every_obstacle_is_named():
     assert len(plan.reasons) == 3
 
 
+NARROW_FLOAT32 = {"rows": (4096,), "features": 256, "dtype": "float32", "backward": True}
+
+
 @pytest.mark.parametrize(
     ("problem", "devices", "chunks"),
     [
@@ -151,6 +154,8 @@ def test_every_obstacle_is_named():
         ({"rows": (4096,), "backward": True}, ON_B200, (1024, 512, False)),
         ({"rows": (2048,)}, ON_B200, (512, None, True)),
         ({"rows": (1024,), "dtype": "float32"}, ON_B200, (1024, None, False)),
+        (NARROW_FLOAT32, ON_H100, (4096, 4096, False)),
+        (NARROW_FLOAT32 | {"features": 1024}, ON_H100, (1368, 1368, False)),
         ({"rows": (2048,), "features": 256, "classes": 16384}, ON_CPU, (256, None, False)),
         ({}, Devices(NO_MESH), (1024, None, False)),
         ({"rows": (2048,)}, Devices(NO_MESH), (1177, None, False)),
