@@ -21,7 +21,7 @@ from support.cases import BY_NAME, CASES, EVERY_CASE, TRANSCRIPTS, Case, X
 from support.sharded import SIZES, largest_transfer, place, shardings_for, spec_for, transfer_limit
 
 import jax_ops
-from jax_ops._core import backend
+from jax_ops._core import backend, xla_fusion
 from jax_ops.compat import optax as compat
 
 BOTH = "x", "y"
@@ -244,6 +244,8 @@ def run_distributed(address, count, rank, layout, *names):
 
 if __name__ == "__main__":
     jax.config.update("jax_default_matmul_precision", "highest")
+    # As in the rest of the suite, these small calls take the kernels, which are what is tested.
+    xla_fusion.forced_choice = "kernel"
     modes = {
         "mocked": compile_for_mocked_gpus,
         "partly-manual": run_partly_manual,
