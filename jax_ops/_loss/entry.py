@@ -94,10 +94,14 @@ class LossCall(Record):
     def _has_fast_reductions(self) -> bool:
         """Returns whether XLA's reductions over the classes beat both unrolling and the kernel.
 
-        They do with soft labels or a teacher, unless XLA must pad the rows to a power of two.
+        They do only if XLA need not pad the rows to a power of two. With one array of logits, they
+        must also be float32, too long to unroll, and not be followed by a sum over the rows.
         """
         classes = self.logits.shape[-1]
-        return len(self.streams()) > 1 and classes >= 8 and classes.bit_count() == 1
+        if classes < 8 or classes.bit_count() > 1:
+            return False
+        is_unreduced_float32 = self.logits.dtype == np.float32 and self.driver.reduction == "none"
+        return len(self.streams()) > 1 or (is_unreduced_float32 and not self._has_few_classes())
 
     def lower_fused(self, lowering: Lowering) -> Named | None:
         """Returns the results for short rows from XLA's fusion, or None if the kernel is faster."""
@@ -124,8 +128,8 @@ class LossCall(Record):
             is_unrolled=self._has_few_classes() and not self._has_fast_reductions(),
         )
         out = {name: x.reshape(label.shape) for name, x in self.loss.fused_value(rows).items()}
-        if not rows.is_unrolled:
-            # This keeps XLA from splitting the rows' fusion in favor of a later sum over the rows.
+        if not rows.is_unrolled and len(self.streams()) > 1:
+            # This keeps XLA from splitting so large a fusion in favor of a later sum over the rows.
             out = {name: lax.optimization_barrier(x) for name, x in out.items()}
         # A mean whose divisor is a count of rows can divide last, which saves reading the labels
         # in a pass before this one.

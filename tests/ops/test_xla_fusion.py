@@ -72,6 +72,8 @@ RULE = [
     (partial(jax_ops.dropout, KEY, broadcast_dims=[0]), (2, 2**11, 2**10), ["dropout_mask"]),
     (softmax, (2**16, 16), []),
     (softmax, (2**16, 64), ["short_softmax"]),
+    (lambda x: softmax(x.astype(np.float32)), (2**16, 64), []),
+    (lambda x: softmax(x.astype(np.float32), reduction="sum"), (2**16, 64), ["short_softmax"]),
     (lambda x: jax_ops.distillation_loss(x, -x), (2**16, 128), []),
     (lambda x: jax_ops.distillation_loss(x, -x), (2**16, 100), ["short_distillation"]),
     (gradient(softmax), (2**16, 4), ["short_softmax"]),
