@@ -11,6 +11,9 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
          | grep -E '^[0-9]+\.[0-9]+$$' | tr -d . | sort -u | sed 's/$$/-real/' | paste -sd, -)
 export JAX_OPS_CUDA_ARCHITECTURES ?= $(or $(GPU),none)
 
+# Many tests start a Python process, and without bytecode each would compile JAX again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 USES_GPU := $(and $(GPU),$(filter-out none,$(JAX_OPS_CUDA_ARCHITECTURES)))
 EXTRAS := test$(if $(USES_GPU),$(shell echo ,cuda13))
