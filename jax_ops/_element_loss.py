@@ -33,13 +33,9 @@ from jax_ops._core.derivatives import (
     times_zero_safe_grad,
 )
 from jax_ops._core.guards import masked_by, mean_divisor, ratio_or_zero
-from jax_ops._core.layout import call_unsharded, tuning_size
+from jax_ops._core.layout import call_unsharded
 from jax_ops._loss import masking
 from jax_ops._loss.saved_gradient import loss_tangent
-
-# A large GPU runs this many blocks at once. A sum takes up to four such waves of blocks, each with
-# at most this many elements, before its blocks get longer.
-_BLOCKS_PER_WAVE, _ELEMENTS_PER_BLOCK, _MAX_WAVES = 384, 32768, 4
 
 
 class ElementLoss(Record):
@@ -185,9 +181,7 @@ class _Elements(WithPullback[Named, Named]):
     ) -> Named:
         layout, dtype, vmaps = lowering.layout(), self.factor.dtype, lowering.vmaps
         target = f"{self.loss.targets}_{suffix}"
-        elements = tuning_size(layout.piece_size(slice(None)))
-        waves = min(elements // (_BLOCKS_PER_WAVE * _ELEMENTS_PER_BLOCK) + 1, _MAX_WAVES)
-        segments = layout.segments(vmaps, waves * _BLOCKS_PER_WAVE)
+        segments = layout.segments(vmaps, blocks_per_wave=384, max_waves=4)
         partials = (*layout.partials(vmaps), segments), dtype
         results = dict.fromkeys(backend.SIGNATURES[target].results, partials)
         results |= {"losses": (layout.shape, dtype), "gradient": (layout.shape, self.logits.dtype)}

@@ -30,7 +30,8 @@ template <class T>
 struct Sigmoid : ElementLoss<T> {
   using A = Arithmetic<T>;
   using V = VecOf<T>;
-  static constexpr bool kHasLittleMath = true;
+  static constexpr int kMaxSpecializedBytes = 4;
+  static constexpr Variation kMaxSpecializedVariation = kByColumn;
   Broadcast<A> pos_weight = this->operand("pos_weight"), smoothing = this->operand("smoothing");
 
   Variation variation = pos_weight.map.variation_over(Rows<V>(this->call, this->main).width);

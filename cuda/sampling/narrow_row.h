@@ -7,9 +7,42 @@
 
 namespace jax_ops {
 
-class NarrowRowSampler {
+// Visits every logit of a slice, a pack at a time.
+struct AllLogits {
   using V = RowSlice::V;
+  const RowSlice& slice;
 
+  template <class F>
+  INLINE void for_each(F f) const {
+    NO_UNROLL for (int i = 0; i < slice.length; i += V::kSize)
+        f(V::generate([&](int lane) { return slice.x[i + lane]; }));
+  }
+};
+
+// Visits only the logits from a threshold on, one at a time. That is faster if they are few.
+struct KeptLogits {
+  using V = OneRegister;
+  static constexpr int kWords = RowSlice::kMaxLength / 32;
+  const RowSlice& slice;
+  LaneBits is_kept[kWords] = {};
+
+  INLINE KeptLogits(const RowSlice& slice, float threshold) : slice(slice) {
+    UNROLL for (int word = 0; word < kWords; ++word) {
+      UNROLL_BY_4 for (int i = 32 * word; i < smaller(32 * word + 32, slice.length); ++i)
+          is_kept[word] |= LaneBits(slice.x[i] >= threshold) << i % 32;
+    }
+  }
+  template <class F>
+  INLINE void for_each(F f) const {
+    UNROLL for (int word = 0; word < kWords; ++word) {
+      for_each_lane(is_kept[word], [&](int i) {
+        f(V::generate([&](int lane) { return lane ? -kInfinity<float> : slice.x[32 * word + i]; }));
+      });
+    }
+  }
+};
+
+class NarrowRowSampler {
  public:
   INLINE explicit NarrowRowSampler(const RowSlice& slice) : slice_(slice) {
     UNROLL for (int i = 0; i < RowSlice::kPadding; ++i) slice.x[-1 - i] =
@@ -19,7 +52,7 @@ class NarrowRowSampler {
   INLINE Statistics first_pass(const Options& options, bool with_aux) const {
     const bool with_sum = options.needs_sum(slice_.row_width, with_aux);
     Statistics statistics;
-    for_each([&](const V& x) { statistics.add(options, x, with_sum); });
+    all().for_each([&](const auto& x) { statistics.add(options, x, with_sum); });
     return slice_.reduce(statistics, options);
   }
 
@@ -29,19 +62,24 @@ class NarrowRowSampler {
     const Options& options = weights.options;
     const bool has_top_k = options.has_top_k(slice_.row_width);
     float threshold = larger(task.floor(), kLowest<float>);
-    if (has_top_k)
-      threshold =
-          bisect(threshold, weights.max_logit, options.top_k, [](const V&) { return V(1.f); });
+    if (has_top_k) {
+      const auto count = [](const AllLogits::V&) { return 1.f; };
+      threshold = bisect(all(), threshold, weights.max_logit, options.top_k, count);
+    }
+    const auto apply_top_p = [&](const auto& logits) LONG_LAMBDA {
+      const float total = has_top_k ? kept_weight(logits, weights, threshold, 0) : sum_exp;
+      return bisect(logits, threshold, weights.max_logit, options.top_p * total,
+                    [&](const auto& x) { return weights.of(x); });
+    };
     if (options.top_p < 1) {
-      const float total = has_top_k ? kept_weight(weights, threshold, 0) : sum_exp;
-      threshold = bisect(threshold, weights.max_logit, options.top_p * total,
-                         [&](const V& x) { return weights.of(x); });
+      const bool keeps_few = has_top_k && options.top_k <= slice_.row_width / 4;
+      threshold = keeps_few ? apply_top_p(KeptLogits(slice_, threshold)) : apply_top_p(all());
     }
     const Leader leader =
         options.is_greedy ? first_with(weights.max_logit) : race(task, weights, threshold);
     const bool needs_weight = task.with_aux() && (threshold > kLowest<float> || options.min_p > 0);
     return {slice_.reduce(leader),
-            needs_weight ? kept_weight(weights, threshold, options.min_p) : 0};
+            needs_weight ? kept_weight(all(), weights, threshold, options.min_p) : 0};
   }
 
  private:
@@ -56,27 +94,26 @@ class NarrowRowSampler {
     }
   };
 
-  template <class F>
-  INLINE void for_each(F f) const {
-    NO_UNROLL for (int i = 0; i < slice_.length; i += V::kSize)
-        f(V::generate([&](int lane) { return slice_.x[i + lane]; }));
-  }
+  INLINE AllLogits all() const { return {slice_}; }
 
-  INLINE float kept_weight(const Weights& weights, float threshold, float min_p) const {
+  template <class Logits, class V = typename Logits::V>
+  INLINE float kept_weight(const Logits& logits, const Weights& weights, float threshold,
+                           float min_p) const {
     V total = 0;
-    for_each([&](const V& x) { total = total + weights.kept(x, threshold, min_p); });
+    logits.for_each([&](const V& x) { total = total + weights.kept(x, threshold, min_p); });
     return slice_.reduce(Sums<float, 1>{{sum(total)}}).value[0];
   }
 
   // Returns the largest logit from which on the classes weigh `wanted`, but no less than `low`.
   // Each step moves one end to a logit, so the steps are about log2 of the logits in between.
-  template <class Weigh>
-  INLINE float bisect(float low, float high, float wanted, Weigh weigh) const {
+  template <class Logits, class Weigh, class V = typename Logits::V>
+  INLINE float bisect(const Logits& logits, float low, float high, float wanted,
+                      Weigh weigh) const {
     NO_UNROLL while (low < high) {
       const float middle = low / 2 + high / 2,
                   pivot = low < middle && middle < high ? middle : high;
       V weight = 0, minus_above = -high, below = -kInfinity<float>;
-      for_each([&](const V& x) {
+      logits.for_each([&](const V& x) {
         weight = select(x >= pivot, weight + weigh(x), weight);
         minus_above = select(x >= pivot, larger(minus_above, -x), minus_above);
         below = select(x >= pivot, below, larger(below, x));

@@ -11,6 +11,7 @@ struct RowSlice {
   using V = Vec<float, std::max(4, kLanes<float>)>;
   // The scratch has room for this many words of padding at each end of a slice.
   static constexpr int kPadding = kOnGpu ? 3 : 31;
+  static constexpr int kMaxLength = kOnGpu ? 96 : 128;
   const Block& block;
   int slices;  // The row has this many.
   float* x;
@@ -27,17 +28,17 @@ struct RowSlice {
 // Says how a block's rows are cut into slices.
 class NarrowShape {
  public:
-  static constexpr int kThreads = 64, kMaxWidth = kOnGpu ? 1024 : 128;
+  static constexpr int kThreads = 64, kMaxWidth = kOnGpu ? 1024 : RowSlice::kMaxLength;
   int rows = kThreads;  // A block has this many rows.
   int slice_bits = 0;   // A row has 2^slice_bits slices.
   int length, stride;   // These are a slice's columns, and its words in the scratch.
 
   NarrowShape(int64_t width, int64_t total_rows) : width_(std::min<int64_t>(width, kMaxWidth)) {
     // Long slices amortize a row's setup, and short ones let a few rows fill a GPU.
-    constexpr int64_t kThreadsToFill = 1 << 15, kMaxLength = 96;
+    constexpr int64_t kThreadsToFill = 1 << 15;
     length = width_;
     while (kOnGpu && slice_bits < 5 && length > 32 &&
-           (length > kMaxLength || total_rows << slice_bits < kThreadsToFill)) {
+           (length > RowSlice::kMaxLength || total_rows << slice_bits < kThreadsToFill)) {
       // The classes of a slice should share their calls of Philox, which is drawn for groups of 32.
       length = ceil_div(width_, 32 << ++slice_bits) * 32;
     }

@@ -21,8 +21,10 @@ struct ElementLoss : Functor {
   using Functor::Functor;
   using V = VecOf<T>;
   static constexpr int kRegisters = 80;  // A GPU thread may use this many registers.
-  // A loss with little math is worth more kernels: for float32, and for per-class operands.
-  static constexpr bool kHasLittleMath = false;
+  // A GPU's sums have specialized kernels for logits of up to this many bytes, and for operands
+  // that vary up to this much. More kernels pay only for a loss with little math.
+  static constexpr int kMaxSpecializedBytes = 2;
+  static constexpr Variation kMaxSpecializedVariation = kConstant;
 
   Variation variation = kConstant;
 
@@ -34,16 +36,16 @@ struct ElementLoss : Functor {
 };
 
 // Says what a kernel writes. kLosses is the elementwise losses, and kGradient is dlogits. kSum is
-// partial sums of the loss, of the kept weights and of their absolute values. A kernel that is
-// compiled for kAtRunTime reads the choice from its member `requested`.
-enum Outputs { kLosses, kGradient, kSum, kSumAndGradient, kAtRunTime };
+// partial sums of the loss, of the kept weights and of their absolute values.
+enum Outputs { kLosses, kGradient, kSum, kSumAndGradient };
 
-// The weights and the loss's operands may vary along a row as kVariation says, or be constant.
-template <class T, class Loss, Outputs kOutputs, Variation kVariation>
+// The weights and the loss's operands may vary along a row as kVariation says, or be constant. The
+// defaults give the general kernel, which ignores kOutputs and writes what is `requested`.
+template <class T, class Loss, Variation kVariation = kArbitrary, Outputs kOutputs = kLosses>
 struct ElementKernel : Functor {
   using A = Arithmetic<T>;
   using V = typename Loss::V;
-  static constexpr bool kGeneral = kOutputs == kAtRunTime;
+  static constexpr bool kGeneral = kVariation == kArbitrary;
   Outputs requested;
   Rows<V> rows = requested & kSum ? Rows<V>(call, main).split_for(call.result("loss"))
                                   : Rows<V>(call, main).split();
@@ -133,10 +135,10 @@ struct ElementKernel : Functor {
   static void run(const Call& call, Outputs requested) {
     call.operand("logits").require(call.operand("logits").size() > 0, "is empty");
     ElementKernel op{call, requested};
-    if constexpr (kVariation != kArbitrary) {
-      constexpr auto kNext =
-          kVariation == kConstant && Loss::kHasLittleMath ? kByColumn : kArbitrary;
-      using Next = ElementKernel<T, Loss, kNext == kArbitrary ? kAtRunTime : kOutputs, kNext>;
+    if constexpr (!kGeneral) {
+      using Next =
+          std::conditional_t<(kVariation < Loss::kMaxSpecializedVariation),
+                             ElementKernel<T, Loss, kByColumn, kOutputs>, ElementKernel<T, Loss>>;
       if (std::max(op.weight_variation, op.loss.variation) > kVariation)
         return Next::run(call, requested);
     }
@@ -157,10 +159,11 @@ struct ElementTargets {
     template <class T>
     struct For {
       static void run(const Call& call) {
-        constexpr bool kSpecialized =
-            kOnGpu && kOutputs & kSum && sizeof(T) <= (Loss<T>::kHasLittleMath ? 4 : 2);
-        ElementKernel<T, Loss<T>, kSpecialized ? kOutputs : kAtRunTime,
-                      kSpecialized ? kConstant : kArbitrary>::run(call, kOutputs);
+        if constexpr (kOnGpu && kOutputs & kSum && sizeof(T) <= Loss<T>::kMaxSpecializedBytes) {
+          ElementKernel<T, Loss<T>, kConstant, kOutputs>::run(call, kOutputs);
+        } else {
+          ElementKernel<T, Loss<T>>::run(call, kOutputs);
+        }
       }
     };
   };

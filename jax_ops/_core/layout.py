@@ -103,14 +103,17 @@ class Layout(NamedTuple):
         """Returns the number of elements of one piece along the dimensions `dims`."""
         return math.prod(self.shape[dims]) // math.prod(self.pieces[dims])
 
-    def segments(self, row_rank: int, tasks_to_fill: int = 2048) -> int:
+    def segments(self, row_rank: int, blocks_per_wave: int = 2048, max_waves: int = 1) -> int:
         """Returns the best number of segments for one piece of a row, with a partial sum for each.
 
-        Long segments cost least, and short ones let a few wide rows fill the device.
+        Long segments cost least, and short ones let a few wide rows fill the device. A wave is the
+        blocks that a large GPU runs at once. Large arrays take up to `max_waves` whole waves before
+        their segments get longer.
         """
         rows = tuning_size(self.piece_size(slice(row_rank)))
         width = tuning_size(self.piece_size(slice(row_rank, None)))
-        return max(-(-width // 65536), min(width // 4096, tasks_to_fill // rows))
+        waves = min(rows * width // (blocks_per_wave * 32768) + 1, max_waves)
+        return max(-(-width // 65536), min(width // 4096, waves * blocks_per_wave // rows))
 
     def call(
         self,

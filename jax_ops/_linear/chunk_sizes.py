@@ -76,11 +76,12 @@ def for_tensor_cores(job: Job, gpu: Gpu) -> Chunks:
 
 
 def for_xla(job: Job, platform: str) -> Chunks:
-    rows, shared_rows = _xla_rows(job, platform), None
-    if job.is_one_of_two_passes and _fits_at_once(job, bytes_per_row(job, with_dlogits=False)):
-        shared_rows = _xla_rows(job.replace(gradient_dtypes=()), platform)
-        if platform == "cuda" and _copies_outweigh_matmuls(job):
-            rows = shared_rows = job.head.rows.size
+    row_bytes = bytes_per_row(job, with_dlogits=False)
+    shares_forward = job.is_one_of_two_passes and _fits_at_once(job, row_bytes)
+    if shares_forward and platform == "cuda" and _copies_outweigh_matmuls(job):
+        return Chunks(job.head.rows.size, shared_forward_rows=job.head.rows.size)
+    rows = _xla_rows(job, platform)
+    shared_rows = _xla_rows(job.replace(gradient_dtypes=()), platform) if shares_forward else None
     return Chunks(rows, shared_rows, rows < job.head.rows.size and _dlogits_are_small(job))
 
 

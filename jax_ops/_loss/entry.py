@@ -1,7 +1,7 @@
 """The entry of a call of a row loss: the short-row kernel, XLA's fusion or the general path."""
 
 import functools
-from typing import cast
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -58,20 +58,9 @@ class LossCall(Record):
         """Computes the results from per-row statistics, which works for every call."""
         return {"losses": self.driver.run_with_statistics(self.loss, self.class_weights)[0].loss}
 
-    def has_whole_rows(self) -> bool:
-        """Returns whether the call has plain, whole rows in memory, as the methods below need."""
-        driver, scoring = self.driver, self.driver.scoring
-        if not isinstance(driver.source, Logits) or driver.axis_name is not None:
-            return False
-        return (
-            not any(x.dtype == np.float64 or avals.spec_of(x)[-1] for x in self.streams())
-            and not (scoring.softcap or scoring.teacher_softcap or scoring.classes)
-            # There must be one label per row, and not a dimension of ids.
-            and (driver.labels is None or driver.labels.ndim < self.logits.ndim)
-        )
-
     @property
     def logits(self) -> Array:
+        """The logits of a call that `short_rows.fits`. The methods below serve only such calls."""
         return cast(Logits, self.driver.source).logits
 
     def paired_stream(self) -> Named:
@@ -88,26 +77,25 @@ class LossCall(Record):
         dims = avals.ROWS if self.driver.reduction == "none" else avals.SCALAR
         return dict.fromkeys(self.result_names(), avals.arithmetic_like(self.logits, dims))
 
-    def _has_few_classes(self) -> bool:
-        return self.logits.shape[-1] <= _MAX_UNROLLED_CLASSES
+    def _fastest_form(self) -> Literal["unrolled", "reduced", "kernel"]:
+        """Returns how a GPU best computes the values of short rows without a gradient.
 
-    def _has_fast_reductions(self) -> bool:
-        """Returns whether XLA's reductions over the classes beat both unrolling and the kernel.
-
-        They do only if XLA need not pad the rows to a power of two. With one array of logits, they
-        must also be float32, too long to unroll, and not be followed by a sum over the rows.
+        XLA's reductions over the classes are the fastest only if XLA need not pad the rows to a
+        power of two. With one array of logits, the rows must also be float32, too long to unroll,
+        and not be summed afterwards.
         """
         classes = self.logits.shape[-1]
-        if classes < 8 or classes.bit_count() > 1:
-            return False
-        is_unreduced_float32 = self.logits.dtype == np.float32 and self.driver.reduction == "none"
-        return len(self.streams()) > 1 or (is_unreduced_float32 and not self._has_few_classes())
+        can_unroll = classes <= _MAX_UNROLLED_CLASSES
+        if classes >= 8 and classes.bit_count() == 1:
+            is_float32, is_summed = self.logits.dtype == np.float32, self.driver.reduction != "none"
+            if len(self.streams()) > 1 or (is_float32 and not is_summed and not can_unroll):
+                return "reduced"
+        return "unrolled" if can_unroll else "kernel"
 
     def lower_fused(self, lowering: Lowering) -> Named | None:
         """Returns the results for short rows from XLA's fusion, or None if the kernel is faster."""
-        saves_work = not (self._has_few_classes() or self._has_fast_reductions())
         if self.loss.has_fused_value() and xla_fusion.is_chosen(
-            lowering, kernel_saves_work=saves_work
+            lowering, kernel_saves_work=self._fastest_form() == "kernel"
         ):
             return map_instances(type(self)._fused_value, lowering.vmaps, self)
         return None
@@ -125,7 +113,7 @@ class LossCall(Record):
             label if driver.labels is None else checks.saturated(driver.labels),
             jnp.ones((), np.float32) if inverse is None else inverse,
             teacher,
-            is_unrolled=self._has_few_classes() and not self._has_fast_reductions(),
+            is_unrolled=self._fastest_form() == "unrolled",
         )
         out = {name: x.reshape(label.shape) for name, x in self.loss.fused_value(rows).items()}
         if not rows.is_unrolled and len(self.streams()) > 1:

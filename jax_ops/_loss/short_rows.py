@@ -17,6 +17,7 @@ from jax import Array
 from jax_ops._core import Lowering, Named, Static, avals, map_instances, records
 from jax_ops._core.derivatives import WithPullback
 from jax_ops._core.layout import Layout, tuning_size
+from jax_ops._loss.logits import Logits
 from jax_ops._loss.operators import SKIP_ROW
 from jax_ops._loss.saved_gradient import loss_tangent
 
@@ -43,7 +44,15 @@ class _Values(enum.IntEnum):
 
 def fits(call: "LossCall") -> bool:
     """Returns whether the kernel supports the call. The lowering checks the number of rows."""
-    if not call.has_whole_rows():
+    driver, scoring = call.driver, call.driver.scoring
+    if not isinstance(driver.source, Logits) or driver.axis_name is not None:
+        return False
+    if scoring.softcap or scoring.teacher_softcap or scoring.classes:
+        return False
+    if any(x.dtype == np.float64 or avals.spec_of(x)[-1] for x in call.streams()):
+        return False
+    # There must be one label per row, and not a dimension of ids.
+    if driver.labels is not None and driver.labels.ndim >= call.logits.ndim:
         return False
     classes = tuning_size(call.logits.shape[-1])
     row_bytes = classes * sum(x.dtype.itemsize for x in call.streams())

@@ -25,6 +25,7 @@ REQUESTS = [
     {"top_p": 0},
     {"top_k": 1},
     {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
+    {"top_k": 7, "top_p": 0.8},
     {"top_k": 5000, "top_p": 0.99, "min_p": 1e-3},
     {"top_k": 40000},
     {"min_p": 0.05},
