@@ -62,10 +62,7 @@ class NarrowRowSampler {
     const Options& options = weights.options;
     const bool has_top_k = options.has_top_k(slice_.row_width);
     float threshold = larger(task.floor(), kLowest<float>);
-    if (has_top_k) {
-      const auto count = [](const AllLogits::V&) { return 1.f; };
-      threshold = bisect(all(), threshold, weights.max_logit, options.top_k, count);
-    }
+    if (has_top_k) threshold = bisect(all(), threshold, weights.max_logit, options.top_k, Count());
     const auto apply_top_p = [&](const auto& logits) LONG_LAMBDA {
       const float total = has_top_k ? kept_weight(logits, weights, threshold, 0) : sum_exp;
       return bisect(logits, threshold, weights.max_logit, options.top_p * total,
@@ -94,6 +91,11 @@ class NarrowRowSampler {
     }
   };
 
+  // Gives every class the weight 1.
+  struct Count {
+    INLINE float operator()(const AllLogits::V&) const { return 1; }
+  };
+
   INLINE AllLogits all() const { return {slice_}; }
 
   template <class Logits, class V = typename Logits::V>
@@ -109,9 +111,10 @@ class NarrowRowSampler {
   template <class Logits, class Weigh, class V = typename Logits::V>
   INLINE float bisect(const Logits& logits, float low, float high, float wanted,
                       Weigh weigh) const {
+    float low_root = 0, high_root = 0, fraction = 0.5f;
     NO_UNROLL while (low < high) {
-      const float middle = low / 2 + high / 2,
-                  pivot = low < middle && middle < high ? middle : high;
+      const float guess = low * (1 - fraction) + high * fraction,
+                  pivot = low < guess && guess < high ? guess : high;
       V weight = 0, minus_above = -high, below = -kInfinity<float>;
       logits.for_each([&](const V& x) {
         weight = select(x >= pivot, weight + weigh(x), weight);
@@ -120,6 +123,14 @@ class NarrowRowSampler {
       });
       const Split split = slice_.reduce(Split{sum(weight), largest(minus_above), largest(below)});
       split.weight >= wanted ? low = -split.minus_lowest_above : high = split.highest_below;
+      if constexpr (std::is_same_v<Weigh, Count>) {
+        // The square root of a count is about linear in the logit, so interpolating it saves about
+        // a quarter of the steps. Weights are too uneven for that.
+        if (split.weight == wanted) break;
+        (split.weight > wanted ? low_root : high_root) = ::sqrtf(split.weight);
+        if (low_root > 0)
+          fraction = clamp((low_root - ::sqrtf(wanted)) / (low_root - high_root), 0.125f, 0.875f);
+      }
     }
     return low;
   }

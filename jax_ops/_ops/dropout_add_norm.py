@@ -237,8 +237,9 @@ class _NormBackward(Operator[Named]):
         total, rstd = self.total, self.rstd[..., None]
         dnormed = jnp.broadcast_to(self.dnormed.astype(np.float32), total.shape)
         g, rows = dnormed * self.scale.astype(np.float32), range(total.ndim - 1)
-        through_norm = rstd * (g - total * (rstd * rstd * (g * total).mean(-1, keepdims=True)))
-        return self._gradients(through_norm, (dnormed * total * rstd).sum(rows), dnormed.sum(rows))
+        x_hat = total * rstd
+        through_norm = rstd * (g - x_hat * (rstd * (g * total).mean(-1, keepdims=True)))
+        return self._gradients(through_norm, (dnormed * x_hat).sum(rows), dnormed.sum(rows))
 
     def _gradients(self, through_norm: Array, dscale: Array, doffset: Array) -> Named:
         dresidual = self.dtotal.astype(through_norm.dtype) + through_norm
