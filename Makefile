@@ -4,6 +4,8 @@ VENV ?= .venv
 # A requirement such as jax==0.10.2 takes the place of the versions in constraints.txt.
 JAX ?=
 ARGS ?=
+# These options keep `make test` short. CI runs without them; see docs/contributing.md.
+SAMPLING ?= --each-choice -k 'not exhaustive' --hypothesis-profile=few
 # The trainers' environments install this as jax_ops. It may be a wheel.
 PACKAGE ?= -e .
 
@@ -33,7 +35,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -q $(WORKERS) $(SAMPLING) $(ARGS)
 
 test-all: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(WORKERS) -m 'not (huge or pretrained or processes or benchmark)' \

@@ -17,6 +17,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+from support.each_choice import redundant_items
 
 from jax_ops._core import xla_fusion
 
@@ -27,7 +28,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
-for _profile, _examples in ("long", 100), ("all", 8), ("quick", 5):
+for _profile, _examples in ("long", 100), ("all", 8), ("quick", 5), ("few", 3):
     hypothesis.settings.register_profile(
         _profile,
         max_examples=_examples,
@@ -47,6 +48,11 @@ def pytest_addoption(parser):
         help="What runs a call that a kernel and XLA's fusion can both serve. A GPU's rule would "
         "leave many of the tests' small calls to XLA, and test_xla_fusion.py covers those.",
     )
+    parser.addoption(
+        "--each-choice",
+        action="store_true",
+        help="Run a test with every value of each parameter, but not with every combination.",
+    )
 
 
 def pytest_configure(config):
@@ -61,9 +67,14 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
     """Puts the emulator's tests first, where xdist won't steal them, so one worker compiles it."""
     items.sort(key=lambda item: not item.path.name.startswith("test_tensor_cores"))
+    if config.option.each_choice:
+        redundant = redundant_items(items)
+        config.hook.pytest_deselected(items=list(redundant))
+        items[:] = [item for item in items if item not in redundant]
 
 
 def pytest_runtest_setup(item):

@@ -104,7 +104,7 @@ def in_vmap(f):
     return mapped
 
 
-@pytest.mark.parametrize("seed", range(hypothesis.settings().max_examples // 4))
+@pytest.mark.parametrize("seed", range(max(hypothesis.settings().max_examples // 4, 1)))
 @each_case
 def test_drawn_program(case, seed, rng):
     mesh, sizes = draw_mesh(rng), {letter: pick(rng, options) for letter, options in SIZES.items()}

@@ -9,6 +9,7 @@ drawn_heads   Random model heads for lazy_logits
 sampling      The float64 distribution of `sample`, and logits of many kinds
 layers        Checks of the Dropout layers
 strategies    Hypothesis strategies
+each_choice   The subset of parameter combinations that `make test` runs
 """
 
 import doctest
