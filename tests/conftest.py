@@ -69,7 +69,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Puts the emulator's tests first, where xdist won't steal them, so one worker compiles it."""
+    # The emulator's tests come first, where xdist won't steal them, so one worker compiles it.
     items.sort(key=lambda item: not item.path.name.startswith("test_tensor_cores"))
     if config.option.each_choice:
         redundant = redundant_items(items)

@@ -111,7 +111,8 @@ def test_few_rows_get_a_cluster_each(shape, rng):
     f = jax.jit(jax_ops.sample, static_argnames="return_aux")
     for kind in KINDS:
         x = draw_logits(rng, kind, (7 * shape[0], shape[1]))
-        for requests in REQUESTS[:7], REQUESTS[7:14], REQUESTS[-7:]:
+        for start in range(0, len(REQUESTS), 7):
+            requests = (2 * REQUESTS)[start : start + 7]
             check_draws(KEY, x, f, **per_row(requests * shape[0]))
 
 
