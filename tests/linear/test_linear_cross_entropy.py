@@ -156,7 +156,8 @@ def test_masked_rows_cost_no_product(reduction, gradient, rows_multiplied, rng, 
         chunk_sizes.MIN_ACCUMULATING_ROWS,
     ):
         monkeypatch.setitem(least, "cuda", least["cpu"])
-    hidden, kernel, _, labels = heads.draw(rng, (4, 256), 8, 4096, "float32")
+    # With up to 512 float32 features, it would also do so for the gradient of an unreduced loss.
+    hidden, kernel, _, labels = heads.draw(rng, (4, 256), 520, 4096, "float32")
 
     def f(hidden, kernel, labels, weights):
         return loss(hidden, kernel, labels, weights=weights, reduction=reduction).sum()
